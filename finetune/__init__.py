@@ -1,0 +1,70 @@
+"""Turn a pretrained backbone and some labelled images into a classifier that you can trust."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from finetune.api import fit
+    from finetune.errors import InputError, TrainingError
+    from finetune.inference.classifier import Classifier, Prediction, load
+    from finetune.model.freezing import freeze, frozen, unfreeze
+    from finetune.runs.folder import Run
+    from finetune.settings import (
+        DistillSettings,
+        FreezeSettings,
+        HeadSettings,
+        LoraSettings,
+        LossTerm,
+        RateSettings,
+        SizeStep,
+        Stage,
+    )
+    from finetune.training.datamodule import ImageDataModule
+    from finetune.training.module import TransferLearningModel
+
+__all__ = [
+    "Classifier",
+    "DistillSettings",
+    "FreezeSettings",
+    "HeadSettings",
+    "ImageDataModule",
+    "InputError",
+    "LoraSettings",
+    "LossTerm",
+    "Prediction",
+    "RateSettings",
+    "Run",
+    "SizeStep",
+    "Stage",
+    "TrainingError",
+    "TransferLearningModel",
+    "fit",
+    "freeze",
+    "frozen",
+    "load",
+    "unfreeze",
+]
+
+# Names load on first use, so that `finetune --help` needs no torch and `finetune.load` no Lightning.
+_HOMES = {
+    "api": ["fit"],
+    "errors": ["InputError", "TrainingError"],
+    "inference.classifier": ["Classifier", "Prediction", "load"],
+    "model.freezing": ["freeze", "frozen", "unfreeze"],
+    "runs.folder": ["Run"],
+    "training.datamodule": ["ImageDataModule"],
+    "training.module": ["TransferLearningModel"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("finetune-vision")
+    if name not in __all__:
+        raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    home = next((module for module, names in _HOMES.items() if name in names), "settings")
+    return getattr(import_module(f"finetune.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Fingerprints, and the store of decoded images and frozen activations."""

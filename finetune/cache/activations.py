@@ -1,0 +1,160 @@
+"""Running the part of a network that cannot change, and keeping what it gives."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.cache.fingerprints import tensor_digest
+from finetune.cache.images import DECODER_VERSION, ImageSet
+from finetune.cache.store import Rows, Store
+from finetune.data.decoding import Size
+from finetune.errors import TrainingError, some
+from finetune.model.blocks import Block
+from finetune.model.freezing import evaluating
+from finetune.model.network import Frozen, Network
+from finetune.model.pooling import Tap
+from finetune.model.tracing import probe_images
+from finetune.settings import plain
+
+# On a CPU, small batches stay in the processor's cache.
+_CPU_PIXELS_PER_BATCH = 8 * 224 * 224
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A name for the cache key, and the context that computes in it."""
+
+    name: str
+    context: Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """A stored row: the pooled features as float32, then the activation, with a map's channels last."""
+
+    pooled: int
+    used: int  # the head takes the last of the pooled features, this many
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+    cut: str | None = None
+    size: Size | None = None
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.pooled + (math.prod(self.shape) * self.dtype.itemsize if self.cut else 0)
+
+    def packed(self, frozen: Frozen) -> np.ndarray:
+        parts = [frozen.pooled.float()]
+        if frozen.activation is not None:
+            parts.append(
+                (frozen.activation.permute(0, 2, 3, 1) if self.channels_last else frozen.activation).flatten(1)
+            )
+        return torch.cat([part.contiguous().view(torch.uint8) for part in parts if part.numel()], dim=1).cpu().numpy()
+
+    def unpacked(self, rows: np.ndarray) -> Frozen:
+        pooled = torch.from_numpy(rows[:, 4 * (self.pooled - self.used) : 4 * self.pooled].copy().view(np.float32))
+        if self.cut is None:
+            return Frozen(pooled)
+        activation = torch.from_numpy(rows[:, 4 * self.pooled :].copy()).view(self.dtype).view(-1, *self.shape)
+        return Frozen(pooled, activation.permute(0, 3, 1, 2) if self.channels_last else activation, self.cut, self.size)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What the frozen part gave for each image of a set."""
+
+    rows: Rows
+    layout: RowLayout
+
+    def __getitem__(self, positions: np.ndarray) -> Frozen:
+        return self.layout.unpacked(self.rows[positions])
+
+    def pooled(self, positions: np.ndarray) -> Tensor:
+        return self[positions].pooled
+
+
+class FrozenPart:
+    """The whole backbone as it is now, or with `prefix` only its leading blocks.
+
+    For the whole backbone, `taps` may be more than the head uses, provided that the head's come last: one stored
+    row then serves any head.
+    """
+
+    def __init__(
+        self, network: Network, taps: Sequence[Tap], size: Size, precision: Precision, prefix: Sequence[Block] = ()
+    ) -> None:
+        self.network, self.taps, self.size, self.precision, self.prefix = network, taps, size, precision, prefix
+        self.cut = prefix[-1].end if prefix else None
+        self.device = network.normalize.mean.device
+
+    @cached_property
+    def layout(self) -> RowLayout:
+        pooled, activation, *_ = self._run(probe_images(1, self.size))
+        if activation is None:
+            return RowLayout(pooled.shape[1], self.network.fc.in_features)
+        last = activation.ndim == 4 and activation.is_contiguous(memory_format=torch.channels_last)
+        shape = tuple((activation.permute(0, 2, 3, 1) if last else activation).shape[1:])
+        return RowLayout(pooled.shape[1], pooled.shape[1], shape, activation.dtype, last, self.cut, self.size)
+
+    def resumes_exactly(self) -> bool:
+        """Whether going on from the cut gives what one whole pass gives. An unusual forward() may not allow it."""
+        images = probe_images(2, self.size).to(self.device)
+        try:
+            with evaluating(self.network), torch.no_grad():
+                resumed = self.network.features(self.network.run_backbone(images, self.taps, stop=self.cut))
+                whole = self.network.features(images)
+                return bool((resumed - whole).norm() <= 1e-3 * whole.norm())
+        except (RuntimeError, TypeError, ValueError):
+            return False
+
+    def stored(
+        self,
+        images: ImageSet,
+        store: Store,
+        title: str,
+        batch_size: int,
+        positions: np.ndarray | None = None,
+        view: tuple[Any, Callable[[np.ndarray, Tensor], Tensor]] | None = None,
+    ) -> Activations:
+        """Run on each image that the store lacks. A `view` is (what identifies it, what makes it from pixels)."""
+        on_cpu = self.device.type == "cpu"
+        count = min(batch_size, max(1, _CPU_PIXELS_PER_BATCH // math.prod(self.size))) if on_cpu else batch_size
+
+        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            wanted = missing if positions is None else np.intersect1d(missing, positions)
+            # Decoding in the background would only fight the backbone for a CPU's cores.
+            for found, pixels in images.batches(wanted, count, title, ahead=0 if on_cpu else 2):
+                frozen = self._run(view[1](found, pixels.to(self.device)) if view else pixels)
+                if bad := [images.images[at] for at in found[~frozen.pooled.isfinite().all(dim=1).cpu().numpy()]]:
+                    raise TrainingError(
+                        f"The backbone gives NaN or infinity for {some(bad, 2)}.\n"
+                        "Check its weights, lower the learning rate, or use a higher trainer.precision."
+                    )
+                yield found, self.layout.packed(frozen)
+
+        way = [self._identity(), DECODER_VERSION, images.size, view and view[0]]
+        return Activations(store.fill(way, images.keys, self.layout.bytes, make), self.layout)
+
+    def _run(self, images: Tensor) -> Frozen:
+        with evaluating(self.network), torch.no_grad(), self.precision.context():
+            return self.network.run_backbone(images.to(self.device), self.taps, stop=self.cut)
+
+    def _identity(self) -> list[Any]:
+        """All that the result depends on besides the image."""
+        state, info = self.network.backbone_state(), self.network.architecture.backbone
+        names = [name for block in self.prefix for name in block.tensors if name in state] if self.prefix else state
+        identity = [tensor_digest(state[name] for name in names), plain(info), plain(self.taps), self.cut, self.size]
+        if info.library in ("class_path", "object"):
+            # The user's code can change while its weights stay, so what it computes is part of the key.
+            frozen = self._run(probe_images(1, self.size))
+            return [*identity, self.precision.name, tensor_digest(each for each in frozen[:2] if each is not None)]
+        return [*identity, self.precision.name, version(info.library)]

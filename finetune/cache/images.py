@@ -1,0 +1,141 @@
+"""A list of images at one size: their fingerprints, their pixels, and which of them cannot be read."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.cache.fingerprints import KEY, content_digest, stat_digest
+from finetune.cache.store import Rows, Store
+from finetune.console import Progress
+from finetune.data.decoding import Size, UnreadableError, decode
+from finetune.data.sources import ImageRef, content
+from finetune.errors import InputError
+
+Result = TypeVar("Result")
+
+DECODER_VERSION = 1  # part of each cache key: raise it when the decoder gives other pixels
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class ImageSet:
+    """`keys` are digests of content. `problems` says, by position, why an image cannot be used."""
+
+    def __init__(self, images: list[ImageRef], size: Size, store: Store | None) -> None:
+        self.images, self.size = images, size
+        self.problems: dict[int, str] = {}
+        self.keys = self._fingerprints(store)
+        self._stored: Rows | None = None
+        self._checked = np.zeros(len(images), dtype=bool)
+
+    @property
+    def readable(self) -> np.ndarray:
+        """The positions not known to be bad."""
+        return np.delete(np.arange(len(self.images)), list(self.problems))
+
+    @property
+    def is_stored(self) -> bool:
+        return self._stored is not None
+
+    @property
+    def row_bytes(self) -> int:
+        return 3 * self.size[0] * self.size[1]
+
+    def store_decoded(self, store: Store) -> None:
+        """Decode what the store lacks, and read from the store from now on."""
+
+        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for positions, pixels in self.batches(missing, 32, "Decoding images"):
+                yield positions, pixels.permute(0, 2, 3, 1).numpy()
+
+        self._stored = store.fill(["pixels", DECODER_VERSION, self.size], self.keys, self.row_bytes, make)
+        self.vouch_for(self._stored)
+
+    def vouch_for(self, rows: Rows) -> None:
+        """What has a row in the cache was decoded once, so it needs no check."""
+        self._checked |= rows.present
+
+    def check(self) -> None:
+        """Decode each image that nothing has decoded yet, since only that shows whether it is whole."""
+        for _ in self.batches(np.flatnonzero(~self._checked), 32, "Checking images"):
+            pass
+
+    def batches(
+        self, positions: np.ndarray, count: int, title: str, ahead: int = 0
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """The readable images among `positions`, `count` at a time. `ahead` batches are decoded in the background."""
+        positions = np.setdiff1d(positions, list(self.problems))
+        if self._stored is None:
+            for found, pixels in self._mapped(self._decoded, positions, count, title, ahead):
+                self._checked[found] = True
+                yield found, _stacked(pixels)
+            return
+        with Progress(title, len(positions)) as progress:
+            for start in range(0, len(positions), count):
+                yield positions[start : start + count], self.pixels(positions[start : start + count])
+                progress.advance(len(positions[start : start + count]))
+
+    def pixels(self, positions: np.ndarray) -> Tensor:
+        """A uint8 batch of images that are known to be readable."""
+        if self._stored is not None:
+            return torch.from_numpy(self._stored[positions]).view(-1, *self.size, 3).permute(0, 3, 1, 2)
+        pixels = []
+        for position in positions:
+            try:
+                pixels.append(self._decoded(position))
+            except UnreadableError as error:
+                raise InputError(f"{self.images[position]} changed or went during the run: {error}.") from error
+        return _stacked(pixels)
+
+    def _decoded(self, position: int) -> Tensor:
+        return decode(content(self.images[position]), self.size)
+
+    def _fingerprints(self, store: Store | None) -> np.ndarray:
+        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for found, digests in self._mapped(lambda at: content_digest(self.images[at]), missing, 256, "Reading", 1):
+                yield found, np.frombuffer(b"".join(digests), np.uint8).reshape(len(found), -1)
+
+        keys = np.zeros(len(self.images), dtype=KEY)
+        if store is not None and isinstance(self.images[0], str):
+            stats = np.fromiter(map(stat_digest, self.images), KEY, len(self.images))
+            rows = store.fill("content digests", stats, KEY.itemsize, make)
+            keys[rows.present] = rows[np.flatnonzero(rows.present)].view(KEY)[:, 0]
+        else:
+            for found, digests in make(np.arange(len(keys))):
+                keys[found] = digests.view(KEY)[:, 0]
+        return keys
+
+    def _mapped(
+        self, work: Callable[[int], Result], positions: np.ndarray, count: int, title: str, ahead: int
+    ) -> Iterator[tuple[np.ndarray, list[Result]]]:
+        """Do `work` for each position, in threads. Positions where it finds the image unreadable are left out."""
+        # A user's Dataset may not be safe to share between threads.
+        threads = min(usable_cores(), 16) if all(isinstance(each, str) for each in self.images) else 1
+        pending: deque[dict[int, Future[Result]]] = deque()
+        with ThreadPoolExecutor(threads) as pool, Progress(title, len(positions)) as progress:
+            for start in range(0, len(positions) + ahead * count, count):
+                pending.append({at: pool.submit(work, at) for at in positions[start : start + count].tolist()})
+                if len(pending) <= ahead:
+                    continue
+                futures, results = pending.popleft(), {}
+                for at, future in futures.items():
+                    try:
+                        results[at] = future.result()
+                    except UnreadableError as error:
+                        self.problems[at] = str(error)
+                if results:
+                    yield np.array(list(results)), list(results.values())
+                progress.advance(len(futures))
+
+
+def _stacked(images: list[Tensor]) -> Tensor:
+    """Channels last in memory, as the decoder gives them and the backbone wants them."""
+    return torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)

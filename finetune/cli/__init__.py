@@ -1,0 +1,1 @@
+"""The commands, and how their results and errors are shown."""

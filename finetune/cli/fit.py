@@ -1,0 +1,93 @@
+"""`finetune fit` and `finetune demo`."""
+
+import json
+import shlex
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from finetune.cli.figures import figures_line
+from finetune.shipped_files import shipped
+from finetune.units import show_seconds
+
+if TYPE_CHECKING:
+    from finetune.runs.folder import Run
+
+COMMON_OPTIONS = """\
+Train a classifier. Only --data.train is required.
+
+  --data.train DIR                   a folder of images for each class
+  --data.val DIR|FRACTION            validation images (0.15 of train)
+  --data.test DIR                    scored at the end, and never used to choose anything
+  --config FILE|RECIPE               settings in YAML, or a shipped recipe: finetune, best, classic, ...
+  --out DIR                          the run folder (a new one under runs/)
+  --time_budget 10m                  fit the whole schedule into this time
+  --model.backbone NAME              a timm name, torchvision/NAME or hf/NAME (hf/facebook/dinov2-small)
+  --model.init_from RUN              start from an earlier run's weights
+  --model.freeze.last_blocks N       let the last N blocks learn (0)
+  --model.freeze.trainable [A,B]     let these name prefixes learn, or all
+  --model.train_bn true              let BatchNorm in frozen layers learn
+  --model.head.hidden [256,32]       hidden layers of the head (none)
+  --model.optimizer.lr RATE          the learning rate (0.001)
+  --model.cache false                keep nothing on disk
+  --data.image_size N|[H,W]          (the backbone's pixel count, in the data's shape)
+  --data.batch_size N                (32)
+  --data.augment PRESET              none, flip, light, medium or strong
+  --trainer.max_epochs N             (3 for a solved head, 20 for another, 10 when the backbone learns)
+  --trainer.accelerator cpu|gpu      (auto)
+  --print_config                     show every setting and stop
+
+Every option follows.
+"""
+
+
+def fit(args: list[str]) -> None:
+    started = time.perf_counter()
+    if {"-h", "--help"} & set(args):
+        print(COMMON_OPTIONS, flush=True)
+    from finetune.runs.fitting import fit_run
+
+    _show(fit_run(args, started=started))
+
+
+def demo(args: list[str]) -> None:
+    """The demo config, with its images found wherever the package is."""
+    images = [f"--data.{split}={shipped('data') / split}" for split in ("train", "test")]
+    fit([f"--config={shipped('configs') / 'demo.yaml'}", *images, *args])
+
+
+def _show(run: "Run") -> None:
+    from finetune.console import printable
+    from finetune.runs.folder import listed_images
+
+    for split in ("val", "test"):
+        if run.summary[split]:
+            print(figures_line(split, run.summary[split]))
+    if skipped := sum(run.summary["skipped"].values()):
+        print(printable(f"Skipped {skipped:,}: see {run.path / 'skipped.csv'}"))
+    print(printable(f"Saved in {run.path} after {show_seconds(run.summary['seconds'])}. Next, try:"))
+    rows = next(filter(None, (listed_images(run.path, split, most=1) for split in ("test", "val", "train"))))
+    example = _example(rows[0]["path"])
+    trust = ["--trust_code"] if _names_code(run) else []
+    print(printable(f"  {shlex.join([_program(), 'predict', str(run.path), example, *trust])}"))
+
+
+def _example(image: str) -> str:
+    path = Path(image)
+    if not path.is_file():
+        return "PHOTOS"
+    return str(path.parent.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.parent)
+
+
+def _names_code(run: "Run") -> bool:
+    from finetune.model.network import Architecture
+
+    return bool(Architecture.from_plain(json.loads((run.path / "model.json").read_bytes()), run.path).foreign_code)
+
+
+def _program() -> str:
+    """How to call us again: `make demo` runs us from an environment that is not activated."""
+    called = sys.argv[0]
+    return called if Path(called).name == "finetune" and not shutil.which("finetune") else "finetune"

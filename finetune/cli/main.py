@@ -1,0 +1,63 @@
+"""The entry point. It imports nothing heavy until a command needs it."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import finetune
+from finetune.errors import InputError, TrainingError, did_you_mean
+
+# Each command: the module and function behind it, how it is called, and what it does.
+COMMANDS = {
+    "demo": ("fit:demo", "[--out DIR]", "fit on the embedded images"),
+    "fit": ("fit:fit", "--data.train DIR [--config FILE]", "train a classifier and write a run folder"),
+    "validate": ("score:validate", "RUN [--data.val DIR]", "score a run on validation images"),
+    "test": ("score:test", "RUN [--data.test DIR]", "score a run on test images"),
+    "predict": ("predict:predict", "RUN PATH... [--output FILE]", "label files or folders"),
+    "layers": ("layers:layers", "BACKBONE", "list the names that prefixes can match"),
+}
+
+
+def usage() -> str:
+    lines = [f"  finetune {f'{name} {arguments}':<38} {text}" for name, (_, arguments, text) in COMMANDS.items()]
+    return "\n".join([finetune.__doc__ or "", "", *lines, "", "`finetune COMMAND --help` lists a command's options."])
+
+
+def main(args: Sequence[str]) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        if not args or args[0] in ("-h", "--help", "help"):
+            print(usage())
+        elif args[0] == "--version":
+            print(f"finetune {finetune.__version__}")
+        elif args[0] not in COMMANDS:
+            raise InputError(
+                f"{args[0]!r} is not a command. {did_you_mean(args[0], COMMANDS)}`finetune --help` lists them."
+            )
+        else:
+            module, _, function = COMMANDS[args[0]][0].partition(":")
+            getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:]))
+        sys.stdout.flush()
+    except (InputError, TrainingError) as error:
+        from finetune.console import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except SystemExit as stop:  # --help and --print_config end this way
+        return int(stop.code or 0)
+    return 0
+
+
+def run() -> None:
+    # As an exception, so that temporary files are removed on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Sources, decoding, splits and augmentation, in plain PyTorch."""

@@ -1,0 +1,117 @@
+"""A trained model that knows its classes and its preprocessing."""
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from finetune import tasks
+from finetune.cache.images import usable_cores
+from finetune.data.decoding import Size, UnreadableError, decode
+from finetune.data.folders import files_under, looks_like_image
+from finetune.errors import InputError
+from finetune.inference.saved import SavedModel
+from finetune.model.freezing import evaluating
+from finetune.model.network import Network
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The answer for one image.
+
+    `status` is `ok` or `unreadable`. Unless it is `ok`, the label is empty, the confidence is None, and `error` says
+    why. `path` is None for an image that was not a file.
+    """
+
+    path: str | None
+    label: str
+    confidence: float | None
+    status: str
+    error: str | None = None
+    probabilities: dict[str, float] = field(default_factory=dict, repr=False)
+
+
+class Classifier(Network):
+    """What `finetune.load` returns. Called on a batch of images at `image_size`, it gives logits."""
+
+    @property
+    def image_size(self) -> Size:
+        height, width = self.architecture.image_size or self.architecture.backbone.size
+        return height, width
+
+    def predict(self, images: Any, batch_size: int = 16) -> list[Prediction]:
+        """One prediction for each image, in order. Takes paths, folders, PIL images, arrays or tensors."""
+        return list(self.stream(images, batch_size))
+
+    def stream(self, images: Any, batch_size: int = 16) -> Iterator[Prediction]:
+        """Like `predict`, but holds only one batch in memory."""
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}.")
+        sources = each_image(images)
+        with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
+            while batch := list(islice(sources, batch_size)):
+                decoded = list(pool.map(self._decoded, batch))
+                scores = iter(self._probabilities([each for each in decoded if isinstance(each, Tensor)]))
+                for source, outcome in zip(batch, decoded, strict=True):
+                    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+                    if isinstance(outcome, str):
+                        yield Prediction(path, "", None, "unreadable", error=outcome)
+                        continue
+                    by_class = dict(zip(self.classes, next(scores), strict=True))
+                    label = max(by_class, key=by_class.__getitem__)
+                    yield Prediction(path, label, by_class[label], "ok", probabilities=by_class)
+
+    def _decoded(self, source: Any) -> Tensor | str:
+        try:
+            return decode(source, self.image_size)
+        except UnreadableError as error:
+            return str(error)
+
+    def _probabilities(self, images: list[Tensor]) -> list[list[float]]:
+        if not images:
+            return []
+        with evaluating(self), torch.no_grad():
+            return tasks.probabilities(self(torch.stack(images).to(self.normalize.mean.device))).tolist()
+
+
+def each_image(images: Any) -> Iterator[Any]:
+    """One image or many as a stream of images, with each folder replaced by the images in it."""
+    is_array = isinstance(images, np.ndarray | Tensor)
+    is_one = isinstance(images, str | os.PathLike | Image.Image) or (is_array and images.ndim in (2, 3))
+    for source in [images] if is_one or not isinstance(images, Iterable) else images:
+        if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+            yield from filter(looks_like_image, files_under(os.fspath(source)))
+        else:
+            yield source
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    trust_code: bool = False,
+    backbone: nn.Module | None = None,
+) -> Classifier:
+    """Load a run's model, in eval mode. It needs no network, no pickle and no training data.
+
+    Args:
+        path: The run folder.
+        device: Where to put the model.
+        trust_code: Allow importing a custom backbone or head that the model names by class_path.
+        backbone: A fresh instance, for a model whose backbone was handed over as a Python object.
+    """
+    saved = SavedModel(path)
+    if not trust_code:
+        saved.architecture.require_trust(saved.folder)
+    with torch.random.fork_rng(devices=[]):  # building draws random weights, which must not shift the caller's draws
+        classifier = Classifier(saved.backbone(backbone), saved.architecture)
+    saved.loaded(classifier.fc, saved.head_state)
+    return classifier.to(device).eval()

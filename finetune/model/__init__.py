@@ -1,0 +1,1 @@
+"""Backbones, blocks, freezing, heads and LoRA, in plain PyTorch."""

@@ -1,0 +1,81 @@
+"""Loading a backbone from timm, torchvision, transformers or the user's own code, and building it again offline."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from finetune import plugins
+from finetune.errors import InputError
+from finetune.model import weights
+from finetune.model.libraries import LIBRARIES, library_of
+from finetune.settings import plain
+
+DEFAULT_BACKBONE = "hf/facebook/dinov2-small"
+
+
+@dataclass
+class BackboneInfo:
+    """All that is needed to build a backbone again and to feed it. Plain values only.
+
+    `library` is timm, torchvision, transformers, class_path, or object for a module handed over in Python.
+    """
+
+    library: str
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406])
+    std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225])
+    size: list[int] = field(default_factory=lambda: [224, 224])
+    licence: str | None = None
+
+
+def load_backbone(backbone: Any, pretrained: bool | str | os.PathLike[str]) -> tuple[nn.Module, BackboneInfo]:
+    """The backbone without its classifier. Its weights are what was asked for, or this raises."""
+    if isinstance(backbone, os.PathLike) or (isinstance(backbone, str) and Path(backbone).is_file()):
+        raise InputError(
+            f"model.backbone: {backbone} is a file, which does not say what network it is for.\n"
+            f"Name the network in model.backbone, and set model.pretrained to {backbone}."
+        )
+    state = None if isinstance(pretrained, bool) else weights.read(Path(pretrained).expanduser())
+    library = library_of(backbone) if isinstance(backbone, str) else None
+    if library:
+        module, facts = LIBRARIES[library].load(backbone, pretrained if state is None else state)
+        return module, BackboneInfo(library, **facts)
+    module, info = _own(backbone)
+    if state is not None:
+        weights.load_into(module, state, info.name)
+    return module, info
+
+
+def rebuild_backbone(info: BackboneInfo, given: Any = None) -> nn.Module:
+    """The same network with untrained weights. `given` is the module itself, where only Python can supply it."""
+    if isinstance(given, nn.Module):
+        return given
+    if info.library == "object":
+        raise InputError(
+            f"The backbone was a Python object ({info.name}), which a file cannot hold.\n"
+            "Pass a new one as `backbone=`, or train with a class_path."
+        )
+    if info.library == "class_path":
+        return _own({"class_path": info.name, "init_args": info.arguments})[0]
+    return LIBRARIES[info.library].rebuild(info.name, info.arguments)
+
+
+def _own(backbone: Any) -> tuple[nn.Module, BackboneInfo]:
+    if isinstance(backbone, nn.Module):
+        module, info = backbone, BackboneInfo("object", type(backbone).__name__)
+    else:
+        spec = plugins.as_spec(backbone, "model.backbone")
+        module = plugins.build(spec, "model.backbone")
+        info = BackboneInfo("class_path", plugins.path_of(spec["class_path"]), plain(spec["init_args"]))
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model.backbone: {info.name} gave a {type(module).__name__}, not an nn.Module.")
+    # timm's way of describing preprocessing serves for anybody's module.
+    described: Mapping[str, Any] = getattr(module, "pretrained_cfg", {})
+    info.mean, info.std = plain(described.get("mean", info.mean)), plain(described.get("std", info.std))
+    info.size = plain(described.get("input_size", info.size))[-2:]
+    return module, info

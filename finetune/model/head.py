@@ -1,0 +1,119 @@
+"""The head: pooled features in, logits out."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from finetune import plugins
+from finetune.errors import InputError, did_you_mean
+from finetune.model.pooling import Tap
+from finetune.settings import HeadSettings
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "leakyrelu": nn.LeakyReLU,
+    "prelu": nn.PReLU,
+    "elu": nn.ELU,
+    "selu": nn.SELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "mish": nn.Mish,
+    "hardswish": nn.Hardswish,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+}
+_ROOT_FLOOR = 1e-4
+
+
+class Standardize(nn.Module):
+    """Takes the square root of features that follow a ReLU, which evens out their skew, then shifts and scales all."""
+
+    rooted: Tensor
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, taps: list[Tap]) -> None:
+        super().__init__()
+        self.register_buffer("rooted", torch.cat([torch.full((tap.width,), tap.non_negative) for tap in taps]))
+        self.register_buffer("mean", torch.zeros(len(self.rooted)))
+        self.register_buffer("scale", torch.ones(len(self.rooted)))
+
+    def root(self, features: Tensor) -> Tensor:
+        # x / sqrt(|x| + floor) is the root away from zero, and has a finite slope at zero.
+        return torch.where(self.rooted, features * (features.abs() + _ROOT_FLOOR).rsqrt(), features)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (self.root(features.to(self.mean.dtype)) - self.mean) * self.scale
+
+
+class Head(nn.Module):
+    """`taps` say how the backbone is pooled; `standardize` and `layers` turn the pooled vector into logits."""
+
+    def __init__(self, settings: HeadSettings, taps: list[Tap], classes: int, standardized: bool) -> None:
+        super().__init__()
+        self.taps = taps
+        self.in_features = sum(tap.width for tap in taps)
+        self.standardize = Standardize(taps) if standardized else None
+        make = _own_layers if settings.class_path else _layers
+        self.layers = make(settings, self.in_features, classes)
+
+    @property
+    def last_linear(self) -> nn.Linear | None:
+        return next((each for each in reversed(list(self.layers.modules())) if isinstance(each, nn.Linear)), None)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if features.ndim > 2:  # straight from a backbone that does not pool
+            features = self.taps[-1].pool(features)
+        if features.shape[1] != self.in_features:
+            raise ValueError(
+                f"This head takes {self.in_features} features from {len(self.taps)} depths, not {features.shape[1]}. "
+                "Get them with `model.features(images)`, or build it with head={'features': 'last'}."
+            )
+        logits: Tensor = self.layers(features if self.standardize is None else self.standardize(features))
+        return logits
+
+
+def _layers(settings: HeadSettings, width: int, classes: int) -> nn.Module:
+    activation = _activation(settings.activation)
+    layers: list[nn.Module] = []
+    for at, out in enumerate([*settings.hidden, classes]):
+        if settings.dropout:
+            layers.append(nn.Dropout(settings.dropout))
+        layers.append(nn.Linear(width, out))
+        if at < len(settings.hidden):
+            if settings.norm in ("batch", "layer"):
+                layers.append(nn.BatchNorm1d(out) if settings.norm == "batch" else nn.LayerNorm(out))
+            if activation:
+                layers.append(activation())
+        width = out
+    return nn.Sequential(*layers)
+
+
+def _activation(name: str | None) -> Callable[[], nn.Module] | None:
+    simple = (name or "none").removeprefix("torch.").removeprefix("nn.").lower().replace("_", "")
+    if simple not in ("none", *_ACTIVATIONS):
+        raise InputError(
+            f"model.head.activation: {name!r} is not known. {did_you_mean(simple, _ACTIVATIONS)}\n"
+            f"Choose from none, {', '.join(_ACTIVATIONS)}."
+        )
+    return _ACTIVATIONS.get(simple)
+
+
+def _own_layers(settings: HeadSettings, width: int, classes: int) -> nn.Module:
+    spec = plugins.as_spec({"class_path": settings.class_path, "init_args": settings.init_args}, "model.head")
+    names = plugins.arguments_of(plugins.find(spec["class_path"], "model.head"))
+    spec["init_args"] = dict(zip(names, (width, classes), strict=False)) | spec["init_args"]
+    layers: nn.Module = plugins.build(spec, "model.head")
+    try:
+        with torch.no_grad():
+            shape = tuple(layers.eval()(torch.zeros(2, width)).shape)
+    except Exception as error:
+        shape = (type(error).__name__,)
+    if shape != (2, classes):
+        raise InputError(
+            f"model.head: {settings.class_path} must turn {width} features into {classes} logits.\n"
+            "It is built as Head(in_features, out_features, **init_args)."
+        )
+    return layers.train()

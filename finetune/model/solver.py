@@ -1,0 +1,167 @@
+"""Fitting a linear head in closed form, as a linear discriminant with a shrunk covariance.
+
+Take each class as a Gaussian with its own mean m_c and a shared covariance S. The log of its posterior is then,
+up to a term that all classes share, linear in the features z:
+
+    w_c . z - w_c . m_c / 2 + log prior_c,    where w_c = (S + shrinkage * mean(diag S) * I)^-1 m_c.
+
+Features are not Gaussian, so these scores are too sure of themselves, and are multiplied by a `sharpness`.
+Cross-validation picks both numbers. Rows are read a chunk at a time, so memory does not grow with their count.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.data.splits import folds
+from finetune.model.head import Head
+
+Features = Callable[[np.ndarray], Tensor]  # the pooled features at these positions
+
+_SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 1500  # rows; more would not change the choice
+_CHUNK = 512
+# The solved weights are stored this large, and the features that much smaller. The function is the same, but an
+# optimizer step of the usual size now adjusts the solution, where it would otherwise write over it.
+_WEIGHT_SIZE = 1.0
+
+
+@dataclass(frozen=True)
+class Tuning:
+    shrinkage: float = 1.0
+    sharpness: float | None = None
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`labels` and `groups` are indexed by position, like `features`; `positions` are those to learn from."""
+
+    features: Features
+    labels: np.ndarray
+    groups: np.ndarray
+    positions: np.ndarray
+
+
+@torch.no_grad()
+def standardize(head: Head, examples: Examples) -> None:
+    """Give each feature a mean of 0 and a deviation of 1."""
+    assert head.standardize is not None
+    layer = head.standardize
+    total = squares = torch.zeros(head.in_features, dtype=torch.float64)
+    for chunk in _chunks(examples.positions):
+        rooted = layer.root(examples.features(chunk).to(layer.mean.device)).cpu().double()
+        total, squares = total + rooted.sum(0), squares + rooted.square().sum(0)
+    mean = total / len(examples.positions)
+    deviation = (squares / len(examples.positions) - mean.square()).clamp(min=0).sqrt()
+    # A feature that hardly varied here must not be blown up, as it may vary on other images.
+    floors = [0.05 * part.mean().expand(len(part)) for part in deviation.split([tap.width for tap in head.taps])]
+    layer.mean.copy_(mean)
+    layer.scale.copy_(1 / deviation.maximum(torch.cat(floors)).clamp(min=1e-12))
+
+
+@torch.no_grad()
+def solve(head: Head, examples: Examples, seed: int, tuning: Tuning | None = None) -> Tuning:
+    """Set the head's standardisation and its one linear layer. Without a `tuning`, cross-validation finds it."""
+    layer, linear = head.standardize, head.last_linear
+    assert layer is not None and linear is not None
+    standardize(head, examples)
+
+    def rows(positions: np.ndarray) -> Tensor:
+        standardized: Tensor = layer(examples.features(positions).to(layer.mean.device))
+        return standardized.float().cpu()
+
+    labels = torch.from_numpy(examples.labels)
+    tuning = tuning or _cross_validate(rows, examples, linear.out_features, seed)
+    model = _Discriminant(rows, labels, examples.positions, linear.out_features)
+    weight, bias = model.solved(tuning.shrinkage)
+    # With nothing to cross-validate on, put each class's own mean a few logits ahead.
+    sharpness = tuning.sharpness or 3 / float((weight * model.means).sum(1).mean().clamp(min=1e-6))
+    weight = weight * sharpness
+    size = float(weight.square().mean().sqrt().clamp(min=1e-6)) / _WEIGHT_SIZE
+    layer.scale.mul_(size)
+    linear.weight.copy_(weight / size)
+    linear.bias.copy_(bias * sharpness + model.log_priors)
+    return tuning
+
+
+class _Discriminant:
+    def __init__(self, rows: Features, labels: Tensor, positions: np.ndarray, classes: int) -> None:
+        self.count, width = len(positions), rows(positions[:1]).shape[1]
+        self.sizes = torch.bincount(labels[positions], minlength=classes)
+        self.log_priors = (self.sizes / self.count).clamp(min=1e-12).log()
+        self.means = torch.zeros(classes, width)
+        for chunk in _chunks(positions):
+            self.means.index_add_(0, labels[chunk], rows(chunk))
+        self.means /= self.sizes.clamp(min=1)[:, None]
+
+        # With fewer rows than features, the same inverse comes cheaper from the rows' products (Woodbury).
+        residuals = (rows(chunk) - self.means[labels[chunk]] for chunk in _chunks(positions))
+        self.residuals = torch.cat(list(residuals)) if self.count < width else None
+        if self.residuals is None:
+            self.products = torch.zeros(width, width)
+            for part in residuals:
+                self.products.addmm_(part.T, part)
+        else:
+            self.products = self.residuals @ self.residuals.T
+        self.variance = max(float(self.products.trace()) / (self.count * width), 1e-3)
+
+    def solved(self, shrinkage: float) -> tuple[Tensor, Tensor]:
+        """The weights and biases, without the priors."""
+        ridge = shrinkage * self.variance
+        factor = self.products / self.count
+        factor.diagonal().add_(ridge)
+        factor = torch.linalg.cholesky(factor)
+        if self.residuals is None:
+            weight = torch.cholesky_solve(self.means.T, factor).T
+        else:
+            explained = torch.cholesky_solve(self.residuals @ self.means.T / self.count, factor).T @ self.residuals
+            weight = (self.means - explained) / ridge
+        return weight, -0.5 * (weight * self.means).sum(1)
+
+
+def _cross_validate(rows: Features, examples: Examples, classes: int, seed: int) -> Tuning:
+    positions, labels = examples.positions, torch.from_numpy(examples.labels)
+    count = max(_FOLDS, len(positions) // _ENOUGH_HELD_OUT)
+    fold_of = folds(examples.groups[positions], examples.labels[positions], count, seed)
+    scores: dict[float, list[Tensor]] = {shrinkage: [] for shrinkage in _SHRINKAGES}
+    truth, priors = [], []
+    for fold in np.unique(fold_of):
+        if sum(map(len, truth)) >= _ENOUGH_HELD_OUT or (fold_of == fold).all():
+            break
+        model = _Discriminant(rows, labels, positions[fold_of != fold], classes)
+        held = positions[fold_of == fold]
+        held = held[model.sizes[labels[held]].numpy() > 0]  # a class's only image cannot be predicted
+        if len(held):
+            features = rows(held)
+            truth.append(labels[held])
+            priors.append(model.log_priors.expand(len(held), -1))
+            for shrinkage in _SHRINKAGES:
+                scores[shrinkage].append(torch.nn.functional.linear(features, *model.solved(shrinkage)))
+    if not truth:
+        return Tuning()
+    fits = {each: _sharpened(torch.cat(scores[each]), torch.cat(priors), torch.cat(truth)) for each in _SHRINKAGES}
+    best = min(fits, key=fits.__getitem__)
+    return Tuning(best, fits[best][1])
+
+
+def _sharpened(scores: Tensor, priors: Tensor, truth: Tensor) -> tuple[float, float]:
+    """The least log loss that a multiple of the scores reaches, and that multiple.
+
+    Log loss ranks the candidates more steadily than accuracy does. The labels are smoothed by one image's worth, so
+    that the multiple stays finite when every prediction is right.
+    """
+    unit = 1 / float(scores.std(dim=1).mean().clamp(min=1e-9))
+
+    def loss(sharpness: float) -> float:
+        logits = scores * sharpness + priors
+        return float(torch.nn.functional.cross_entropy(logits, truth, label_smoothing=1 / (len(truth) + 2)))
+
+    return min((loss(sharpness), sharpness) for sharpness in (unit * np.geomspace(0.05, 100, 48)).tolist())
+
+
+def _chunks(positions: np.ndarray) -> Iterator[np.ndarray]:
+    return (positions[start : start + _CHUNK] for start in range(0, len(positions), _CHUNK))

@@ -1,0 +1,143 @@
+"""Fitting a whole schedule into a time, by choosing how many batches each epoch gets.
+
+Stages, sizes and rates are all laid out over epochs, so they shrink or stretch with them. Before each epoch, the
+time that is left, less what the end of the run needs, is shared among the epochs that are left.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from finetune.console import note, warn
+from finetune.model.freezing import evaluating
+from finetune.model.tracing import probe_images
+from finetune.training.feed import Feed
+from finetune.training.loaders import Unaugmented
+from finetune.training.module import TransferLearningModel
+from finetune.units import show_seconds
+
+_SECONDS_TO_SAVE = 1.5  # solving, writing the model, and the process's own end
+_MOST_SPENT_VALIDATING = 0.1
+
+
+class TimeBudget(pl.Callback):
+    def __init__(self, model: TransferLearningModel, seconds: float, started: float, test_images: int) -> None:
+        self.model, self.seconds, self.deadline, self.test_images = model, seconds, started + seconds, test_images
+        self.batches: dict[int, int] = {}
+        self._per_image = 0.0  # seconds for a forward pass at full size
+        self._per_pixel = 0.0  # seconds of training for each pixel, with what learns at present
+        self._between_epochs = 0.3
+        self._epoch_ended: float | None = None
+
+    @property
+    def feed(self) -> Feed:
+        assert self.model.feed
+        return self.model.feed
+
+    def batches_for(self, epoch: int, sample: Callable[[], Any], one_pass: int) -> int:
+        trainer, views = self.model.trainer, self.feed.views
+        epochs = range(epoch, max(trainer.max_epochs or 0, epoch + 1))
+        if self._epoch_ended:
+            self._between_epochs = time.perf_counter() - self._epoch_ended
+        if not self.batches:
+            self._per_image = self._time_forward()
+            self._validate_less_often(len(epochs))
+        if not self.batches or epoch in self.model.plan.stage_epochs:
+            self._per_pixel = self._time_step(epoch, sample()) / (views.batch_size(epoch) * self._pixels(epoch))
+
+        left = self.deadline - time.perf_counter() - self._reserve(epochs)
+        images_each = left / (self._per_pixel * sum(map(self._pixels, epochs)))
+        batches = round(images_each / views.batch_size(epoch))
+        if batches < 1 and not self.batches:
+            least = self.seconds - left + self._per_pixel * sum(views.batch_size(e) * self._pixels(e) for e in epochs)
+            warn(
+                f"time_budget: this run needs about {show_seconds(least)} even with one batch in each epoch. "
+                "Lower trainer.max_epochs or data.image_size, or choose a smaller backbone."
+            )
+        if not self.model.plan.ever_changes and self.model.settings.head.solve and batches > one_pass:
+            if not self.batches:
+                note(
+                    "time_budget: only a solved head learns, which more time would not improve, so the run ends early."
+                )
+            batches = one_pass
+        self.batches[epoch] = max(1, batches)
+        return self.batches[epoch]
+
+    def on_train_epoch_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self._started, self._images = time.perf_counter(), 0
+
+    def on_train_batch_end(self, trainer: pl.Trainer, _model: Any, _outputs: Any, batch: Any, _index: int) -> None:
+        self._images += len(batch[1])
+        self._per_pixel = (time.perf_counter() - self._started) / (self._images * self._pixels(trainer.current_epoch))
+
+    def on_train_epoch_end(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self._epoch_ended = time.perf_counter()
+
+    def _pixels(self, epoch: int) -> int:
+        return math.prod(self.feed.views.size(epoch))
+
+    def _validation_seconds(self) -> float:
+        return (
+            len(self.feed.images.val) * self._per_image if self.model.plan.ever_changes or not self.feed.store else 0.0
+        )
+
+    def _reserve(self, epochs: range) -> float:
+        """The time that the rest of the run needs besides its training steps."""
+        model, images = self.model, self.feed.images
+        every = model.trainer.check_val_every_n_epoch or 1
+        validations = sum((epoch + 1) % every == 0 for epoch in epochs)
+        passes_again = model.plan.ever_changes and model.settings.head.solve
+        scored = len(images.labels) if passes_again else len(images.val) * bool(epochs.stop % every)
+        checkpoints = (len(epochs) + 1) * self._between_epochs
+        forward = (scored + self.test_images) * self._per_image
+        return validations * self._validation_seconds() + checkpoints + forward + _SECONDS_TO_SAVE
+
+    def _validate_less_often(self, epochs: int) -> None:
+        trainer = self.model.trainer
+        affordable = _MOST_SPENT_VALIDATING * self.seconds / max(self._validation_seconds(), 1e-9)
+        watched = trainer.early_stopping_callback or any(
+            each.reduce_on_plateau for each in trainer.lr_scheduler_configs
+        )
+        if affordable < epochs and trainer.check_val_every_n_epoch == 1 and not watched:
+            trainer.check_val_every_n_epoch = math.ceil(epochs / max(1, int(affordable)))
+            note(f"time_budget: validating every {trainer.check_val_every_n_epoch} epochs, to leave time for training.")
+
+    def _time_forward(self) -> float:
+        images = probe_images(8, self.feed.size).to(self.model.device)
+        with evaluating(self.model), torch.no_grad(), self.feed.precision.context():
+            return _fastest(lambda: self.model(images).sum().item()) / len(images)
+
+    def _time_step(self, epoch: int, batch: Any) -> float:
+        """Forward and backward on a real batch, in eval mode and with no optimizer step, so that nothing changes."""
+        model = self.model
+        images, labels = model.transfer_batch_to_device(batch, model.device, 0)
+        if isinstance(images, Unaugmented):
+            images = self.feed.views.augmenter(*images)
+        model.freeze_for(epoch)
+
+        def step() -> None:
+            with self.feed.precision.context():
+                loss = model.objective.total(model.losses((images, labels)))
+            torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad], allow_unused=True)
+            loss.item()
+
+        with evaluating(model):
+            seconds = _fastest(step)
+        if not self.batches:  # Lightning has yet to look for modules in eval mode
+            for module in model.modules():
+                module.training = True
+        return seconds
+
+
+def _fastest(work: Callable[[], Any]) -> float:
+    """The first call sets kernels up, so it is repeated unless it was long enough to drown that."""
+    times: list[float] = []
+    while len(times) < 2 and sum(times) < 1.0:
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -1,0 +1,106 @@
+"""A run's settings as data: what `auto` became, how it is written, and how two sets of settings differ."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from finetune.settings import OBJECT_KEY, holds, plain
+from finetune.training.assembly import names_same_backbone
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.module import TransferLearningModel
+
+FORMAT_VERSION = 1
+_PATHS = ("data.train", "data.val", "data.test", "model.pretrained", "model.init_from", "model.distill.teacher")
+
+
+def separate_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Split settings from Python into those that a config could hold and the objects, which go round the parser."""
+    values: dict[str, Any] = plain(settings)
+    objects: dict[str, dict[str, Any]] = {}
+    for section in ("data", "model", "trainer"):
+        for name, value in settings[section].items() if isinstance(settings.get(section), Mapping) else ():
+            if holds(values[section][name], OBJECT_KEY):
+                objects.setdefault(section, {})[name] = value
+                del values[section][name]
+    return values, objects
+
+
+def resolved(
+    settings: Mapping[str, Any], objects: Mapping[str, Any], model: TransferLearningModel, data: ImageDataModule
+) -> dict[str, Any]:
+    """The settings that repeat this run from any folder."""
+    assert model.feed
+    config = copy.deepcopy({key: value for key, value in settings.items() if key != "out"})
+    views = model.feed.views
+    config["data"] |= plain({split: getattr(data, split) for split in ("train", "val", "test")})
+    config["data"] |= {"task": "multiclass", "image_size": list(model.feed.size), "image_scale": 1.0}
+    config["data"] |= {"augment": plain(views.augment), "views": views.count}
+    config["model"] |= {name: plain(getattr(model.settings, name)) for name in ("backbone", "head", "rates", "cache")}
+    config["trainer"]["max_epochs"] = model.trainer.max_epochs
+    for section, given in objects.items():
+        config[section] |= plain(given)
+    for key in ("ckpt_path", *_PATHS):
+        *parents, name = key.split(".")
+        holder = config
+        for parent in parents:
+            holder = holder[parent]
+        if isinstance(holder[name], str):
+            holder[name] = os.fspath(Path(holder[name]).expanduser().absolute())
+    return config
+
+
+def to_yaml(config: Mapping[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def from_yaml(text: str) -> Any:
+    return get_loader("yaml")(text)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that the command line's parser would read as something else, such as `1e3`."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        try:
+            survives = from_yaml(data) == data
+        except yaml.YAMLError:
+            survives = False
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if survives else '"')
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def flattened(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    flat = {}
+    for name, value in settings.items():
+        key = f"{prefix}.{name}"
+        flat |= flattened(value, key) if isinstance(value, Mapping) and value else {key: value}
+    return flat
+
+
+def differing_keys(given: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:
+    """The keys of flattened model settings that contradict stored ones. The cache's do not shape a model."""
+
+    def agrees(key: str, value: Any) -> bool:
+        old = stored.get(key)
+        if value in (old, "auto") or key.startswith("model.cache"):
+            return True
+        if key == "model.backbone":
+            return value is None or names_same_backbone(value, str(old))
+        return (
+            key in _PATHS
+            and isinstance(value, str)
+            and isinstance(old, str)
+            and Path(value).resolve() == Path(old).resolve()
+        )
+
+    return [key for key, value in given.items() if not agrees(key, value)]

@@ -1,0 +1,167 @@
+"""The LightningCLI subclass: which options there are, and how a command line and config files become settings."""
+
+import json
+import re
+from argparse import ArgumentError
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import docstring_parser
+import pytorch_lightning as pl
+from jsonargparse import Namespace
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from finetune import plugins
+from finetune.errors import InputError, did_you_mean, first_line
+from finetune.runs.config import FORMAT_VERSION, separate_objects
+from finetune.settings import LossTerm, SizeStep, parser_complaint
+from finetune.shipped_files import shipped
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.model_settings import GROUPS
+from finetune.training.module import TransferLearningModel
+from finetune.training.optimizers import DEFAULT_OPTIMIZER
+
+_Spec = dict[str, Any]
+# Arguments that take objects in Python, with what a config may say for each and its default.
+_IN_A_CONFIG: dict[str, tuple[Any, Any]] = {
+    "data.train": (str | _Spec | None, None),
+    "data.val": (float | str | _Spec | None, 0.15),
+    "data.test": (str | _Spec | None, None),
+    "data.image_size": (Literal["auto"] | int | list[int], "auto"),
+    "data.augment": (list[_Spec | str] | _Spec | str | None, "auto"),
+    "data.progressive": (list[SizeStep], []),
+    "model.backbone": (str | _Spec | None, None),
+    "model.pretrained": (bool | str, True),
+    "model.init_from": (str | None, None),
+    "model.loss": (nn.Module | None, None),
+    "model.extra_losses": (list[LossTerm], []),
+    "model.optimizer": (Callable[[Iterable[Any]], Optimizer], {"class_path": DEFAULT_OPTIMIZER}),
+    "model.scheduler": (Literal["cosine", "constant"] | Callable[[Optimizer], LRScheduler] | None, "cosine"),
+}
+_TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
+
+
+class FinetuneCLI(LightningCLI):
+    """Parses into `settings`, a plain dict. `overrides` come last, as from Python, and may hold objects."""
+
+    def __init__(self, command: str, args: Sequence[str], overrides: Mapping[str, Any] | None = None) -> None:
+        plugins.prepare_parsing()
+        self._overrides, self.objects = separate_objects(overrides or {})
+        super().__init__(
+            TransferLearningModel,
+            ImageDataModule,
+            save_config_callback=None,
+            seed_everything_default=0,
+            parser_kwargs={"prog": f"finetune {command}", "usage": "%(prog)s [options]", "exit_on_error": False},
+            args=list(args),
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--out", type=str | None, help="The run folder. By default a new one under runs/.")
+        parser.add_argument(
+            "--time_budget", type=str | float | None, help="Fit the schedule into this time, such as 10m."
+        )
+        parser.add_argument("--ckpt_path", type=str | None, help="A Lightning checkpoint to go on from, or to score.")
+        parser.add_argument("--format_version", type=int, default=FORMAT_VERSION, help="The version of this config.")
+        for section, kind in (("data", ImageDataModule), ("model", TransferLearningModel)):
+            described = {each.arg_name: each.description for each in docstring_parser.parse(kind.__doc__ or "").params}
+            own = {key.partition(".")[2]: value for key, value in _IN_A_CONFIG.items() if key.startswith(section)}
+            skip: set[Any] = {"classes", *own, *GROUPS}
+            parser.add_class_arguments(kind, section, skip=skip, instantiate=False, fail_untyped=False)
+            for name, (accepted, default) in own.items():
+                text = " ".join((described[name] or "").split())
+                parser.add_argument(f"--{section}.{name}", type=accepted, default=default, help=text)
+        for name, group in GROUPS.items():
+            parser.add_class_arguments(group, f"model.{name}", instantiate=False)
+        # The head's class_path is one of its fields. Left alone, the parser would take it for a subclass of the group.
+        next(action for action in parser._actions if action.dest == "model.head").basetype = None  # type: ignore[attr-defined]
+        parser.add_lightning_class_args(pl.Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        overrides = [f"--config={json.dumps(self._overrides)}"] if self._overrides else []
+        try:
+            self.config = parser.parse_args([*_configs_first(args), *overrides])
+        except ArgumentError as error:
+            raise InputError(self._explained(error)) from error
+        if self.config.format_version > FORMAT_VERSION:
+            raise InputError(f"This config has format {self.config.format_version}, from a newer finetune. Upgrade.")
+
+    def instantiate_classes(self) -> None:
+        """Nothing is built yet, so that each command can refuse bad input in the order that is quickest."""
+        self.settings = self.as_plain(self.config)
+
+    def as_plain(self, config: Namespace) -> dict[str, Any]:
+        settings: dict[str, Any] = json.loads(self.parser.dump(config, format="json", skip_unset=False))
+        return settings
+
+    def section(self, name: str) -> dict[str, Any]:
+        """The arguments for `data` or `model`."""
+        return {**self.settings[name], **self.objects.get(name, {})}
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        try:
+            built = self.parser.instantiate(Namespace(trainer=self.config.trainer)).trainer
+        except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+            raise InputError(f"trainer: {first_line(error)}.") from error
+        return {**vars(built), **self.objects.get("trainer", {})}
+
+    def new_trainer(self, arguments: Mapping[str, Any]) -> pl.Trainer:
+        try:
+            return self.trainer_class(**arguments)
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            accelerator = arguments.get("accelerator")
+            if accelerator in ("gpu", "cuda", "mps", "tpu") and re.search("gpu|accelerator", str(error), re.IGNORECASE):
+                raise InputError(
+                    f"trainer.accelerator: {accelerator} was asked for, but torch finds no such device here.\n"
+                    "Use auto or cpu, or check the driver and that torch is a build for it."
+                ) from error
+            raise InputError(f"trainer: {first_line(error)}.") from error
+
+    def _explained(self, error: ArgumentError) -> str:
+        text = str(error)
+        if found := re.search(r"Unrecognized arguments: (--[\w.+-]+)", text, re.IGNORECASE):
+            unknown = found[1].removeprefix("--")
+        elif found := re.search(
+            r"(?:Group '([\w.]+)' does not accept (?:nested key|option)|Option|Key) '([\w.+-]+)'", text
+        ):
+            unknown = ".".join(filter(None, found.groups()))
+        else:
+            return parser_complaint(error)
+        known = [action.dest for action in self.parser._actions]
+        if text.startswith("Parser key") or "Parser key" in text:  # an argument of a class_path, which the text names
+            return parser_complaint(error)
+        same_ending = [key for key in known if key.endswith(f".{unknown}")]
+        near = f"Did you mean {' or '.join(map(repr, same_ending))}? " if same_ending else did_you_mean(unknown, known)
+        return f"{unknown!r} is not a setting. {near}`{self.parser.prog} --help` lists them."
+
+
+def _configs_first(args: Sequence[str]) -> list[str]:
+    """Flags win over config files wherever they stand."""
+    configs, flags, rest = [], [], iter(args)
+    for arg in rest:
+        name, equals, value = arg.partition("=")
+        if name in ("--config", "-c"):
+            configs.append(f"--config={_config_file(value if equals else next(rest, ''))}")
+        else:
+            flags.append(arg)
+    return configs + flags
+
+
+def _config_file(given: str) -> str:
+    """A file, the name of a shipped recipe, or a config written out."""
+    if given.lstrip().startswith("{") or "\n" in given or (Path(given).exists() and not Path(given).is_dir()):
+        return given
+    recipes = {path.stem: path for path in shipped("configs").glob("*.yaml")}
+    name = given.removeprefix("configs/").removesuffix(".yaml")
+    if name not in recipes:
+        raise InputError(f"--config: there is no file {given!r}. The shipped recipes are {', '.join(sorted(recipes))}.")
+    return str(recipes[name])

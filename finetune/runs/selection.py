@@ -1,0 +1,138 @@
+"""Choosing on validation which model the run keeps."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+from torch import Tensor
+
+from finetune import tasks
+from finetune.console import note
+from finetune.model import solver
+from finetune.runs.recording import Curves
+from finetune.training.feed import Feed
+from finetune.training.module import TransferLearningModel
+
+
+@dataclass
+class Candidate:
+    """`epoch` is None for the start. `tuning` is set where the head is a solved one."""
+
+    epoch: int | None
+    scores: dict[str, float] | None
+    tuning: dict[str, Any] | None = None
+
+    @property
+    def description(self) -> str:
+        if self.epoch is None:
+            return "the solved head" if self.tuning else "the starting model"
+        return f"epoch {self.epoch}" + (" with its head solved again" if self.tuning else "")
+
+
+class Selection(pl.Callback):
+    """Keeps the leader among the start, each validated epoch, and the last epoch with its head solved again.
+
+    A solved head goes on to learn from a held-out fraction, and a trained one cannot. So a trained head leads only if
+    it is ahead by more than the figure's standard error. Nothing that scores below the start is ever kept.
+    """
+
+    def __init__(self, model: TransferLearningModel, curves: Curves) -> None:
+        self.model, self.curves = model, curves
+        self.start: Candidate | None = None
+        self.leader: Candidate | None = None
+        self.joined = False
+        self._weights: dict[str, Tensor] = {}
+        self._validated_step: int | None = None
+        self._last_epoch: int | None = None
+
+    @property
+    def feed(self) -> Feed:
+        assert self.model.feed
+        return self.model.feed
+
+    def on_train_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self._score_start()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self._last_epoch = trainer.current_epoch
+
+    def on_validation_end(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and "val" in self.model.scores:
+            self._validated_step = trainer.global_step
+            self._consider(Candidate(trainer.current_epoch, self.model.scores["val"]))
+
+    def finish(self) -> Candidate:
+        """Put the chosen weights into the model, and return what they are."""
+        model, feed = self.model, self.feed
+        self._score_start()
+        if self._last_epoch is not None:
+            if self._validated_step != model.trainer.global_step:
+                self._consider(self._scored(self._last_epoch))
+            if model.settings.head.solve and model.plan.ever_changes:
+                tuning = solver.solve(model.fc, feed.examples(feed.images.train), feed.seed)
+                self._consider(self._scored(self._last_epoch, tuning))
+        if self.leader is None:
+            self._consider(self._scored(None))
+        assert self.leader
+        model.load_state_dict(self._weights, strict=False)
+        if model.plan.ever_changes and self.leader.epoch != self._last_epoch:
+            feed.forget_features()
+        if self.leader.tuning and self._may_join:
+            everything = np.union1d(feed.images.train, feed.images.val)
+            solver.solve(model.fc, feed.examples(everything), feed.seed, solver.Tuning(**self.leader.tuning))
+            self.joined = True
+        return self.leader
+
+    @property
+    def _may_join(self) -> bool:
+        return bool(self.feed.data.val_fraction and len(self.feed.images.val))
+
+    def _score_start(self) -> None:
+        origin = self.model.head_origin
+        # An inherited head that has seen the validation images would win for that reason alone.
+        if self.leader is None and (origin == "solved" or (origin == "inherited" and not self.feed.seen_earlier)):
+            self.start = self._scored(None, self.model.tuning if origin == "solved" else None)
+            self._consider(self.start)
+
+    def _scored(self, epoch: int | None, tuning: solver.Tuning | None = None) -> Candidate:
+        scores = self.feed.score_head() if len(self.feed.images.val) else None
+        candidate = Candidate(epoch, scores, asdict(tuning) if tuning else None)
+        if scores:
+            note(f"{candidate.description.capitalize()}: val accuracy {scores[tasks.MAIN_METRIC]:.1%}")
+            if epoch is None or not tuning:
+                row = {f"val_{name}": value for name, value in scores.items() if name != "images"}
+                self.curves.log_metrics(row | {"epoch": -1 if epoch is None else epoch})
+                self.curves.save()
+        return candidate
+
+    def _consider(self, candidate: Candidate) -> None:
+        if self.leader and self.leader.scores and candidate.scores:
+            floor = self.start.scores[tasks.MAIN_METRIC] if self.start and self.start.scores else 0.0
+            if candidate.scores[tasks.MAIN_METRIC] < floor or self._merit(candidate) < self._merit(self.leader):
+                return
+        self.leader = candidate
+        self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.changing_state().items()}
+
+    def _merit(self, candidate: Candidate) -> float:
+        assert candidate.scores
+        score = candidate.scores[tasks.MAIN_METRIC]
+        joins = candidate.tuning and self._may_join
+        return score + tasks.standard_error(score, int(candidate.scores["images"])) if joins else score
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.joined or self.leader is None:
+            return {"joined": self.joined}
+        start = asdict(self.start) if self.start else None
+        return {"start": start, "leader": asdict(self.leader), "weights": self._weights, "last_epoch": self._last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "leader" in state_dict:
+            self.start = Candidate(**state_dict["start"]) if state_dict["start"] else None
+            self.leader, self._weights = Candidate(**state_dict["leader"]), state_dict["weights"]
+            self._last_epoch = state_dict["last_epoch"]
+
+
+def saw_validation(checkpoint: dict[str, Any]) -> bool:
+    """Whether the head in this checkpoint was solved on the held-out fraction too."""
+    return bool(checkpoint.get("callbacks", {}).get(Selection.__qualname__, {}).get("joined"))

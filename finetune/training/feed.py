@@ -1,0 +1,197 @@
+"""Feeding a model: from stored features, from stored activations, or from images, whichever is exact and cheapest."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from finetune import tasks
+from finetune.cache.activations import Activations, FrozenPart, Precision
+from finetune.cache.fingerprints import as_ids
+from finetune.cache.store import Store
+from finetune.console import note
+from finetune.data.decoding import Size
+from finetune.model.blocks import Block
+from finetune.model.freezing import evaluating
+from finetune.model.network import Frozen
+from finetune.model.solver import Examples
+from finetune.training.image_feed import ImageFeed
+from finetune.training.loaders import Fetched, in_order
+from finetune.units import parse_bytes, show_bytes
+
+if TYPE_CHECKING:
+    from finetune.data.labelled import LabelledImages
+    from finetune.training.datamodule import ImageDataModule
+    from finetune.training.module import TransferLearningModel
+
+
+@dataclass(frozen=True)
+class Route:
+    """The blocks that an epoch takes from the cache and the `part` that computes them, or why there are none."""
+
+    blocks: tuple[Block, ...] = ()
+    part: FrozenPart | None = None
+    why_not: str | None = None
+
+
+class Feed(ImageFeed):
+    """The images of one stage for a `TransferLearningModel`. Nothing long happens until batches are asked for."""
+
+    def __init__(
+        self, data: "ImageDataModule", images: "LabelledImages", size: Size, stage: str, model: "TransferLearningModel"
+    ) -> None:
+        self.model = model
+        self.learnt_earlier: set[str] = set()  # digests of what the run behind `init_from` learnt from
+        limit = parse_bytes(model.settings.cache_limit, "model.cache_limit")
+        super().__init__(data, images, size, stage, model, Store.shared(limit) if model.settings.cache else None)
+        plugin = model.trainer.precision_plugin
+        self.precision = Precision(str(plugin.precision), plugin.forward_context)
+        self._scratch: Store | None = None
+        self._features: Activations | None = None
+        self._routed: tuple[Any, Route] | None = None
+        self._promised: tuple[int, int] | None = None
+        self._stored_views: dict[int | None, Activations] = {}
+
+    def features(self) -> Activations:
+        """The pooled features of every image, from the backbone as it is now."""
+        if self._features is None:
+            part = FrozenPart(self.model, self.model.stored_taps, self.size, self.precision)
+            store = self.store
+            if store is None or not store.promise(len(self.images.labels), part.layout.bytes):
+                if store:
+                    note("The features outgrow model.cache_limit, so they are kept for this run only.")
+                store = self._scratch = self._scratch or Store.scratch()
+            self._features = part.stored(self.pixels, store, "Extracting features", self.data.batch_size)
+            self.pixels.vouch_for(self._features.rows)
+            made, present = self._features.rows.made, int(self._features.rows.present.sum())
+            if made < present:
+                note(f"Features: {present - made:,} from the cache, {made:,} computed.")
+        return self._features
+
+    def forget_features(self) -> None:
+        """To be called when the backbone has changed."""
+        self._features = None
+
+    def count_among(self, split: str, digests: set[str]) -> int:
+        return sum(key.hex() in digests for key in self.pixels.keys[getattr(self.images, split)])
+
+    @property
+    def seen_earlier(self) -> bool:
+        """Whether an inherited head has learnt from our validation images."""
+        return self.count_among("val", self.learnt_earlier) > 0
+
+    def examples(self, positions: np.ndarray) -> Examples:
+        return Examples(self.features().pooled, self.images.labels, as_ids(self.pixels.keys), positions)
+
+    def score_head(self) -> dict[str, float]:
+        """The model's metrics on the validation images, from their features."""
+        tally, device = tasks.Tally(len(self.model.classes)), self.model.device
+        with evaluating(self.model), torch.no_grad():
+            for job in in_order(self.images.val, 512):
+                logits = self.model(Frozen(self.features().pooled(job.positions).to(device)))
+                tally.add(logits.cpu(), torch.from_numpy(self.images.labels[job.positions]))
+        return {"images": tally.images, **tally.metrics()}
+
+    def route(self, epoch: int) -> Route:
+        """How this epoch's training batches are made. The cache moves or drops when a stage unfreezes more."""
+        still = self.model.plan.still_blocks(epoch)
+        key = len(still), self.views.size(epoch)
+        if self._routed is None or self._routed[0] != key:
+            if self.store and self._promised:
+                self.store.release(*self._promised)
+            self._promised, self._stored_views = None, {}
+            before, route = self._routed and self._routed[1], self._chosen_route(still, self.views.size(epoch))
+            self._routed = key, route
+            if before and before.blocks != route.blocks:
+                moved = f"The cache now ends at {route.blocks[-1].name}" if route.blocks else "Not cached from here on"
+                note(f"{moved}{f': {route.why_not}' if route.why_not else ''}.")
+        return self._routed[1]
+
+    def _chosen_route(self, still: list[Block], size: Size) -> Route:
+        model, views, whole = self.model, self.views, len(still) == len(self.model.plan.blocks)
+        while still and not whole and not still[-1].can_cut:
+            still = still[:-1]
+        reasons = {
+            "model.cache is off": self.store is None,
+            "train_bn changes the backbone from its first block": not whole
+            and len(still) < 2
+            and model.settings.train_bn,
+            "the backbone learns from its first blocks on": not whole and len(still) < 2,
+            "the teacher needs the images": model.settings.distill.teacher,
+            "mixup and cutmix make new images at every step": views.mixes,
+            "random augmentation makes new images every epoch (data.views would store a few)": views.count is None,
+        }
+        if why_not := next((reason for reason, applies in reasons.items() if applies), None):
+            return Route(why_not=why_not)
+        if whole and not views.augmenter.is_random and size == self.size:
+            return Route(tuple(still))
+        part = FrozenPart(
+            model, model.stored_taps if whole else model.fc.taps, size, self.precision, () if whole else still
+        )
+        if not whole and not part.resumes_exactly():
+            return Route(why_not=f"this backbone's forward() cannot be joined after {still[-1].name}")
+        assert self.store and views.count
+        rows = len(self.images.labels) * views.count, part.layout.bytes
+        if not self.store.promise(*rows):
+            return Route(
+                why_not=f"it would take {show_bytes(rows[0] * rows[1])}, more than model.cache_limit or the disk has"
+            )
+        self._promised = rows
+        return Route(tuple(still), part)
+
+    def _first_pass(self) -> None:
+        """The pass that finds unreadable files is one that the run needs anyway."""
+        from_features = self.stage != "fit" or (bool(self.route(0).blocks) and self.route(0).part is None)
+        if self.store and self.stage == "fit" and (self.model.plan.ever_changes or not from_features):
+            if self.store.promise(len(self.images.labels), self.pixels.row_bytes):
+                self.pixels.store_decoded(self.store)
+            else:
+                needed = show_bytes(len(self.images.labels) * self.pixels.row_bytes)
+                note(
+                    f"Images are decoded every epoch: keeping them takes {needed}, more than model.cache_limit allows."
+                )
+        if (from_features and self.store) or (
+            self.stage == "fit" and self.model.settings.head.solve and self.model.head_origin == "new"
+        ):
+            self.features()
+
+    def _training_batches(self, epoch: int) -> Any:
+        route = self.route(epoch)
+        if not route.blocks:
+            return super()._training_batches(epoch)
+        assert self.views.count
+        stored = self._view(route.part, epoch % self.views.count) if route.part else self.features()
+        return Fetched(stored.__getitem__, self.images.labels)
+
+    def scoring_loader(self, split: str, epoch: int) -> DataLoader[Any]:
+        self.prepare()
+        plan, route = self.model.plan, self.route(epoch) if self.stage == "fit" else None
+        if self.store and (route is None or len(plan.still_blocks(epoch)) == len(plan.blocks)):
+            stored = self.features()
+        elif route and route.part and route.part.size == self.size:
+            stored = self._view(route.part, None)
+        else:
+            return super().scoring_loader(split, epoch)
+        return self._loader(Fetched(stored.__getitem__, self.images.labels), self._scoring_jobs(split), decodes=False)
+
+    def _view(self, part: FrozenPart, view: int | None) -> Activations:
+        """The frozen part's output for one view of the training images, or with None for the validation images."""
+        augmenter = self.views.augmenter
+
+        def make(positions: np.ndarray, pixels: Tensor) -> Tensor:
+            draws = augmenter.draws(as_ids(self.pixels.keys[positions]), view or 0)
+            return augmenter(pixels, draws.to(pixels.device), part.size)
+
+        if view not in self._stored_views:
+            assert self.store
+            title, positions = (
+                ("validation images", self.images.val) if view is None else (f"view {view + 1}", self.images.train)
+            )
+            how = None if view is None else ([self.views.identity, view], make)
+            self._stored_views[view] = part.stored(
+                self.pixels, self.store, f"Caching {title}", self.data.batch_size, positions, how
+            )
+        return self._stored_views[view]

@@ -1,0 +1,82 @@
+"""Giving the head its start before the first epoch: standardised features and, where it allows, the solution."""
+
+import math
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+
+from finetune import tasks
+from finetune.console import Progress, note
+from finetune.model import solver
+from finetune.model.freezing import evaluating
+
+if TYPE_CHECKING:
+    from finetune.training.module import TransferLearningModel
+
+_IMAGES_TO_STANDARDIZE = 512  # from a loader; enough for a mean and a deviation
+
+
+class HeadStart(pl.Callback):
+    def __init__(self, model: "TransferLearningModel") -> None:
+        self.model = model
+
+    def on_fit_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        model, feed, solve = self.model, self.model.feed, self.model.settings.head.solve
+        if feed:
+            feed.prepare()
+        if trainer.ckpt_path:
+            return
+        if model.head_origin in ("solved", "trained") or (model.head_origin == "inherited" and not solve):
+            return
+        if model.fc.standardize is None:
+            return
+        examples = feed.examples(feed.images.train) if feed else self._from_loader(trainer, everything=bool(solve))
+        if examples is None:
+            note("The head is not solved or standardised first, as the loader has no length.")
+        elif not solve:
+            solver.standardize(model.fc, examples)
+        else:
+            self._solve(examples)
+
+    def _solve(self, examples: solver.Examples) -> None:
+        model, feed = self.model, self.model.feed
+        inherited = {name: tensor.clone() for name, tensor in model.fc.state_dict().items()}
+        # An inherited head can only be judged on images that it has not seen.
+        can_compare = model.head_origin == "inherited" and feed and len(feed.images.val) and not feed.seen_earlier
+        before = feed.score_head()[tasks.MAIN_METRIC] if feed and can_compare else -math.inf
+        tuning = solver.solve(model.fc, examples, feed.seed if feed else 0)
+        if feed and can_compare and feed.score_head()[tasks.MAIN_METRIC] <= before:
+            model.fc.load_state_dict(inherited)
+            note("init_from: the earlier head validates at least as well as a newly solved one, so it stays.")
+            return
+        if model.head_origin == "inherited":
+            note("init_from: the head was solved again on this data. With model.head.solve: false it would stay.")
+        model.head_origin, model.tuning = "solved", tuning
+
+    def _from_loader(self, trainer: pl.Trainer, everything: bool) -> solver.Examples | None:
+        """One pass over the user's own loader, within `limit_train_batches`."""
+        loader = trainer.fit_loop._data_source.dataloader()
+        try:
+            limit = trainer.limit_train_batches
+            batches = min(len(loader), limit if isinstance(limit, int) else math.ceil(limit * len(loader)))
+        except TypeError:
+            return None
+        features, labels = [], []
+        with evaluating(self.model), torch.no_grad(), Progress("Starting the head", batches) as progress:
+            for batch in islice(loader, batches):
+                batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
+                images, truth, _ = self.model.unpacked(batch)
+                with trainer.precision_plugin.forward_context():
+                    features.append(self.model.features(images).float().cpu())
+                labels.append(truth.cpu())
+                progress.advance()
+                if not everything and sum(map(len, labels)) >= _IMAGES_TO_STANDARDIZE:
+                    break
+        if not features:
+            return None
+        rows = torch.cat(features)
+        positions = np.arange(len(rows))
+        return solver.Examples(rows.__getitem__, torch.cat(labels).numpy(), positions, positions)

@@ -1,0 +1,298 @@
+"""The LightningModule."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import pytorch_lightning as pl
+from torch import Tensor
+
+from finetune import tasks
+from finetune.data.augment import Mixed
+from finetune.errors import InputError
+from finetune.inference.saved import SavedModel
+from finetune.model.freezing import hold
+from finetune.model.lora import Adapters, lora_targets
+from finetune.model.names import check_prefixes
+from finetune.model.network import Architecture, Frozen, Network
+from finetune.model.plan import FreezePlan
+from finetune.model.pooling import Tap
+from finetune.model.solver import Tuning
+from finetune.model.structure import Structure
+from finetune.settings import DistillSettings, FreezeSettings, HeadSettings, LoraSettings, LossTerm, RateSettings, plain
+from finetune.training import assembly, checkpoint_files, checks, optimizers
+from finetune.training.averaging import WeightAverage
+from finetune.training.feed import Feed
+from finetune.training.freeze_guard import FreezeGuard
+from finetune.training.head_start import HeadStart
+from finetune.training.model_settings import ModelSettings, resolved_head
+from finetune.training.objective import Objective
+from finetune.training.overview import Overview
+from finetune.training.schedule import RateSchedule, remove_warmup
+from finetune.training.vitals import Vitals
+
+if TYPE_CHECKING:
+    from finetune.training.datamodule import ImageDataModule
+
+
+class TransferLearningModel(Network, pl.LightningModule):
+    """A pretrained `feature_extractor`, frozen unless a setting says otherwise, and a new head `fc`.
+
+    Args:
+        backbone: A timm name, torchvision/<name>, hf/<name>, or a class_path. By default that of `init_from`, else
+            hf/facebook/dinov2-small.
+        classes: The class names, or how many there are.
+        pretrained: true downloads the weights, false starts from random ones, and a path loads that file.
+        init_from: An earlier run whose weights to start from. Head rows follow class names.
+        train_bn: BatchNorm in frozen layers learns its weights and statistics.
+        freeze: What learns in the backbone.
+        head: The fully connected head.
+        cache: Keep decoded images and what frozen layers give, on disk under $FINETUNE_CACHE; or false.
+        cache_limit: The most that the cache may hold. What was used longest ago goes first.
+        loss: Any nn.Module that takes logits and class numbers. By default cross-entropy.
+        loss_weight: Its weight beside `distill` and `extra_losses`.
+        extra_losses: More terms, such as [{name: focal, loss: {class_path: ...}, weight: 0.5}].
+        distill: Learning from an earlier run's predictions.
+        optimizer: Any torch or timm optimizer. By default AdamW, so {lr: 1.0e-3} is enough.
+        scheduler: cosine, constant, or any torch scheduler.
+        scheduler_interval: Whether a torch scheduler steps each epoch or step. auto is step for cyclic ones.
+        rates: Warm-up, and how the rate varies over the network.
+        lora: Low-rank updates to frozen weights.
+        ema: The decay of a moving average of the weights, such as 0.99, which is then validated and saved.
+    """
+
+    def __init__(
+        self,
+        backbone: Any = None,
+        classes: int | Sequence[str] | None = None,
+        *,
+        pretrained: bool | str | os.PathLike[str] = True,
+        init_from: str | os.PathLike[str] | None = None,
+        train_bn: bool = False,
+        freeze: FreezeSettings | Mapping[str, Any] | None = None,
+        head: HeadSettings | Mapping[str, Any] | None = None,
+        cache: bool | Literal["auto"] = "auto",
+        cache_limit: str | int = "20GB",
+        loss: Any = None,
+        loss_weight: float = 1.0,
+        extra_losses: Sequence[LossTerm | Mapping[str, Any]] = (),
+        distill: DistillSettings | Mapping[str, Any] | None = None,
+        optimizer: Any = None,
+        scheduler: Any = "cosine",
+        scheduler_interval: Literal["auto", "epoch", "step"] = "auto",
+        rates: RateSettings | Mapping[str, Any] | None = None,
+        lora: LoraSettings | Mapping[str, Any] | None = None,
+        ema: float = 0.0,
+    ) -> None:
+        settings = ModelSettings.from_arguments(locals())
+        checks.check_model(settings)
+        classes, stored = assembly.class_names(classes), assembly.being_restored()
+        earlier = SavedModel(init_from, "model.init_from") if init_from and not stored else None
+        net, info = assembly.obtain_backbone(settings, earlier)
+        structure = Structure(net, info, settings.head.pooling)
+        targets = lora_targets(net, settings.lora, info.name)
+        plan = FreezePlan(net, structure, settings.freeze, train_bn, targets)
+        check_prefixes(settings.rates.multipliers, net, "model.rates.multipliers", info.name)
+
+        inherited = earlier.architecture if earlier else None
+        settings.head = resolved_head(settings.head, plan.ever_changes, inherited.head if inherited else None)
+        if settings.rates.backbone == "auto":
+            settings.rates = replace(settings.rates, backbone=optimizers.automatic_backbone_rate(net))
+        if info.library not in ("class_path", "object"):
+            settings.backbone = info.name
+        taps = structure.taps if settings.head.features == "all" else structure.taps[-1:]
+        standardized = bool(settings.head.solve or len(taps) > 1 or (inherited and inherited.standardized))
+        size = inherited.image_size if inherited and inherited.backbone.name == info.name else None
+        super().__init__(net, stored or Architecture(info, settings.head, taps, classes, standardized, size))
+
+        self.settings, self.structure, self.plan = settings, structure, plan
+        self.adapters = Adapters(net, targets, settings.lora) if targets else None
+        self.objective = Objective(settings, classes)
+        # new, inherited (from an earlier run), solved or trained
+        self.head_origin = "trained" if stored else "new"
+        if earlier and assembly.inherit_head(self.fc, classes, earlier):
+            self.head_origin = "inherited"
+        self.tuning: Tuning | None = None
+        self.verified_frozen: int | None = None
+        self.scores: dict[str, dict[str, float]] = {}
+        self.freeze_for(0)
+        self.save_hyperparameters(plain(settings) | {"classes": classes})
+
+    # ---- freezing
+
+    def freeze_for(self, epoch: int) -> None:
+        """Set every flag and mode as the plan has them for this epoch."""
+        still = {module for block in self.plan.still_blocks(epoch) for module in block.modules}
+        hold(self.feature_extractor, self.plan.learning(epoch), still)
+        self.train()
+        self._flags = [each.requires_grad for each in self.feature_extractor.parameters()]
+
+    def changing_state(self) -> dict[str, Tensor]:
+        """The live tensors that training can change."""
+        frozen = {
+            f"feature_extractor.{name}" for name in self.feature_extractor.state_dict().keys() - self.plan.ever_learning
+        }
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
+
+    # ---- the link to the data
+
+    @property
+    def data(self) -> "ImageDataModule | None":
+        data = getattr(self.trainer, "datamodule", None)
+        return data if hasattr(data, "feeds") else None
+
+    @property
+    def feed(self) -> Feed | None:
+        """What serves the training batches, unless they come from the user's own loader."""
+        feed = self.data.feeds.get("fit") if self.data else None
+        return feed if isinstance(feed, Feed) else None
+
+    @property
+    def stored_taps(self) -> list[Tap]:
+        """The features to cache: those of every depth, so that another head finds its own among them."""
+        return self.structure.taps if self.structure.taps[-len(self.fc.taps) :] == self.fc.taps else self.fc.taps
+
+    def name_classes(self, names: list[str]) -> None:
+        """A model that was given only a count takes the data's names."""
+        if self.classes == assembly.class_names(len(names)) and set(names) != set(self.classes):
+            self.architecture.classes = self.hparams["classes"] = list(names)
+
+    def unpacked(self, batch: Any) -> tuple[Tensor | Frozen, Tensor, Mixed | None]:
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            raise InputError(f"A batch must be (images, class numbers), but the loader gave a {type(batch).__name__}.")
+        return batch[0], batch[1].long(), batch[2] if isinstance(batch[-1], Mixed) else None
+
+    def validates(self) -> bool:
+        has_images = not self.data or self.data.has("val") or self.data.val_fraction > 0
+        return self.trainer.enable_validation and has_images
+
+    def count_steps(self) -> int:
+        if self.data and (self.data.pace or any(step.batch_size for step in self.data.progressive)):
+            raise InputError(
+                "model.scheduler: OneCycleLR counts steps, which time_budget and a changing batch size leave open.\n"
+                "Use cosine with model.rates.warmup."
+            )
+        return int(self.trainer.estimated_stepping_batches)
+
+    # ---- Lightning's hooks
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            return
+        checks.check_fit(self, self.data, self.trainer)
+        flags = [each.requires_grad for each in self.feature_extractor.parameters()]
+        if flags != self._flags:
+            raise InputError(
+                "The backbone's requires_grad was changed by hand, which training would undo. Use `freeze=`."
+            )
+        if self.settings.distill.teacher:
+            self.objective.learn_from(self.settings.distill, self.classes)
+
+    def configure_callbacks(self) -> list[pl.Callback]:
+        if self.trainer.state.fn != "fit":
+            return []
+        schedule = RateSchedule(self.settings.rates.warmup, cosine=self.settings.scheduler == "cosine")
+        average = [WeightAverage(self, self.settings.ema)] if self.settings.ema else []
+        return [Overview(self), HeadStart(self), FreezeGuard(self), schedule, *average, Vitals()]
+
+    def configure_optimizers(self) -> Any:
+        optimizer = optimizers.make_optimizer(self)
+        scheduler = optimizers.make_scheduler(self, optimizer)
+        return {"optimizer": optimizer} | ({"lr_scheduler": scheduler} if scheduler else {})
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        remove_warmup(scheduler.optimizer)
+        super().lr_scheduler_step(scheduler, metric)
+
+    def losses(self, batch: Any) -> dict[str, Tensor]:
+        images, labels, mixed = self.unpacked(batch)
+        logits = self(images)
+        losses: dict[str, Tensor] = self.objective(logits, labels, mixed)
+        if self.objective.teacher and isinstance(images, Tensor):
+            losses["distill"] = self.objective.teacher.loss(logits, images, self.normalize)
+        return losses
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        losses = self.losses(batch)
+        total = self.objective.total(losses)
+        terms = {f"train_loss_{name}": loss for name, loss in losses.items() if len(losses) > 1}
+        self.log_dict(
+            {"train_loss": total, **terms}, on_step=False, on_epoch=True, batch_size=len(batch[1]), prog_bar=True
+        )
+        self.head_origin = "trained"
+        if self.data is None:
+            self.architecture.image_size = batch[0].shape[-2], batch[0].shape[-1]
+        return total
+
+    def on_train_end(self) -> None:
+        if self.feed and self.plan.ever_changes:
+            self.feed.forget_features()
+
+    def on_validation_start(self) -> None:
+        self._tally = tasks.Tally(len(self.classes), self.device)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._score("val", batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._report("val")
+
+    def on_test_start(self) -> None:
+        self.on_validation_start()
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._score("test", batch)
+
+    def on_test_epoch_end(self) -> None:
+        self._report("test")
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """The probabilities of the classes."""
+        return tasks.probabilities(self(batch if isinstance(batch, Tensor) else batch[0]))
+
+    def _score(self, split: str, batch: Any) -> None:
+        images, labels, _ = self.unpacked(batch)
+        logits = self(images)
+        self._tally.add(logits, labels)
+        self.log(f"{split}_loss", self.objective(logits, labels)["labels"], batch_size=len(labels))
+
+    def _report(self, split: str) -> None:
+        if self._tally.images:
+            self.scores[split] = {"images": self._tally.images, **self._tally.metrics()}
+            for name, value in self._tally.metrics().items():
+                self.log(f"{split}_{name}", value, prog_bar=name == tasks.MAIN_METRIC)
+
+    # ---- checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[checkpoint_files.KEY] = self.architecture.to_plain()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = Architecture.from_plain(checkpoint.get(checkpoint_files.KEY), "The checkpoint")
+        self.name_classes(stored.classes)
+        if stored.classes != self.classes:
+            raise InputError("The checkpoint has other classes than this model. To start from it, use model.init_from.")
+        self.architecture.image_size = self.architecture.image_size or stored.image_size
+        self.head_origin = "trained"
+        if self.settings.lost:
+            checkpoint["state_dict"] = {
+                k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("objective.")
+            }
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = None, *, trust_code: bool = False, **arguments: Any
+    ) -> Self:
+        """Lightning's method, with no network and no pickle. `trust_code` allows the class paths that it names."""
+        checkpoint, architecture = checkpoint_files.read_checkpoint(checkpoint_path)
+        given = checkpoint["hyper_parameters"]
+        if not trust_code:
+            architecture.require_trust(checkpoint_path)
+            given = checkpoint_files.without_foreign_code(given)
+        if hasattr(checkpoint_path, "seek"):
+            checkpoint_path.seek(0)
+        with assembly.restoring(architecture):
+            return super().load_from_checkpoint(
+                checkpoint_path, map_location, **given | arguments | {"weights_only": True}
+            )

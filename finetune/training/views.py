@@ -1,0 +1,70 @@
+"""What the training images look like in each epoch: their augmentation, size and batch size."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from finetune.cache.fingerprints import tensor_digest
+from finetune.console import warn
+from finetune.data.augment import Augmenter
+from finetune.data.decoding import Size
+from finetune.data.preprocessing import rounded
+from finetune.model.tracing import probe_images
+from finetune.settings import plain
+
+if TYPE_CHECKING:
+    from finetune.training.datamodule import ImageDataModule
+    from finetune.training.module import TransferLearningModel
+
+_STORED_VIEWS = 4
+
+
+class Views:
+    """`count` is how many views of each image the epochs cycle through; None gives new ones every time."""
+
+    def __init__(self, data: "ImageDataModule", model: "TransferLearningModel | None", size: Size, seed: int) -> None:
+        self.augment = data.augment or "none"
+        if self.augment == "auto":
+            self.augment = "light" if model is None or model.plan.ever_changes else "none"
+        self.augmenter = Augmenter(self.augment, data.flip, seed)
+        self.mixes = bool(data.mixup or data.cutmix)
+        # Also shows, before any long work, that the user's transforms run.
+        sample = self.augmenter(probe_images(4, size), self.augmenter.draws(np.arange(4), 0), size)
+        own = self.augmenter.transforms
+        self.identity: Any = [seed, plain(self.augmenter.preset), own and repr(own.steps), tensor_digest([sample])]
+
+        epochs = max(model.trainer.max_epochs or 0, 0) if model else 0
+        self._steps: list[tuple[int, Size, int]] = [(0, size, data.batch_size)]
+        for step in data.progressive if model else []:
+            assert model is not None
+            scaled = size if step.scale == 1 else rounded([side * step.scale for side in size], model.structure.step)
+            scaled = model.structure.fitted_size(model.feature_extractor, scaled, "data.progressive")
+            first = math.ceil(step.epoch * epochs - 1e-9) if step.epoch < 1 else int(step.epoch)
+            self._steps.append((first, scaled, step.batch_size or data.batch_size))
+            if step.epoch >= epochs > 0:
+                warn(f"data.progressive: epoch {first} never comes, as epochs count from 0 and there are {epochs}.")
+        self._steps.sort(key=lambda step: step[0])
+
+        self.count = self._automatic_count(data, model, epochs) if data.views == "auto" else data.views
+        if not self.augmenter.is_random:
+            if data.views not in ("auto", None, 1):
+                warn("data.views has no effect without augmentation.")
+            self.count = 1
+
+    def size(self, epoch: int) -> Size:
+        return self._step(epoch)[1]
+
+    def batch_size(self, epoch: int) -> int:
+        return self._step(epoch)[2]
+
+    def _step(self, epoch: int) -> tuple[int, Size, int]:
+        return [step for step in self._steps if step[0] <= epoch][-1]
+
+    def _automatic_count(self, data: "ImageDataModule", model: "TransferLearningModel | None", epochs: int) -> Any:
+        """Fresh views train better, so they are given up only where storing a few saves much of the work."""
+        if model is None or not model.settings.cache or model.settings.distill.teacher or self.mixes:
+            return None
+        still, blocks = len(model.plan.still_blocks(0)), len(model.plan.blocks)
+        pays = blocks / 2 <= still < blocks and epochs > _STORED_VIEWS and not data.progressive and not data.pace
+        return _STORED_VIEWS if pays else None
