@@ -3,10 +3,13 @@
 import inspect
 import pkgutil
 import sys
+import typing
 from collections.abc import Callable, Mapping
+from enum import EnumType
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from jsonargparse import ArgumentError, ArgumentParser
 from jsonargparse.typing import get_registered_type, register_type
@@ -91,6 +94,11 @@ def _converted(value: Any, annotation: Any, key: str) -> Any:
         return build(as_spec(value, key), key)
     if isinstance(value, list) and any(isinstance(each, Mapping) for each in value):
         return [_converted(each, Any, key) for each in value]
+    if isinstance(value, np.generic):  # it would end up in a checkpoint, which then would not load
+        return value.item()
+    for kind in (annotation, *typing.get_args(annotation)):
+        if isinstance(kind, EnumType) and isinstance(value, str) and value in kind.__members__:
+            return kind[value]
     if not isinstance(value, str | list) or annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return value
     parser = ArgumentParser(exit_on_error=False)

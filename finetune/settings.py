@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -182,9 +183,12 @@ def as_group(kind: type[Group], value: Group | Mapping[str, Any] | None, key: st
 
 
 def parser_complaint(error: Exception) -> str:
-    """The parser's message, without the blank lines and long lists that bury its point."""
-    lines = [line.rstrip()[:200] for line in str(error).splitlines() if line.strip()]
-    return "\n".join(lines if len(lines) <= 8 else [*lines[:6], "  ...", lines[-1]])
+    """The parser's message as `key: what is wrong`, without the lists of types that bury its point."""
+    text = re.sub(r"<class '(\w+)'>", r"\1", str(error)).replace("typing.Literal", "choice of ")
+    lines = (line.strip(" -") for line in text.splitlines())
+    noise = ("Does not validate", "Subtypes:", "Errors:", "Given value type", "Expected a NoneType", "Problem with")
+    kept = list(dict.fromkeys(line[:240] for line in lines if line and not line.startswith(noise)))
+    return re.sub(r'^Parser key "(.*?)":\s*', r"\1: ", "\n".join(kept[:6]))
 
 
 def plain(value: Any) -> Any:
@@ -204,7 +208,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     if isinstance(value, type):
-        return {"class_path": f"{value.__module__}.{value.__qualname__}"}
+        return f"{value.__module__}.{value.__qualname__}"
     return {OBJECT_KEY: f"{type(value).__module__}.{type(value).__qualname__}"}
 
 

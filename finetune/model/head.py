@@ -25,27 +25,45 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "sigmoid": nn.Sigmoid,
 }
 _ROOT_FLOOR = 1e-4
+_FEWEST_FOR_BATCH_STATISTICS = 8
+_MOMENTUM = 0.1
+# Features of this size suit the usual rates. At 1, thousands of them make each step of the head too large.
+TRAINING_GAIN = 0.3
 
 
 class Standardize(nn.Module):
-    """Takes the square root of features that follow a ReLU, which evens out their skew, then shifts and scales all."""
+    """Takes the square root of features that follow a ReLU, which evens out their skew, then gives each feature a mean
+    of 0 and a deviation of `gain`.
+
+    While the backbone learns, its features drift, and augmented small views shift them further. `follows_batch` then
+    has training use each batch's own statistics, as BatchNorm does.
+    """
 
     rooted: Tensor
     mean: Tensor
-    scale: Tensor
+    variance: Tensor
+    floor: Tensor  # added to the variance, so that a feature which hardly varied is not blown up when it does
+    gain: Tensor
 
     def __init__(self, taps: list[Tap]) -> None:
         super().__init__()
+        self.follows_batch = False
         self.register_buffer("rooted", torch.cat([torch.full((tap.width,), tap.non_negative) for tap in taps]))
-        self.register_buffer("mean", torch.zeros(len(self.rooted)))
-        self.register_buffer("scale", torch.ones(len(self.rooted)))
+        for name, value in (("mean", 0.0), ("variance", 1.0), ("floor", 1e-5)):
+            self.register_buffer(name, torch.full((len(self.rooted),), value))
+        self.register_buffer("gain", torch.tensor(TRAINING_GAIN))
 
     def root(self, features: Tensor) -> Tensor:
         # x / sqrt(|x| + floor) is the root away from zero, and has a finite slope at zero.
         return torch.where(self.rooted, features * (features.abs() + _ROOT_FLOOR).rsqrt(), features)
 
     def forward(self, features: Tensor) -> Tensor:
-        return (self.root(features.to(self.mean.dtype)) - self.mean) * self.scale
+        features, mean, variance = self.root(features.to(self.mean.dtype)), self.mean, self.variance
+        if self.training and self.follows_batch and len(features) >= _FEWEST_FOR_BATCH_STATISTICS:
+            variance, mean = torch.var_mean(features, dim=0)
+            self.mean.lerp_(mean.detach(), _MOMENTUM)
+            self.variance.lerp_(variance.detach(), _MOMENTUM)
+        return (features - mean) * (variance + self.floor).rsqrt() * self.gain
 
 
 class Head(nn.Module):

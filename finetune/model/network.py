@@ -74,7 +74,7 @@ class Architecture:
 
 def foreign_code(settings: Any) -> list[str]:
     """The class paths in plain settings that lead outside torch's and timm's layers, losses and optimizers."""
-    return [path for path in holds(settings, "class_path") if not _is_library_class(path)]
+    return [path for path in map(str, holds(settings, "class_path")) if not _is_library_class(path)]
 
 
 def _is_library_class(path: str) -> bool:
@@ -110,7 +110,7 @@ class Network(nn.Module):
         self.adapters: Adapters | None = None
         for module in backbone.modules():
             if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                module.to(memory_format=torch.channels_last)
 
     @property
     def classes(self) -> list[str]:

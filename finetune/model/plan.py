@@ -23,8 +23,9 @@ class FreezePlan:
         self.blocks, self.adapted = structure.blocks, frozenset(adapted)
         self._name = name = structure.info.name
         check_prefixes(settings.frozen, net, "model.freeze.frozen", name)
-        for key, each in [("model.freeze", settings), *(("model.freeze.stages", stage) for stage in settings.stages)]:
-            check_prefixes([] if each.trainable == "all" else each.trainable, net, f"{key}.trainable", name)
+        chosen = [("model.freeze.trainable", settings.trainable)]
+        for key, prefixes in chosen + [("model.freeze.stages", stage.trainable) for stage in settings.stages]:
+            check_prefixes([] if prefixes == "all" else prefixes, net, key, name)
         if any(stage.epoch < 0 for stage in settings.stages):
             raise InputError("model.freeze.stages: an epoch is counted from 0, and cannot be negative.")
 
@@ -64,11 +65,11 @@ class FreezePlan:
         stages = [Stage(0, settings.trainable, settings.last_blocks), *settings.stages]
         timeline = {}
         for epoch in sorted({stage.epoch for stage in stages}):
-            learns = self._chooser([stage for stage in stages if stage.epoch <= epoch], settings.frozen)
+            learns = self._chosen([stage for stage in stages if stage.epoch <= epoch], settings.frozen)
             timeline[epoch] = frozenset(learning_tensors(net, learns.__contains__, train_bn, settings.bn_stats))
         return timeline
 
-    def _chooser(self, stages: list[Stage], frozen: list[str]) -> set[str]:
+    def _chosen(self, stages: list[Stage], frozen: list[str]) -> set[str]:
         everything = any(stage.trainable == "all" for stage in stages)
         rules = prefix_rules([each for stage in stages if stage.trainable != "all" for each in stage.trainable], frozen)
         first = len(self.blocks) - max(self._count(stage.last_blocks) for stage in stages)

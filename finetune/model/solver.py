@@ -3,7 +3,7 @@
 Take each class as a Gaussian with its own mean m_c and a shared covariance S. The log of its posterior is then,
 up to a term that all classes share, linear in the features z:
 
-    w_c . z - w_c . m_c / 2 + log prior_c,    where w_c = (S + shrinkage * mean(diag S) * I)^-1 m_c.
+    w_c . z - w_c . m_c / 2 + log prior_c,    where w_c = (S + shrinkage * D)^-1 m_c, and D is S's diagonal.
 
 Features are not Gaussian, so these scores are too sure of themselves, and are multiplied by a `sharpness`.
 Cross-validation picks both numbers. Rows are read a chunk at a time, so memory does not grow with their count.
@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from finetune.data.splits import folds
-from finetune.model.head import Head
+from finetune.model.freezing import evaluating
+from finetune.model.head import TRAINING_GAIN, Head
 
 Features = Callable[[np.ndarray], Tensor]  # the pooled features at these positions
 
@@ -25,9 +26,12 @@ _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1500  # rows; more would not change the choice
 _CHUNK = 512
+_WITHIN_FLOOR = 0.02  # added to D, in units of each feature's whole variance
+_VARIANCE_FLOOR = 1e-3  # as a share of the mean variance at the same depth
 # The solved weights are stored this large, and the features that much smaller. The function is the same, but an
 # optimizer step of the usual size now adjusts the solution, where it would otherwise write over it.
 _WEIGHT_SIZE = 1.0
+_LOOSENED = 0.1
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,11 @@ def standardize(head: Head, examples: Examples) -> None:
         rooted = layer.root(examples.features(chunk).to(layer.mean.device)).cpu().double()
         total, squares = total + rooted.sum(0), squares + rooted.square().sum(0)
     mean = total / len(examples.positions)
-    deviation = (squares / len(examples.positions) - mean.square()).clamp(min=0).sqrt()
-    # A feature that hardly varied here must not be blown up, as it may vary on other images.
-    floors = [0.05 * part.mean().expand(len(part)) for part in deviation.split([tap.width for tap in head.taps])]
+    variance = (squares / len(examples.positions) - mean.square()).clamp(min=0)
+    floors = [part.mean().expand(len(part)) for part in variance.split([tap.width for tap in head.taps])]
     layer.mean.copy_(mean)
-    layer.scale.copy_(1 / deviation.maximum(torch.cat(floors)).clamp(min=1e-12))
+    layer.variance.copy_(variance)
+    layer.floor.copy_((_VARIANCE_FLOOR * torch.cat(floors)).clamp(min=1e-20))
 
 
 @torch.no_grad()
@@ -69,9 +73,11 @@ def solve(head: Head, examples: Examples, seed: int, tuning: Tuning | None = Non
     layer, linear = head.standardize, head.last_linear
     assert layer is not None and linear is not None
     standardize(head, examples)
+    layer.gain.fill_(1)
 
     def rows(positions: np.ndarray) -> Tensor:
-        standardized: Tensor = layer(examples.features(positions).to(layer.mean.device))
+        with evaluating(layer):
+            standardized: Tensor = layer(examples.features(positions).to(layer.mean.device))
         return standardized.float().cpu()
 
     labels = torch.from_numpy(examples.labels)
@@ -82,10 +88,25 @@ def solve(head: Head, examples: Examples, seed: int, tuning: Tuning | None = Non
     sharpness = tuning.sharpness or 3 / float((weight * model.means).sum(1).mean().clamp(min=1e-6))
     weight = weight * sharpness
     size = float(weight.square().mean().sqrt().clamp(min=1e-6)) / _WEIGHT_SIZE
-    layer.scale.mul_(size)
+    layer.gain.fill_(size)
     linear.weight.copy_(weight / size)
     linear.bias.copy_(bias * sharpness + model.log_priors)
     return tuning
+
+
+@torch.no_grad()
+def loosen(head: Head) -> None:
+    """Ready a solved head for training a backbone under it. Any other head is left as it is.
+
+    As solved, it is already sure of the training images, and so would send the backbone next to no gradient. Its
+    logits are scaled down, which changes no prediction, and its weights take usual steps again.
+    """
+    layer, linear = head.standardize, head.last_linear
+    if layer is None or linear is None or layer.gain == layer.gain.new_tensor(TRAINING_GAIN):
+        return
+    linear.weight.mul_(_LOOSENED * layer.gain / TRAINING_GAIN)
+    linear.bias.mul_(_LOOSENED)
+    layer.gain.fill_(TRAINING_GAIN)
 
 
 class _Discriminant:
@@ -93,13 +114,18 @@ class _Discriminant:
         self.count, width = len(positions), rows(positions[:1]).shape[1]
         self.sizes = torch.bincount(labels[positions], minlength=classes)
         self.log_priors = (self.sizes / self.count).clamp(min=1e-12).log()
-        self.means = torch.zeros(classes, width)
+        self.means, squares = torch.zeros(classes, width), torch.zeros(width, dtype=torch.float64)
         for chunk in _chunks(positions):
-            self.means.index_add_(0, labels[chunk], rows(chunk))
+            part = rows(chunk)
+            self.means.index_add_(0, labels[chunk], part)
+            squares += part.square().sum(0)
         self.means /= self.sizes.clamp(min=1)[:, None]
+        # From here on each feature is in units of its spread within classes, which turns D into the identity.
+        within = (squares.float() - self.sizes.float() @ self.means.square()).clamp(min=0) / self.count
+        self.spread = (within + _WITHIN_FLOOR).sqrt()
 
         # With fewer rows than features, the same inverse comes cheaper from the rows' products (Woodbury).
-        residuals = (rows(chunk) - self.means[labels[chunk]] for chunk in _chunks(positions))
+        residuals = ((rows(chunk) - self.means[labels[chunk]]) / self.spread for chunk in _chunks(positions))
         self.residuals = torch.cat(list(residuals)) if self.count < width else None
         if self.residuals is None:
             self.products = torch.zeros(width, width)
@@ -107,20 +133,18 @@ class _Discriminant:
                 self.products.addmm_(part.T, part)
         else:
             self.products = self.residuals @ self.residuals.T
-        self.variance = max(float(self.products.trace()) / (self.count * width), 1e-3)
 
     def solved(self, shrinkage: float) -> tuple[Tensor, Tensor]:
         """The weights and biases, without the priors."""
-        ridge = shrinkage * self.variance
-        factor = self.products / self.count
-        factor.diagonal().add_(ridge)
+        means, factor = self.means / self.spread, self.products / self.count
+        factor.diagonal().add_(shrinkage)
         factor = torch.linalg.cholesky(factor)
         if self.residuals is None:
-            weight = torch.cholesky_solve(self.means.T, factor).T
+            weight = torch.cholesky_solve(means.T, factor).T
         else:
-            explained = torch.cholesky_solve(self.residuals @ self.means.T / self.count, factor).T @ self.residuals
-            weight = (self.means - explained) / ridge
-        return weight, -0.5 * (weight * self.means).sum(1)
+            explained = torch.cholesky_solve(self.residuals @ means.T / self.count, factor).T @ self.residuals
+            weight = (means - explained) / shrinkage
+        return weight / self.spread, -0.5 * (weight * means).sum(1)
 
 
 def _cross_validate(rows: Features, examples: Examples, classes: int, seed: int) -> Tuning:
@@ -128,7 +152,8 @@ def _cross_validate(rows: Features, examples: Examples, classes: int, seed: int)
     count = max(_FOLDS, len(positions) // _ENOUGH_HELD_OUT)
     fold_of = folds(examples.groups[positions], examples.labels[positions], count, seed)
     scores: dict[float, list[Tensor]] = {shrinkage: [] for shrinkage in _SHRINKAGES}
-    truth, priors = [], []
+    truth: list[Tensor] = []
+    priors: list[Tensor] = []
     for fold in np.unique(fold_of):
         if sum(map(len, truth)) >= _ENOUGH_HELD_OUT or (fold_of == fold).all():
             break

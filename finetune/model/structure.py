@@ -27,7 +27,7 @@ class Structure:
         except Exception as error:
             raise InputError(
                 f"model.backbone: {info.name} fails on a batch of RGB images of {_shown(self.native_size)}: "
-                f"{first_line(error)}.\nIf it takes another size, give it `pretrained_cfg = {{'input_size': (3, H, W)}}`."
+                f"{first_line(error)}.\nFor another size, give it `pretrained_cfg = {{'input_size': (3, H, W)}}`."
             ) from error
         if OUTPUT not in calls:
             raise InputError(f"model.backbone: {info.name} must return a tensor of features for each image.")

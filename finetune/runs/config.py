@@ -80,7 +80,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def flattened(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = f"{prefix}.{name}"
         flat |= flattened(value, key) if isinstance(value, Mapping) and value else {key: value}

@@ -19,7 +19,7 @@ from finetune.runs.budget import TimeBudget
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
 from finetune.runs.recording import AtomicCheckpointIO, Curves, EpochLines, LastCheckpoint
-from finetune.runs.selection import Selection, saw_validation
+from finetune.runs.selection import Selection
 from finetune.training import assembly
 from finetune.training.checkpoint_files import read_checkpoint
 from finetune.training.datamodule import ImageDataModule
@@ -65,9 +65,8 @@ class _Fit(pl.Callback):
         own: list[pl.Callback] = [self, self.selection]
         if cli.config.trainer.max_epochs is None and "max_epochs" not in cli.objects.get("trainer", {}):
             self.trainer.fit_loop.max_epochs = self._automatic_epochs()
-        self.budget = None
-        if seconds:
-            own.append(self._budget(seconds))
+        self.budget = self._budget(seconds) if seconds else None
+        own += [self.budget] if self.budget else []
         self.trainer.callbacks[:0] = own  # type: ignore[attr-defined]
 
     def run(self) -> folder.Run:
@@ -136,7 +135,7 @@ class _Fit(pl.Callback):
         if path is None:
             return TransferLearningModel(classes=classes, **arguments)
         checkpoint, architecture = read_checkpoint(path)
-        if "optimizer_states" not in checkpoint or saw_validation(checkpoint):
+        if "optimizer_states" not in checkpoint or checkpoint["saw_validation"]:
             raise InputError(f"ckpt_path: {path} is a finished model. Go on from last.ckpt, or use model.init_from.")
         given, stored = (
             config.flattened(each, "model") for each in (self.cli.settings["model"], checkpoint["hyper_parameters"])
@@ -154,7 +153,7 @@ class _Fit(pl.Callback):
 
     def _automatic_epochs(self) -> int | None:
         plan, trainer = self.model.plan, self.trainer
-        if trainer.fast_dev_run or trainer.max_steps != -1:
+        if trainer.max_steps != -1:  # as `fast_dev_run` sets it too
             return trainer.max_epochs
         if plan.ever_changes:
             return max(
@@ -172,12 +171,12 @@ class _Fit(pl.Callback):
                 "It needs trainer.max_epochs above 0, and neither max_steps nor limit_train_batches."
             )
         test_images = len(self.data.listing("test").images) if self.data.has("test") else 0
-        self.budget = TimeBudget(self.model, seconds, self.started, test_images)
-        self.data.pace = self.budget.batches_for
-        return self.budget
+        budget = TimeBudget(self.model, seconds, self.started, test_images)
+        self.data.pace = budget.batches_for
+        return budget
 
     def _validation(self, scores: dict[str, float]) -> dict[str, Any]:
-        joined = self.selection.joined
+        joined = self.model.saw_validation
         method = summary.SEPARATE if self.data.has("val") else summary.JOINED if joined else summary.HELD_OUT
         seen = self.feed.count_among("val", self._learnt_from(joined=False))
         return summary.figures("validation", scores, method, seen) | {"joined": joined}
@@ -186,7 +185,7 @@ class _Fit(pl.Callback):
         self.trainer.test(self.model, self.data, verbose=False)
         feed = self.data.feeds["test"]
         assert isinstance(feed, Feed)
-        seen = feed.count_among("test", self._learnt_from(self.selection.joined))
+        seen = feed.count_among("test", self._learnt_from(self.model.saw_validation))
         scores = self.model.scores.get("test")
         test = summary.figures("test", scores, summary.SEPARATE, seen) if scores else None
         return {"test": test, "skipped": folder.write_lists(self.out, [self.feed, feed])}

@@ -21,6 +21,7 @@ from finetune.errors import InputError, did_you_mean, first_line
 from finetune.runs.config import FORMAT_VERSION, separate_objects
 from finetune.settings import LossTerm, SizeStep, parser_complaint
 from finetune.shipped_files import shipped
+from finetune.training.checks import check_devices
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.model_settings import GROUPS
 from finetune.training.module import TransferLearningModel
@@ -116,7 +117,7 @@ class FinetuneCLI(LightningCLI):
 
     def new_trainer(self, arguments: Mapping[str, Any]) -> pl.Trainer:
         try:
-            return self.trainer_class(**arguments)
+            trainer = self.trainer_class(**arguments)
         except (MisconfigurationException, ValueError, TypeError) as error:
             accelerator = arguments.get("accelerator")
             if accelerator in ("gpu", "cuda", "mps", "tpu") and re.search("gpu|accelerator", str(error), re.IGNORECASE):
@@ -125,6 +126,8 @@ class FinetuneCLI(LightningCLI):
                     "Use auto or cpu, or check the driver and that torch is a build for it."
                 ) from error
             raise InputError(f"trainer: {first_line(error)}.") from error
+        check_devices(trainer)  # now, before Lightning starts a process for each
+        return trainer
 
     def _explained(self, error: ArgumentError) -> str:
         text = str(error)

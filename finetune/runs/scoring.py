@@ -17,7 +17,6 @@ from finetune.model.network import foreign_code
 from finetune.runs import config, folder, summary
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
-from finetune.runs.selection import saw_validation
 from finetune.settings import plain
 from finetune.training import assembly
 from finetune.training.checkpoint_files import read_checkpoint
@@ -69,7 +68,8 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
                 source, method = held_out, summary.HELD_OUT
         if isinstance(source, int | float | None):
             raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")
-        data = ImageDataModule(**arguments | {"train": None, "val": 0, "test": None, split: source})
+        arguments |= {"train": None, "val": 0, "test": None, split: source}
+        data = ImageDataModule(**arguments)
         with tempfile.TemporaryDirectory() as elsewhere:  # scoring writes nothing unless a logger is named
             trainer_arguments = cli.trainer_arguments() | {"enable_progress_bar": False, "enable_checkpointing": None}
             trainer_arguments["logger"] = trainer_arguments["logger"] or False
@@ -110,7 +110,7 @@ def _from_checkpoint(cli: FinetuneCLI) -> _Scored:
     trusted = cli.settings["trust_code"] or all(path in named for path in foreign_code(checkpoint["hyper_parameters"]))
     cache = {name: cli.settings["model"][name] for name in ("cache", "cache_limit")}
     model = TransferLearningModel.load_from_checkpoint(path, "cpu", trust_code=trusted, **cache)
-    return _Scored(model, checkpoint["hyper_parameters"], path.parent.parent, saw_validation(checkpoint))
+    return _Scored(model, checkpoint["hyper_parameters"], path.parent.parent, checkpoint["saw_validation"])
 
 
 def _refuse_contradictions(cli: FinetuneCLI, flags: Sequence[str], stored: dict[str, Any]) -> None:

@@ -41,7 +41,6 @@ class Selection(pl.Callback):
         self.model, self.curves = model, curves
         self.start: Candidate | None = None
         self.leader: Candidate | None = None
-        self.joined = False
         self._weights: dict[str, Tensor] = {}
         self._validated_step: int | None = None
         self._last_epoch: int | None = None
@@ -81,7 +80,7 @@ class Selection(pl.Callback):
         if self.leader.tuning and self._may_join:
             everything = np.union1d(feed.images.train, feed.images.val)
             solver.solve(model.fc, feed.examples(everything), feed.seed, solver.Tuning(**self.leader.tuning))
-            self.joined = True
+            model.saw_validation = True
         return self.leader
 
     @property
@@ -121,8 +120,8 @@ class Selection(pl.Callback):
         return score + tasks.standard_error(score, int(candidate.scores["images"])) if joins else score
 
     def state_dict(self) -> dict[str, Any]:
-        if self.joined or self.leader is None:
-            return {"joined": self.joined}
+        if self.leader is None:
+            return {}
         start = asdict(self.start) if self.start else None
         return {"start": start, "leader": asdict(self.leader), "weights": self._weights, "last_epoch": self._last_epoch}
 
@@ -131,8 +130,3 @@ class Selection(pl.Callback):
             self.start = Candidate(**state_dict["start"]) if state_dict["start"] else None
             self.leader, self._weights = Candidate(**state_dict["leader"]), state_dict["weights"]
             self._last_epoch = state_dict["last_epoch"]
-
-
-def saw_validation(checkpoint: dict[str, Any]) -> bool:
-    """Whether the head in this checkpoint was solved on the held-out fraction too."""
-    return bool(checkpoint.get("callbacks", {}).get(Selection.__qualname__, {}).get("joined"))

@@ -1,6 +1,6 @@
 """Every setting and combination that is refused before training. All problems are reported at once."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 
@@ -64,7 +64,7 @@ def check_model(settings: ModelSettings) -> None:
 
 def check_data(data: "ImageDataModule") -> None:
     size, steps = data.image_size, data.progressive
-    sides = [] if size == "auto" else list(size) if isinstance(size, list | tuple) else [size, size]
+    sides: list[Any] = [] if size == "auto" else list(size) if isinstance(size, list | tuple) else [size, size]
     own_transforms = not isinstance(data.augment, str) and bool(data.augment)
     _refuse(
         {
@@ -99,17 +99,22 @@ def check_data(data: "ImageDataModule") -> None:
     )
 
 
+def check_devices(trainer: pl.Trainer) -> None:
+    several = trainer.num_devices * trainer.num_nodes > 1
+    _refuse({"Training on several devices at once is not supported. Set trainer.devices to 1.": several})
+
+
 def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", trainer: pl.Trainer) -> None:
     """What depends on the backbone, the data and the Trainer together."""
+    check_devices(trainer)
     settings, plan, epochs = model.settings, model.plan, trainer.max_epochs
     late = [epoch for epoch in plan.stage_epochs if epochs is not None and 0 <= epochs <= epoch]
     both = sorted(plan.adapted & plan.ever_learning)
     sizes = [data.batch_size, *(step.batch_size for step in data.progressive)] if data else []
     _refuse(
         {
-            "Training on several devices at once is not supported. Set trainer.devices to 1.": trainer.world_size > 1,
-            f"model.freeze.stages: epoch {late and late[0]} never comes, as epochs count from 0 and there are {epochs}. "
-            "Raise trainer.max_epochs, or move the stage.": late and not trainer.fast_dev_run,
+            f"model.freeze.stages: epoch {late and late[0]} never comes: there are {epochs}, counted from 0. "
+            "Raise trainer.max_epochs, or move the stage.": late and not getattr(trainer, "fast_dev_run", False),
             f"model.lora.targets: {both and both[0]} also trains in full. Keep LoRA to frozen layers.": both,
             "model.head.norm: batch needs a data.batch_size above 1.": settings.head.norm == "batch" and 1 in sizes,
             f"The checkpoint could not restore {', '.join(settings.lost)}. To train on, pass each to "

@@ -127,7 +127,7 @@ class ImageDataModule(pl.LightningDataModule):
             )
             self.feeds[stage] = ImageFeed(self, LabelledImages(listings, self.classes), size, stage)
         if self.trainer and stage == "fit":  # each epoch has its own order, and may have its own size and route
-            self.trainer.reload_dataloaders_every_n_epochs = 1
+            self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._feed("fit").train_loader(self._epoch)
@@ -158,7 +158,7 @@ class ImageDataModule(pl.LightningDataModule):
     @property
     def _epoch(self) -> int:
         # Not `current_epoch`, which is one behind when a resumed run asks for its first loader.
-        return self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0
+        return self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0  # type: ignore[attr-defined]
 
     def _feed(self, stage: str) -> ImageFeed:
         if stage not in self.feeds:

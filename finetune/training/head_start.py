@@ -41,6 +41,19 @@ class HeadStart(pl.Callback):
         else:
             self._solve(examples)
 
+    def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self._follow_backbone(trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self._follow_backbone(trainer.current_epoch)
+
+    def _follow_backbone(self, epoch: int) -> None:
+        head, plan = self.model.fc, self.model.plan
+        if head.standardize is not None:
+            head.standardize.follows_batch = len(plan.still_blocks(epoch)) < len(plan.blocks)
+            if head.standardize.follows_batch:
+                solver.loosen(head)
+
     def _solve(self, examples: solver.Examples) -> None:
         model, feed = self.model, self.model.feed
         inherited = {name: tensor.clone() for name, tensor in model.fc.state_dict().items()}

@@ -58,7 +58,7 @@ class Shuffled:
 
     def __iter__(self) -> Iterator[Job]:
         epoch, self.epoch = self.epoch, self.epoch + self.advances
-        return islice(self._laps(epoch), len(self))
+        yield from islice(self._laps(epoch), len(self))
 
     def _laps(self, epoch: int) -> Iterator[Job]:
         for lap in count():

@@ -114,6 +114,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         if earlier and assembly.inherit_head(self.fc, classes, earlier):
             self.head_origin = "inherited"
         self.tuning: Tuning | None = None
+        self.saw_validation = False  # whether a held-out fraction joined the head's last solve
         self.verified_frozen: int | None = None
         self.scores: dict[str, dict[str, float]] = {}
         self.freeze_for(0)
@@ -267,6 +268,7 @@ class TransferLearningModel(Network, pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[checkpoint_files.KEY] = self.architecture.to_plain()
+        checkpoint["saw_validation"] = self.saw_validation
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = Architecture.from_plain(checkpoint.get(checkpoint_files.KEY), "The checkpoint")

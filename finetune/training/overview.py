@@ -24,7 +24,9 @@ class Overview(pl.Callback):
         groups = [group for group in optimizer.param_groups if group.get("lr") is not None]
         rates: dict[str, set[float]] = {}
         for group in groups:
-            rates.setdefault(group.get("block"), set()).add(group.get("max_lr", group.get("initial_lr", group["lr"])))
+            rates.setdefault(group.get("block", ""), set()).add(
+                group.get("max_lr", group.get("initial_lr", group["lr"]))
+            )
         route = model.feed.route(0) if model.feed else None
         cached = {block.name for block in route.blocks} if route else set()
         sizes = {name: each.numel() for name, each in model.feature_extractor.named_parameters()}
@@ -33,8 +35,10 @@ class Overview(pl.Callback):
             return self._trains(block, sizes), _span(rates.get(block.name)), "yes" if block.name in cached else "no"
 
         blocks, rows = model.plan.blocks, []
-        for (_, cells), group in groupby(blocks, lambda each: (len(blocks) > _MOST_ROWS or each.name, described(each))):
-            alike = list(group)
+        for (_, cells), neighbours in groupby(
+            blocks, lambda each: (len(blocks) > _MOST_ROWS or each.name, described(each))
+        ):
+            alike = list(neighbours)
             count = sum(sizes.get(name, 0) for block in alike for name in block.tensors)
             rows.append([alike[0].name + (f" .. {alike[-1].name}" if alike[1:] else ""), f"{count:,}", *cells])
         head = "solved, then yes" if model.settings.head.solve else "yes"
