@@ -1,0 +1,73 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+from kit import TINY, make_photos
+
+import finetune
+from finetune.cli.main import main
+
+settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # miniature models are quicker so
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three classes of 14 images. Shared, so never change it."""
+    return make_photos(tmp_path_factory.mktemp("data") / "photos")
+
+
+@pytest.fixture(scope="session")
+def other_photos(tmp_path_factory):
+    return make_photos(tmp_path_factory.mktemp("data") / "other", each=5, seed=1)
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, photos, other_photos):
+    """A finished default run. Shared, so never change it."""
+    folder = tmp_path_factory.mktemp("run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FINETUNE_CACHE", str(folder / "cache"))
+        return finetune.fit(photos, model=TINY, data={"test": other_photos, "image_size": 32}, out=folder / "run")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*args):
+        capsys.readouterr()
+        status = main([each if isinstance(each, str) else _text(each) for each in args])
+        return Outcome(status, *capsys.readouterr())
+
+    return call
+
+
+def _text(value):
+    return json.dumps(value) if isinstance(value, dict | list | bool) else str(value)
+
+
+@pytest.fixture
+def fit(cli, photos):
+    """`finetune fit` on the miniature backbone, into ./run unless told otherwise."""
+    base = {"data": {"train": str(photos), "image_size": 32}, "model": TINY, "out": "run"}
+    return lambda *args: cli("fit", "--config", base, *args)
