@@ -1,0 +1,69 @@
+"""Timing whole processes, as a user would meet them."""
+
+import argparse
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FINETUNE = Path(sys.executable).with_name("finetune")
+RESNET = "--model.backbone=resnet18.a1_in1k"
+TASKS = ("grocery", "leaves", "trash")
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    peak_mb: float
+    output: str
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    made.add_argument("yardstick", type=Path, help="holds bench/peers.py, bench/floor.py and tasks/<name>/{train,test}")
+    return made
+
+
+def timed(*command: object) -> Timed:
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        err.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{err.read()}")
+        return Timed(seconds, usage.ru_maxrss / 1000, out.read())
+
+
+@contextmanager
+def cold_cache() -> Iterator[Path]:
+    """A scratch folder for runs, with an empty cache inside it."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FINETUNE_CACHE"] = str(Path(folder, "cache"))
+        yield Path(folder)
+
+
+def fit(train: Path, out: Path, *flags: object) -> Timed:
+    return timed(FINETUNE, "fit", f"--data.train={train}", f"--out={out}", *flags)
+
+
+def accuracy(run: Path, test: Path) -> float:
+    """From `finetune predict`, so that the figure is that of the saved model."""
+    timed(FINETUNE, "predict", run, test, "--output", run / "predictions.jsonl", "--batch_size=8")
+    rows = [json.loads(line) for line in (run / "predictions.jsonl").read_text().splitlines()]
+    return sum(row["label"] == Path(row["path"]).parent.name for row in rows) / len(rows)
+
+
+def epochs(run: Path) -> list[dict[str, Any]]:
+    with (run / "metrics.csv").open() as file:
+        return [row for row in csv.DictReader(file) if row.get("images_per_second")]

@@ -1,0 +1,15 @@
+# LoRA on the last three blocks of DINOv2-small. The nine before them run once for each stored view.
+data:
+  image_scale: 0.56
+  batch_size: 16
+  views: 2
+model:
+  backbone: hf/facebook/dinov2-small
+  lora:
+    targets: [encoder.layer.9, encoder.layer.10, encoder.layer.11]
+    rank: 8
+  loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
+  optimizer: {lr: 2.0e-3}
+  rates: {warmup: 0.1}
+trainer:
+  max_epochs: 4

@@ -1,0 +1,17 @@
+# Staged unfreezing: the last block first, from stored views, then more and more of the network.
+data:
+  image_scale: 0.72
+  batch_size: 16
+  views: 3
+model:
+  backbone: resnet18.a1_in1k
+  freeze:
+    trainable: [layer4]
+    stages:
+      - {epoch: 1, trainable: [layer3]}
+      - {epoch: 3, trainable: [layer2]}
+  loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
+  optimizer: {lr: 3.0e-3, weight_decay: 0.05}
+  rates: {layer_decay: 0.9, warmup: 0.1}
+trainer:
+  max_epochs: 5
