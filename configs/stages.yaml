@@ -1,8 +1,8 @@
-# Staged unfreezing: the last block first, from stored views, then more and more of the network.
+# Staged unfreezing: the last stage first, then more and more of the network.
 data:
   image_scale: 0.72
   batch_size: 16
-  views: 3
+  views: null
 model:
   backbone: resnet18.a1_in1k
   freeze:

@@ -64,7 +64,7 @@ class HeadSettings:
         pooling: How a feature map or a token sequence becomes a vector. auto is the backbone's own way for its
             output; elsewhere avg, together with the class token where there is one.
         features: last is the backbone's output; all is pooled features from every depth. auto is all for a
-            head that is solved, else last.
+            head that is solved, and for hidden layers on a frozen backbone; else last.
         solve: Fit the head in closed form before the first epoch. auto does so when it has no hidden layers.
         class_path: Your own head, built as `Head(in_features, out_features, **init_args)`.
         init_args: Its other arguments.
@@ -122,11 +122,13 @@ class DistillSettings:
         teacher: The earlier run's folder.
         weight: The weight of this term in the loss.
         temperature: Softens both models' probabilities.
+        trust_code: Import the custom backbone or head that the teacher names.
     """
 
     teacher: str | None = None
     weight: float = 1.0
     temperature: float = 2.0
+    trust_code: bool = False
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from kit import Watch, tiny_data, tiny_model, trainer
+from kit import OwnBackbone, Watch, tiny_data, tiny_model, trainer
 from torch import nn
 
 import finetune
@@ -87,3 +87,16 @@ def test_each_step_of_size_has_its_own_batch_size_and_validation_stays_whole(bac
     trainer(max_epochs=4, callbacks=[watch]).fit(model, tiny_data(photos, image_size=64, progressive=steps))
     assert watch.seen == [(0, 18, 32)] * 2 + [(1, 18, 32)] * 2 + [(2, 12, 48)] * 3 + [(3, 12, 64)] * 3
     assert model.architecture.image_size == (64, 64)
+
+
+class OneSizeOnly(OwnBackbone):
+    def forward(self, x):
+        return super().forward(x).flatten(1)
+
+
+def test_a_backbone_of_one_size_keeps_it_and_says_so(photos, capsys):
+    data = tiny_data(photos, image_size="auto", progressive=[{"epoch": 0, "scale": 0.5}])
+    watch = Watch(lambda _trainer, _model, batch: batch[0].shape[-2:])
+    trainer(callbacks=[watch]).fit(tiny_model(OneSizeOnly(), freeze={"trainable": "all"}), data)
+    assert set(watch.seen) == {(32, 32)}
+    assert "that step trains at [32, 32]" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import finetune
 from finetune.cache.activations import FrozenPart, Precision
 from finetune.inference.saved import save_model
+from finetune.model.backbones import load_backbone
 from finetune.model.tracing import probe_images
 
 # The width of the backbone's output, and its last real block.
@@ -169,6 +170,9 @@ def test_a_class_path_backbone_is_imported_on_loading_only_if_trusted(fit, cli, 
     assert "--trust_code" in done.out
     refused = cli("predict", "run", photos / "red")
     assert (refused.status, "kit.OwnBackbone" in refused.err) == (2, True)
+    for way in (["run"], ["--ckpt_path=run/checkpoints/best.ckpt"]):
+        assert "--trust_code" in cli("test", *way, "--data.test", photos).err
+        assert cli("test", *way, "--data.test", photos, "--config=run/config.yaml").status == 0
     assert cli("predict", "run", photos / "red", "--trust_code").out.count(" red ") == 14
     assert finetune.load("run", trust_code=True).feature_extractor.stem.out_channels == 6
 
@@ -178,3 +182,12 @@ def test_a_backbone_given_as_an_object_is_asked_for_again(photos):
     with pytest.raises(finetune.InputError, match="backbone="):
         finetune.load(done.path)
     assert finetune.load(done.path, backbone=OwnBackbone()).predict(photos / "red/0-0.png")[0].label == "red"
+
+
+def test_densenets_published_names_are_understood(tmp_path):
+    state = torchvision.models.densenet121().state_dict()
+    published = {
+        name.replace(".norm1.", ".norm.1.").replace(".conv2.", ".conv.2."): each for name, each in state.items()
+    }
+    torch.save(published, tmp_path / "weights.pth")
+    assert not changed(load_backbone("torchvision/densenet121", tmp_path / "weights.pth")[0], state)

@@ -40,6 +40,8 @@ def assert_refused(done, *words):
         (["--model.backbone=resnet18.a9_in1k"], ["'resnet18.a"]),
         (["--model.backbone=torchvision/resnet_50"], ["'torchvision/resnet50'"]),
         (["--model.backbone={class_path: nowhere.Net}"], ["cannot import 'nowhere.Net'"]),
+        (["--model.backbone=torchvision.models.resnet18", "--model.pretrained=true"], ["random weights"]),
+        (["--seed_everything=-1"], ["not in bounds"]),
         (["--model.pretrained=nowhere.pt"], ["model.pretrained", "not a file"]),
         (["--model.freeze.trainable=[layer5]"], ["model.freeze.trainable", "'layer4'", "finetune layers"]),
         (["--model.freeze.last_blocks=99"], ["5 blocks"]),
@@ -111,6 +113,8 @@ def test_other_commands_refuse(cli, run, photos):
     assert_refused(cli("fitt"), "'fit'")
     assert_refused(cli("test", "--data.test", photos), "which model")
     assert_refused(cli("test", "--ckpt_path=junk.ckpt"), "not a checkpoint")
+    assert_refused(cli("test", run.path, "--data.augment=light"), "data.augment", "only `finetune fit`")
+    assert_refused(cli("validate", run.path, "--data.val=0.3"), "data.val", "own held-out images")
     assert_refused(cli("predict", run.path), "paths")
     assert_refused(cli("predict", "empty", photos), "has no model.json")
     assert_refused(cli("predict", run.path, "nowhere.jpg"), "does not exist")

@@ -3,11 +3,13 @@
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import yaml
 from kit import OwnBackbone, Watch, make_photos, summary, tiny_data, tiny_model, tiny_transformers_folder, trainer
 
 import finetune
@@ -236,3 +238,9 @@ def test_an_unusable_cache_folder_is_a_warning(fit, tmp_path):
     (tmp_path / "cache").write_text("a file")
     done = fit()
     assert (done.status, "Set FINETUNE_CACHE" in done.err) == (0, True)
+
+
+@pytest.mark.parametrize(("limit", "views"), [("1GB", 4), ("10KB", None)])
+def test_fresh_views_are_given_up_only_for_a_cache_that_is_used(limit, views, fit):
+    assert fit("--model.freeze.last_blocks=1", "--trainer.max_epochs=5", "--model.cache_limit", limit).status == 0
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["views"] == views

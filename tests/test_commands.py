@@ -222,6 +222,8 @@ def test_fit_goes_on_from_a_checkpoint_or_refuses_by_name(fit):
     flags += ["--ckpt_path=run/checkpoints/last.ckpt", "--trainer.max_epochs=3", "--out=more"]
     refused = fit(*flags, "--model.optimizer.lr=0.5")
     assert (refused.status, "model.optimizer.init_args.lr" in refused.err) == (2, True)
+    for other in ("--data.val=0.3", "--data.image_size=48"):
+        assert "not those that the checkpoint was trained on" in fit(*flags, other).err
     done = fit(*flags)
     assert done.status == 0, done.err
     assert not changed(finetune.load("more"), finetune.load("whole").state_dict())
@@ -306,3 +308,17 @@ def test_the_demo_reaches_its_accuracy_and_its_next_command_works(cli):
     assert summary("demo")["test"]["accuracy"] >= 0.7
     assert "ankle-boot" in cli(*done.out.splitlines()[-1].split()[1:]).out
     assert sum(path.stat().st_size for path in (ROOT / "data").rglob("*.*")) < 1_000_000
+
+
+def test_a_loss_that_the_kept_head_never_saw_is_reported(fit):
+    assert "model.loss shaped only the epochs" in fit("--model.loss=torch.nn.MultiMarginLoss").err
+
+
+def test_a_figure_from_some_of_the_validation_images_is_not_reported(fit):
+    assert fit("--model.head.solve=false", "--trainer.limit_val_batches=1", "--data.batch_size=2").status == 0
+    assert summary()["val"]["images"] == 6
+
+
+def test_monitoring_a_metric_that_does_not_exist_lists_those_that_do(fit):
+    done = fit("--trainer.callbacks", {"class_path": "EarlyStopping", "init_args": {"monitor": "val_acc"}})
+    assert (done.status, "val_accuracy" in done.err.partition("error:")[2]) == (2, True)

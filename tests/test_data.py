@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image, ImageOps
 
 import finetune
 from finetune.data.decoding import UnreadableError, decode, upright_size
+from finetune.data.lookalikes import colours, lookalike_groups
 from finetune.data.splits import folds, held_out
 from finetune.training.loaders import Shuffled
 
@@ -125,6 +127,11 @@ def test_a_folder_of_splits_is_not_read_as_classes(tmp_path):
     ).classes == ["bus", "train"]
 
 
+def test_a_class_called_train_may_have_subfolders(tmp_path):
+    make_photos(tmp_path / "set", {"train/steam": (0, 0, 0), "train/diesel": (0, 0, 0), "bus": (9, 9, 9)}, each=1)
+    assert finetune.ImageDataModule(tmp_path / "set").classes == ["bus", "train"]
+
+
 def test_a_dataset_can_come_from_yaml(fit):
     spec = {
         "class_path": "torchvision.datasets.FakeData",
@@ -172,3 +179,42 @@ def test_the_datamodule_alone_gives_uint8_in_a_new_order_each_epoch_with_any_wor
     assert (alone[0].dtype, alone[0].shape) == (torch.uint8, (36, 3, 32, 32))
     assert not torch.equal(*alone)
     assert all(map(torch.equal, alone, with_workers))
+
+
+def scenes(count, shots, classes=4):
+    """Several shots of each scene, whose colours say nothing of its class."""
+    rng = np.random.default_rng(0)
+    palettes = np.repeat(rng.integers(256, size=(count, 1, 6, 3)), shots, axis=1).reshape(-1, 6, 3)
+    pixels = np.stack([palette[rng.integers(6, size=(32, 32))] for palette in palettes]).astype(np.uint8)
+    scene = np.repeat(np.arange(count), shots)
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2), scene, scene % classes
+
+
+def test_shots_of_one_scene_share_a_group():
+    images, scene, labels = scenes(24, shots=3)
+    ids = np.random.default_rng(0).permutation(len(scene))
+    groups = lookalike_groups(ids, labels, colours(images).__getitem__)
+    assert np.array_equal(groups[:, None] == groups, scene[:, None] == scene)
+
+
+def test_classes_too_large_to_compare_whole_are_still_grouped():
+    images, scene, labels = scenes(2200, shots=2, classes=2)
+    ids = np.random.default_rng(0).permutation(len(scene))
+    groups = lookalike_groups(ids, labels, colours(images).__getitem__).reshape(-1, 2)
+    assert (groups[:, 0] == groups[:, 1]).mean() > 0.9
+
+
+def test_colours_that_mark_the_class_make_no_groups(photos):
+    images = torch.stack([decode(path, (32, 32)) for path in sorted(photos.glob("*/*"))])
+    assert len(set(lookalike_groups(np.arange(42), np.arange(42) // 14, colours(images).__getitem__))) == 42
+
+
+def test_a_run_keeps_the_shots_of_a_scene_on_one_side_with_any_state_of_the_cache(fit, tmp_path):
+    for number, (image, scene, label) in enumerate(zip(*scenes(24, shots=3), strict=True)):
+        (tmp_path / f"shots/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / f"shots/{label}/{scene}-{number}.png")
+    for out, cache in [("cold", True), ("warm", True), ("off", False)]:
+        assert fit("--data.train=shots", f"--out={out}", "--model.cache", cache).status == 0
+    sides = {(Path(row["path"]).name.split("-")[0], row["split"]) for row in rows("cold/images.csv")}
+    assert (len(sides), summary("cold")["val"]["images"]) == (24, 12)
+    assert rows("cold/images.csv") == rows("warm/images.csv") == rows("off/images.csv")

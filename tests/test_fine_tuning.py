@@ -63,7 +63,7 @@ def test_the_average_is_what_is_validated_checkpointed_and_left_in_the_model(tmp
 
         def on_train_epoch_end(self, trainer, model):
             self.agreed.append(torch.equal(model.fc.last_linear.weight, self.live))
-            trainer.save_checkpoint(tmp_path / "x.ckpt")
+            trainer.save_checkpoint(tmp_path / "x.ckpt", weights_only=True)
 
     model, follow = tiny_model(ema=0.3, head={"solve": False}, scheduler="constant"), Follow()
     trainer(callbacks=[follow]).fit(model, own_loader(), own_loader(8))
@@ -98,7 +98,7 @@ def test_head_rows_follow_class_names(run, capsys):
 def test_init_from_lists_what_does_not_fit(run, capsys):
     model = finetune.TransferLearningModel("test_resnet", 3, init_from=run.path, head={"hidden": [5]})
     assert not changed(model.feature_extractor, finetune.load(run.path).feature_extractor.state_dict())
-    assert "tensors were not loaded: layers.0.weight" in capsys.readouterr().err
+    assert "tensors were not loaded: layers.hidden0.weight" in capsys.readouterr().err
     with pytest.raises(finetune.InputError, match="nothing in that run"):
         tiny_model("test_vit", init_from=run.path)
 
@@ -164,8 +164,8 @@ def test_the_best_epoch_is_saved_and_last_is_still_the_last(photos):
         torch.load(done.path / "checkpoints" / name, weights_only=True) for name in ("best.ckpt", "last.ckpt")
     )
     assert (done.summary["kept"], done.summary["val"]["accuracy"], last["epoch"]) == ("epoch 2", 1.0, 3)
-    assert not last["state_dict"]["fc.layers.0.weight"].any()
-    assert torch.equal(best["state_dict"]["fc.layers.0.weight"], finetune.load(done.path).fc.last_linear.weight)
+    assert not last["state_dict"]["fc.layers.output.weight"].any()
+    assert torch.equal(best["state_dict"]["fc.layers.output.weight"], finetune.load(done.path).fc.last_linear.weight)
 
 
 @pytest.mark.parametrize("seconds", [60, 300])
@@ -220,3 +220,16 @@ def test_everything_combines(fit, run):
     assert done.status == 0, done.err
     moved = changed(finetune.load("run").feature_extractor, finetune.load(run.path).feature_extractor.state_dict())
     assert {name.split(".")[0] for name in moved} == {"layer2", "layer3", "layer4"}
+
+
+def test_the_average_follows_a_head_that_a_stage_loosens(photos):
+    model = tiny_model(ema=0.99, freeze={"stages": [{"epoch": 1, "last_blocks": 1}]})
+    watch = Watch(lambda _trainer, model, _batch: model.fc.standardize.gain.item())
+    trainer(callbacks=[watch]).fit(model, tiny_data(photos))
+    assert watch.seen[0] != watch.seen[-1] == model.fc.standardize.gain.item()
+
+
+def test_hidden_layers_are_inherited_when_dropout_is_added(fit):
+    assert fit("--model.head.hidden=[6]", "--trainer.max_epochs=1").status == 0
+    model = finetune.TransferLearningModel(classes=list(COLOURS), init_from="run", head={"hidden": [6], "dropout": 0.5})
+    assert not changed(model.fc, finetune.load("run").fc.state_dict())

@@ -186,7 +186,7 @@ def test_metrics_say_which_average_they_are():
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 @pytest.mark.parametrize("last_blocks", [0, 1])
 def test_other_precisions_train(precision, last_blocks, photos):
-    fitted = trainer(precision=precision)
+    fitted = trainer(precision=precision, gradient_clip_val=1.0)
     fitted.fit(
         tiny_model(freeze={"last_blocks": last_blocks, "bn_stats": True}), tiny_data(photos, views=1, augment="flip")
     )
@@ -209,3 +209,32 @@ def test_the_datamodule_serves_any_lightning_module(photos):
     model = Other()
     trainer(limit_val_batches=0).fit(model, tiny_data(photos))
     assert model.seen == {(torch.uint8, (3, 32, 32))}
+
+
+def test_a_checkpoint_given_to_test_brings_its_size_and_classes(run, other_photos):
+    model = tiny_model(classes=3)
+    data = finetune.ImageDataModule(test=other_photos)
+    (scores,) = trainer().test(model, data, ckpt_path=run.path / "checkpoints/best.ckpt", verbose=False)
+    assert (data.feeds["test"].size, model.classes, scores["test_accuracy"]) == ((32, 32), list(COLOURS), 1.0)
+
+
+def test_a_loaded_model_refuses_what_its_weights_cannot_honour(run, photos):
+    path = run.path / "checkpoints/best.ckpt"
+    for change in ({"classes": 5}, {"head": {"hidden": [4]}}, {"backbone": "test_vit"}):
+        with pytest.raises(finetune.InputError, match="stored weights"):
+            finetune.TransferLearningModel.load_from_checkpoint(path, **change)
+    with pytest.raises(finetune.InputError, match="learnt from the held-out fraction"):
+        trainer().validate(finetune.TransferLearningModel.load_from_checkpoint(path), tiny_data(photos))
+
+
+def test_an_untrained_model_is_not_tested():
+    with pytest.raises(finetune.InputError, match="never been trained"):
+        trainer().test(tiny_model(), own_loader())
+
+
+def test_validating_on_another_split_than_the_one_held_out_is_refused(photos):
+    model = tiny_model()
+    trainer(max_epochs=1).fit(model, tiny_data(photos, seed=1))
+    assert trainer().validate(model, tiny_data(photos, seed=1), verbose=False)[0]["val_accuracy"] == 1.0
+    with pytest.raises(finetune.InputError, match="not the split"):
+        trainer().validate(model, tiny_data(photos, seed=2))

@@ -107,7 +107,7 @@ def test_layer_decay_and_multipliers_are_written_into_the_groups():
         tiny_model(freeze={"last_blocks": 3}, rates=rates, scheduler="constant", optimizer={"lr": 0.01})
     )
     names = [
-        "fc.layers.0.weight",
+        "fc.layers.output.weight",
         "layer4.0.conv1.weight",
         "layer3.0.conv1.weight",
         "layer3.0.conv2.weight",

@@ -141,7 +141,8 @@ class FrozenPart:
                     )
                 yield found, self.layout.packed(frozen)
 
-        way = [self._identity(), DECODER_VERSION, images.size, view and view[0]]
+        arranged = [self.layout.shape, self.layout.channels_last, str(self.layout.dtype)]  # these can differ by device
+        way = [self._identity(), arranged, DECODER_VERSION, images.size, view and view[0]]
         return Activations(store.fill(way, images.keys, self.layout.bytes, make), self.layout)
 
     def _run(self, images: Tensor) -> Frozen:

@@ -14,6 +14,7 @@ from finetune.cache.fingerprints import KEY, content_digest, stat_digest
 from finetune.cache.store import Rows, Store
 from finetune.console import Progress
 from finetune.data.decoding import Size, UnreadableError, decode
+from finetune.data.lookalikes import COLOUR_BINS, Colours, colours
 from finetune.data.sources import ImageRef, content
 from finetune.errors import InputError
 
@@ -34,12 +35,7 @@ class ImageSet:
         self.problems: dict[int, str] = {}
         self.keys = self._fingerprints(store)
         self._stored: Rows | None = None
-        self._checked = np.zeros(len(images), dtype=bool)
-
-    @property
-    def readable(self) -> np.ndarray:
-        """The positions not known to be bad."""
-        return np.delete(np.arange(len(self.images)), list(self.problems))
+        self._colours = np.zeros((len(images), COLOUR_BINS), dtype=np.uint8)  # noted whenever pixels pass by
 
     @property
     def is_stored(self) -> bool:
@@ -57,31 +53,40 @@ class ImageSet:
                 yield positions, pixels.permute(0, 2, 3, 1).numpy()
 
         self._stored = store.fill(["pixels", DECODER_VERSION, self.size], self.keys, self.row_bytes, make)
-        self.vouch_for(self._stored)
 
-    def vouch_for(self, rows: Rows) -> None:
-        """What has a row in the cache was decoded once, so it needs no check."""
-        self._checked |= rows.present
+    def colours(self, store: Store | None) -> Colours:
+        """Each readable image's colours. Getting them decodes what nothing has decoded yet, and so finds bad files."""
 
-    def check(self) -> None:
-        """Decode each image that nothing has decoded yet, since only that shows whether it is whole."""
-        for _ in self.batches(np.flatnonzero(~self._checked), 32, "Checking images"):
-            pass
+        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for _ in self.batches(missing[~self._colours[missing].any(axis=1)], 32, "Checking images"):
+                pass
+            if len(found := missing[self._colours[missing].any(axis=1)]):
+                yield found, self._colours[found]
+
+        if store is None or not store.promise(len(self.images), COLOUR_BINS):
+            list(make(np.arange(len(self.images))))
+            return self._colours.__getitem__
+        return store.fill(["colours", DECODER_VERSION, self.size], self.keys, COLOUR_BINS, make).__getitem__
 
     def batches(
         self, positions: np.ndarray, count: int, title: str, ahead: int = 0
     ) -> Iterator[tuple[np.ndarray, Tensor]]:
         """The readable images among `positions`, `count` at a time. `ahead` batches are decoded in the background."""
         positions = np.setdiff1d(positions, list(self.problems))
+        batches: Iterator[tuple[np.ndarray, Tensor]]
         if self._stored is None:
-            for found, pixels in self._mapped(self._decoded, positions, count, title, ahead):
-                self._checked[found] = True
-                yield found, _stacked(pixels)
-            return
+            batches = ((at, _stacked(each)) for at, each in self._mapped(self._decoded, positions, count, title, ahead))
+        else:
+            batches = self._from_store(positions, count, title)
+        for found, pixels in batches:
+            self._colours[found] = colours(pixels)
+            yield found, pixels
+
+    def _from_store(self, positions: np.ndarray, count: int, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
         with Progress(title, len(positions)) as progress:
-            for start in range(0, len(positions), count):
-                yield positions[start : start + count], self.pixels(positions[start : start + count])
-                progress.advance(len(positions[start : start + count]))
+            for found in (positions[start : start + count] for start in range(0, len(positions), count)):
+                yield found, self.pixels(found)
+                progress.advance(len(found))
 
     def pixels(self, positions: np.ndarray) -> Tensor:
         """A uint8 batch of images that are known to be readable."""
@@ -104,7 +109,7 @@ class ImageSet:
                 yield found, np.frombuffer(b"".join(digests), np.uint8).reshape(len(found), -1)
 
         keys = np.zeros(len(self.images), dtype=KEY)
-        if store is not None and isinstance(self.images[0], str):
+        if store and isinstance(self.images[0], str) and store.promise(len(keys), KEY.itemsize):
             stats = np.fromiter(map(stat_digest, self.images), KEY, len(self.images))
             rows = store.fill("content digests", stats, KEY.itemsize, make)
             keys[rows.present] = rows[np.flatnonzero(rows.present)].view(KEY)[:, 0]

@@ -68,8 +68,8 @@ def _show(run: "Run") -> None:
     if skipped := sum(run.summary["skipped"].values()):
         print(printable(f"Skipped {skipped:,}: see {run.path / 'skipped.csv'}"))
     print(printable(f"Saved in {run.path} after {show_seconds(run.summary['seconds'])}. Next, try:"))
-    rows = next(filter(None, (listed_images(run.path, split, most=1) for split in ("test", "val", "train"))))
-    example = _example(rows[0]["path"])
+    rows = (row for split in ("test", "val", "train") for row in listed_images(run.path, split))
+    example = _example(next(rows)["path"])
     trust = ["--trust_code"] if _names_code(run) else []
     print(printable(f"  {shlex.join([_program(), 'predict', str(run.path), example, *trust])}"))
 

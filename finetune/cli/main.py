@@ -49,7 +49,9 @@ def main(args: Sequence[str]) -> int:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     except SystemExit as stop:  # --help and --print_config end this way
-        return int(stop.code or 0)
+        if isinstance(stop.code, str):
+            raise
+        return stop.code or 0
     return 0
 
 

@@ -53,5 +53,6 @@ def split_folders(folder: Path) -> dict[str, Path]:
     """The train, val and test folders inside `folder`, if that is how it is laid out; else nothing."""
     inside = {entry.name.lower(): Path(entry.path) for entry in entries(folder) if is_folder(entry)}
     found = {split: inside[name] for split, names in _SPLIT_NAMES.items() for name in names if name in inside}
-    # Among photos of vehicles, `train` is a class: it holds images and no class folders.
-    return found if "train" in found and any(is_folder(entry) for entry in entries(found["train"])) else {}
+    # Among photos of vehicles, `train` is a class: it holds no class folders, or stands only beside other classes.
+    is_a_split = "train" in found and any(map(is_folder, entries(found["train"])))
+    return found if is_a_split and (len(found) > 1 or len(inside) == 1) else {}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from finetune.console import note, warn
+from finetune.data.lookalikes import Colours, lookalike_groups
 from finetune.data.sources import ImageRef, Listing
 from finetune.data.splits import held_out
 from finetune.errors import InputError, some
@@ -23,6 +24,7 @@ _NOTHING = np.empty(0, dtype=np.int64)
 class LabelledImages:
     """One list of images from one or more sources. `train`, `val` and `test` are positions in it, after `settle`.
 
+    `groups` has one number for the images that a split keeps together.
     `skipped` holds, for each reason, pairs of a name and what is wrong with it.
     """
 
@@ -50,9 +52,11 @@ class LabelledImages:
                     "Class folders must have the same names everywhere."
                 )
         self.labels = np.array(labels, dtype=np.int64)
-        self.train = self.val = self.test = _NOTHING
+        self.train = self.val = self.test = self.groups = _NOTHING
 
-    def settle(self, problems: Mapping[int, str], groups: np.ndarray, fraction: float, seed: int) -> None:
+    def settle(
+        self, problems: Mapping[int, str], ids: np.ndarray, colours: Colours, fraction: float, seed: int
+    ) -> None:
         """Leave out the images with `problems`, say so, and hold out a `fraction` of train as val."""
         self.skipped["unreadable"] += [(str(self.images[at]), why) for at, why in sorted(problems.items())]
         for reason, entries in self.skipped.items():
@@ -70,16 +74,18 @@ class LabelledImages:
                 )
             setattr(self, split, positions)
         if "train" in self._sources:
-            self._split(groups, fraction, seed)
+            train, self.groups = self.train, ids.copy()
+            self.groups[train] = lookalike_groups(ids[train], self.labels[train], lambda at: colours(train[at]))
+            self._split(fraction, seed)
 
-    def _split(self, groups: np.ndarray, fraction: float, seed: int) -> None:
+    def _split(self, fraction: float, seed: int) -> None:
         sizes = np.bincount(self.labels[self.train], minlength=len(self.classes))
         if np.count_nonzero(sizes) < 2:
             raise InputError("data.train: fewer than two classes have a readable image. Mend the files named above.")
         if empty := [name for name, size in zip(self.classes, sizes, strict=True) if not size]:
             warn(f"No training images of {some(empty)}, so the model cannot learn that.")
         if fraction:
-            held = held_out(groups[self.train], self.labels[self.train], fraction, seed)
+            held = held_out(self.groups[self.train], self.labels[self.train], fraction, seed)
             self.train, self.val = self.train[~held], self.train[held]
             if not len(self.val):
                 warn("There are too few different images to hold any out, so nothing is validated.")

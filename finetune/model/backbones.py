@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from finetune import plugins
+from finetune.console import note
 from finetune.errors import InputError
 from finetune.model import weights
 from finetune.model.libraries import LIBRARIES, library_of
@@ -48,6 +49,15 @@ def load_backbone(backbone: Any, pretrained: bool | str | os.PathLike[str]) -> t
     module, info = _own(backbone)
     if state is not None:
         weights.load_into(module, state, info.name)
+    elif pretrained and info.library == "class_path":
+        if info.name.startswith(("torchvision.models.", "timm.models.")) and not {"weights", "pretrained"} & {
+            *info.arguments
+        }:
+            raise InputError(
+                f"model.backbone: {info.name} would have random weights.\n"
+                "Name it as in torchvision/resnet50 or resnet50.a1_in1k, or set model.pretrained to a file or to false."
+            )
+        note(f"{info.name} has the weights that its constructor gives it. To load a file, set model.pretrained.")
     return module, info
 
 

@@ -1,5 +1,6 @@
 """The head: pooled features in, logits out."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
@@ -95,18 +96,18 @@ class Head(nn.Module):
 
 def _layers(settings: HeadSettings, width: int, classes: int) -> nn.Module:
     activation = _activation(settings.activation)
-    layers: list[nn.Module] = []
-    for at, out in enumerate([*settings.hidden, classes]):
-        if settings.dropout:
-            layers.append(nn.Dropout(settings.dropout))
-        layers.append(nn.Linear(width, out))
-        if at < len(settings.hidden):
-            if settings.norm in ("batch", "layer"):
-                layers.append(nn.BatchNorm1d(out) if settings.norm == "batch" else nn.LayerNorm(out))
-            if activation:
-                layers.append(activation())
+    norm = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}.get(settings.norm or "none")
+    # Named, so that a layer keeps its name in saved weights when dropout or a norm is added around it.
+    layers: dict[str, nn.Module | None] = {}
+    for at, out in enumerate(settings.hidden):
+        layers[f"dropout{at}"] = nn.Dropout(settings.dropout) if settings.dropout else None
+        layers[f"hidden{at}"] = nn.Linear(width, out)
+        layers[f"norm{at}"] = norm(out) if norm else None
+        layers[f"activation{at}"] = activation() if activation else None
         width = out
-    return nn.Sequential(*layers)
+    layers["dropout"] = nn.Dropout(settings.dropout) if settings.dropout else None
+    layers["output"] = nn.Linear(width, classes)
+    return nn.Sequential(OrderedDict((name, layer) for name, layer in layers.items() if layer is not None))
 
 
 def _activation(name: str | None) -> Callable[[], nn.Module] | None:

@@ -9,7 +9,7 @@ Features are not Gaussian, so these scores are too sure of themselves, and are m
 Cross-validation picks both numbers. Rows are read a chunk at a time, so memory does not grow with their count.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,7 @@ Features = Callable[[np.ndarray], Tensor]  # the pooled features at these positi
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1500  # rows; more would not change the choice
+_FEWEST_UNSEEN = 50
 _CHUNK = 512
 _WITHIN_FLOOR = 0.02  # added to D, in units of each feature's whole variance
 _VARIANCE_FLOOR = 1e-3  # as a share of the mean variance at the same depth
@@ -52,7 +53,7 @@ class Examples:
 
 @torch.no_grad()
 def standardize(head: Head, examples: Examples) -> None:
-    """Give each feature a mean of 0 and a deviation of 1."""
+    """Give each feature a mean of 0 and the same deviation."""
     assert head.standardize is not None
     layer = head.standardize
     total = squares = torch.zeros(head.in_features, dtype=torch.float64)
@@ -62,14 +63,21 @@ def standardize(head: Head, examples: Examples) -> None:
     mean = total / len(examples.positions)
     variance = (squares / len(examples.positions) - mean.square()).clamp(min=0)
     floors = [part.mean().expand(len(part)) for part in variance.split([tap.width for tap in head.taps])]
+    layer.gain.fill_(TRAINING_GAIN)
     layer.mean.copy_(mean)
     layer.variance.copy_(variance)
     layer.floor.copy_((_VARIANCE_FLOOR * torch.cat(floors)).clamp(min=1e-20))
 
 
 @torch.no_grad()
-def solve(head: Head, examples: Examples, seed: int, tuning: Tuning | None = None) -> Tuning:
-    """Set the head's standardisation and its one linear layer. Without a `tuning`, cross-validation finds it."""
+def solve(
+    head: Head, examples: Examples, seed: int, tuning: Tuning | None = None, unseen: np.ndarray | None = None
+) -> Tuning:
+    """Set the head's standardisation and its one linear layer.
+
+    Without a `tuning`, it is found on the `unseen` positions if there are enough, else by cross-validation. After
+    fine-tuning, only the former is fair: the backbone has learnt every row that cross-validation could hold out.
+    """
     layer, linear = head.standardize, head.last_linear
     assert layer is not None and linear is not None
     standardize(head, examples)
@@ -81,8 +89,13 @@ def solve(head: Head, examples: Examples, seed: int, tuning: Tuning | None = Non
         return standardized.float().cpu()
 
     labels = torch.from_numpy(examples.labels)
-    tuning = tuning or _cross_validate(rows, examples, linear.out_features, seed)
+    has_unseen = unseen is not None and len(unseen) >= _FEWEST_UNSEEN
+    if tuning is None and not has_unseen:
+        tuning = _tuned(rows, labels, _cross_validation(rows, examples, linear.out_features, seed))
     model = _Discriminant(rows, labels, examples.positions, linear.out_features)
+    if tuning is None and unseen is not None:
+        tuning = _tuned(rows, labels, [(model, unseen[:: -(-len(unseen) // _ENOUGH_HELD_OUT)])])
+    assert tuning
     weight, bias = model.solved(tuning.shrinkage)
     # With nothing to cross-validate on, put each class's own mean a few logits ahead.
     sharpness = tuning.sharpness or 3 / float((weight * model.means).sum(1).mean().clamp(min=1e-6))
@@ -147,18 +160,25 @@ class _Discriminant:
         return weight / self.spread, -0.5 * (weight * means).sum(1)
 
 
-def _cross_validate(rows: Features, examples: Examples, classes: int, seed: int) -> Tuning:
+def _cross_validation(
+    rows: Features, examples: Examples, classes: int, seed: int
+) -> Iterator[tuple[_Discriminant, np.ndarray]]:
+    """Each fold's model and the positions that it has not seen, until enough have been held out."""
     positions, labels = examples.positions, torch.from_numpy(examples.labels)
     count = max(_FOLDS, len(positions) // _ENOUGH_HELD_OUT)
     fold_of = folds(examples.groups[positions], examples.labels[positions], count, seed)
+    for fold in np.unique(fold_of):
+        if (fold_of < fold).sum() >= _ENOUGH_HELD_OUT:
+            return
+        if (fold_of != fold).any():
+            yield _Discriminant(rows, labels, positions[fold_of != fold], classes), positions[fold_of == fold]
+
+
+def _tuned(rows: Features, labels: Tensor, trials: Iterable[tuple[_Discriminant, np.ndarray]]) -> Tuning:
     scores: dict[float, list[Tensor]] = {shrinkage: [] for shrinkage in _SHRINKAGES}
     truth: list[Tensor] = []
     priors: list[Tensor] = []
-    for fold in np.unique(fold_of):
-        if sum(map(len, truth)) >= _ENOUGH_HELD_OUT or (fold_of == fold).all():
-            break
-        model = _Discriminant(rows, labels, positions[fold_of != fold], classes)
-        held = positions[fold_of == fold]
+    for model, held in trials:
         held = held[model.sizes[labels[held]].numpy() > 0]  # a class's only image cannot be predicted
         if len(held):
             features = rows(held)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from finetune.console import note
 from finetune.data.decoding import Size
 from finetune.data.preprocessing import Normalize, rounded, shaped
 from finetune.errors import InputError, first_line
@@ -12,7 +13,7 @@ from finetune.model.backbones import BackboneInfo
 from finetune.model.blocks import STEM, find_blocks
 from finetune.model.freezing import evaluating
 from finetune.model.pooling import OUTPUT, Tap, is_spatial, tap_on
-from finetune.model.tracing import probe_images, trace
+from finetune.model.tracing import first_tensor, probe_images, trace
 
 # The solver's time grows with the cube of the width, and neighbouring blocks say much the same.
 _MOST_FEATURES = 4096
@@ -31,7 +32,7 @@ class Structure:
             ) from error
         if OUTPUT not in calls:
             raise InputError(f"model.backbone: {info.name} must return a tensor of features for each image.")
-        self.blocks = find_blocks(net, calls)
+        self.blocks, self._output_shape = find_blocks(net, calls), calls[OUTPUT].output.shape
 
         def tap(module: str) -> Tap | None:
             return tap_on(module, calls[module].output, pooling)
@@ -60,7 +61,7 @@ class Structure:
     def fitted_size(self, net: nn.Module, wanted: Size, key: str) -> Size:
         """`wanted`, moved to whole patches, once the backbone has shown that it takes it."""
         size = rounded(wanted, self.patch)
-        if failure := self._failure(net, size):
+        if failure := self.failure(net, size):
             raise InputError(
                 f"{key}: {self.info.name} does not take images of {_shown(size)} ({failure}).\n"
                 f"It was trained at {_shown(self.native_size)}."
@@ -71,8 +72,9 @@ class Structure:
         """The backbone's own pixel count in the data's shape, or its own size if it takes no other."""
         pixels = math.prod(self.native_size) * scale**2
         for multiple in (self.step, 32):
-            if not self._failure(net, size := shaped(pixels, aspect, multiple)):
+            if not self.failure(net, size := shaped(pixels, aspect, multiple)):
                 return size
+        note(f"{self.info.name} takes only its own size, so images are resized to {_shown(self.native_size)}.")
         return self.native_size
 
     @property
@@ -80,14 +82,17 @@ class Structure:
         """Sizes that we choose are multiples of this."""
         return self.patch if self.patch > 8 else 16
 
-    def _failure(self, net: nn.Module, size: Size) -> str | None:
+    def failure(self, net: nn.Module, size: Size) -> str | None:
+        """Why the backbone does not take this size, if it does not."""
+        if size == self.native_size:
+            return None
         try:
-            if size != self.native_size:
-                with evaluating(net), torch.no_grad():
-                    net(self._images(net, size))
+            with evaluating(net), torch.no_grad():
+                output = first_tensor(net(self._images(net, size)))
         except Exception as error:
             return first_line(error)
-        return None
+        changed = output is not None and output.ndim == 2 and output.shape != self._output_shape
+        return "its output's width changes" if changed else None
 
     def _images(self, net: nn.Module, size: Size) -> torch.Tensor:
         images = Normalize(self.info.mean, self.info.std)(probe_images(1, size))

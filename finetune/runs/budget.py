@@ -6,13 +6,17 @@ time that is left, less what the end of the run needs, is shared among the epoch
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 
+from finetune.cache.images import usable_cores
 from finetune.console import note, warn
+from finetune.data.decoding import UnreadableError, decode
+from finetune.data.sources import ImageRef, content
 from finetune.model.freezing import evaluating
 from finetune.model.tracing import probe_images
 from finetune.training.feed import Feed
@@ -25,12 +29,16 @@ _MOST_SPENT_VALIDATING = 0.1
 
 
 class TimeBudget(pl.Callback):
-    def __init__(self, model: TransferLearningModel, seconds: float, started: float, test_images: int) -> None:
+    def __init__(
+        self, model: TransferLearningModel, seconds: float, started: float, test_images: Sequence[ImageRef]
+    ) -> None:
         self.model, self.seconds, self.deadline, self.test_images = model, seconds, started + seconds, test_images
         self.batches: dict[int, int] = {}
         self._per_image = 0.0  # seconds for a forward pass at full size
         self._per_pixel = 0.0  # seconds of training for each pixel, with what learns at present
+        self._per_decode = 0.0
         self._between_epochs = 0.3
+        self._views_cached = 0
         self._epoch_ended: float | None = None
 
     @property
@@ -42,9 +50,10 @@ class TimeBudget(pl.Callback):
         trainer, views = self.model.trainer, self.feed.views
         epochs = range(epoch, max(trainer.max_epochs or 0, epoch + 1))
         if self._epoch_ended:
-            self._between_epochs = time.perf_counter() - self._epoch_ended
+            caching = sum(self.feed.seconds_caching[self._views_cached :])
+            self._between_epochs = time.perf_counter() - self._epoch_ended - caching
         if not self.batches:
-            self._per_image = self._time_forward()
+            self._per_image, self._per_decode = self._time_forward(), self._time_decode()
             self._validate_less_often(len(epochs))
         if not self.batches or epoch in self.model.plan.stage_epochs:
             self._per_pixel = self._time_step(epoch, sample()) / (views.batch_size(epoch) * self._pixels(epoch))
@@ -75,26 +84,32 @@ class TimeBudget(pl.Callback):
         self._per_pixel = (time.perf_counter() - self._started) / (self._images * self._pixels(trainer.current_epoch))
 
     def on_train_epoch_end(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
-        self._epoch_ended = time.perf_counter()
+        self._epoch_ended, self._views_cached = time.perf_counter(), len(self.feed.seconds_caching)
 
     def _pixels(self, epoch: int) -> int:
         return math.prod(self.feed.views.size(epoch))
 
+    def _pass_seconds(self, images: int) -> float:
+        """For that many training or validation images to be scored. A frozen backbone's features are stored."""
+        if not self.model.plan.ever_changes and self.feed.store:
+            return 0.0
+        return images * (self._per_image + (0 if self.feed.pixels.is_stored else self._per_decode))
+
     def _validation_seconds(self) -> float:
-        return (
-            len(self.feed.images.val) * self._per_image if self.model.plan.ever_changes or not self.feed.store else 0.0
-        )
+        return self._pass_seconds(len(self.feed.images.val)) * self.model.trainer.enable_validation
 
     def _reserve(self, epochs: range) -> float:
         """The time that the rest of the run needs besides its training steps."""
-        model, images = self.model, self.feed.images
-        every = model.trainer.check_val_every_n_epoch or 1
-        validations = sum((epoch + 1) % every == 0 for epoch in epochs)
-        passes_again = model.plan.ever_changes and model.settings.head.solve
-        scored = len(images.labels) if passes_again else len(images.val) * bool(epochs.stop % every)
+        model, feed, every = self.model, self.feed, self.model.trainer.check_val_every_n_epoch or 1
+        validating = sum((epoch + 1) % every == 0 for epoch in epochs) * self._validation_seconds()
+        ends_unscored = len(feed.images.val) and (epochs.stop % every or not model.trainer.enable_validation)
+        extracts_again = model.plan.ever_changes and (model.settings.head.solve or ends_unscored)
+        extracting = self._pass_seconds(len(feed.images.labels)) if extracts_again else 0.0
+        new_views = max(0, min(feed.views.count or 0, epochs.stop) - epochs.start - 1)
+        caching = new_views * max(feed.seconds_caching, default=0.0)
+        testing = len(self.test_images) * (self._per_image + self._per_decode)
         checkpoints = (len(epochs) + 1) * self._between_epochs
-        forward = (scored + self.test_images) * self._per_image
-        return validations * self._validation_seconds() + checkpoints + forward + _SECONDS_TO_SAVE
+        return validating + extracting + caching + testing + checkpoints + _SECONDS_TO_SAVE
 
     def _validate_less_often(self, epochs: int) -> None:
         trainer = self.model.trainer
@@ -110,6 +125,14 @@ class TimeBudget(pl.Callback):
         images = probe_images(8, self.feed.size).to(self.model.device)
         with evaluating(self.model), torch.no_grad(), self.feed.precision.context():
             return _fastest(lambda: self.model(images).sum().item()) / len(images)
+
+    def _time_decode(self) -> float:
+        sample = (self.test_images or self.feed.images.images)[:4]
+        started = time.perf_counter()
+        for image in sample:
+            with suppress(UnreadableError):
+                decode(content(image), self.feed.size)
+        return (time.perf_counter() - started) / len(sample) / min(usable_cores(), 16)
 
     def _time_step(self, epoch: int, batch: Any) -> float:
         """Forward and backward on a real batch, in eval mode and with no optimizer step, so that nothing changes."""

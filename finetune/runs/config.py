@@ -36,10 +36,11 @@ def resolved(
     """The settings that repeat this run from any folder."""
     assert model.feed
     config = copy.deepcopy({key: value for key, value in settings.items() if key != "out"})
+    model.feed.route(0)  # which settles `views`
     views = model.feed.views
     config["data"] |= plain({split: getattr(data, split) for split in ("train", "val", "test")})
     config["data"] |= {"task": "multiclass", "image_size": list(model.feed.size), "image_scale": 1.0}
-    config["data"] |= {"augment": plain(views.augment), "views": views.count}
+    config["data"] |= {"augment": plain(views.augment), "views": views.count if views.augmenter.is_random else None}
     config["model"] |= {name: plain(getattr(model.settings, name)) for name in ("backbone", "head", "rates", "cache")}
     config["trainer"]["max_epochs"] = model.trainer.max_epochs
     for section, given in objects.items():

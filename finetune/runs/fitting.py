@@ -10,7 +10,7 @@ from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.plugins import CheckpointIO
 
 from finetune import files
-from finetune.console import note
+from finetune.console import note, warn
 from finetune.data.labelled import LabelledImages
 from finetune.errors import InputError, some
 from finetune.inference.saved import run_folder_of, save_model
@@ -59,6 +59,7 @@ class _Fit(pl.Callback):
         given = cli.settings["time_budget"]
         seconds = None if given is None else parse_seconds(given, "time_budget")
         self.curves, classes = Curves(out), data.classes
+        self._resumed_on: tuple[str, Any] | None = None
         self.trainer = self._trainer()
         self.model = self._model(classes)
         self.selection = Selection(self.model, self.curves)
@@ -74,7 +75,12 @@ class _Fit(pl.Callback):
         trainer.fit(model, self.data, ckpt_path=self.cli.settings["ckpt_path"], weights_only=True)
         model.to(trainer.strategy.root_device)
         kept = self.selection.finish()
-        note(f"Keeping {kept.description}.")
+        unbeaten = kept.epoch is None and kept.scores and trainer.global_step
+        note(f"Keeping {kept.description}{', as no epoch was clearly better on validation' if unbeaten else ''}.")
+        if unbeaten and kept.tuning and (idle := self._settings_of_epochs()):
+            warn(
+                f"{some(idle)} shaped only the epochs, not the solved head. For that, set model.head.solve: false."
+            )
         save_model(model, out)
         skipped = folder.write_lists(out, [self.feed])
         if self._checkpoints:
@@ -113,14 +119,19 @@ class _Fit(pl.Callback):
         settings = config.resolved(self.cli.settings, self.cli.objects, self.model, self.data)
         files.write_text(self.out / folder.CONFIG, config.to_yaml(settings))
         if self._earlier:
-            self.feed.learnt_earlier = folder.learnt_from(self._earlier)
+            self.feed.learnt_earlier = folder.learnt_from(self._earlier, folder.joined_validation(self._earlier))
 
     def on_train_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        if self._resumed_on not in (None, (self.feed.split_digest, self.feed.size)):
+            raise InputError(
+                "ckpt_path: the images, their split or their size are not those that the checkpoint was trained on.\n"
+                "Use its run's config.yaml and data, or start a new run from it with model.init_from."
+            )
         folder.write_lists(self.out, [self.feed])
 
     def _trainer(self) -> pl.Trainer:
         arguments = self.cli.trainer_arguments()
-        callbacks, loggers, plugins = (_listed(arguments.get(name)) for name in ("callbacks", "logger", "plugins"))
+        callbacks, loggers, plugins = (arguments[name] for name in ("callbacks", "logger", "plugins"))
         own_bar = any(isinstance(each, ProgressBar) for each in callbacks)
         callbacks.append(EpochLines(self.curves, bars=arguments["enable_progress_bar"] is not False and not own_bar))
         self._checkpoints = arguments["enable_checkpointing"] is not False
@@ -145,6 +156,7 @@ class _Fit(pl.Callback):
                 f"ckpt_path: the checkpoint was trained with another {some(changed)}, which cannot change midway.\n"
                 "Add --config with its run's config.yaml, or start a new run from it with model.init_from."
             )
+        self._resumed_on = checkpoint["split_digest"] and (checkpoint["split_digest"], architecture.image_size)
         if arguments["backbone"] is None:  # only code that the user names is imported
             architecture.require_trust(path)
         arguments |= {name: checkpoint["hyper_parameters"][name] for name in ("head", "rates")}
@@ -155,13 +167,10 @@ class _Fit(pl.Callback):
         plan, trainer = self.model.plan, self.trainer
         if trainer.max_steps != -1:  # as `fast_dev_run` sets it too
             return trainer.max_epochs
+        epochs = _EPOCHS_AFTER_SOLVING if self.model.settings.head.solve else _EPOCHS_FOR_A_HEAD
         if plan.ever_changes:
-            return max(
-                _EPOCHS_FOR_A_BACKBONE, *(epoch + 5 for epoch in [0, *plan.stage_epochs]), trainer.min_epochs or 0
-            )
-        return max(
-            _EPOCHS_AFTER_SOLVING if self.model.settings.head.solve else _EPOCHS_FOR_A_HEAD, trainer.min_epochs or 0
-        )
+            epochs = max(_EPOCHS_FOR_A_BACKBONE, max(plan.stage_epochs, default=0) + _EPOCHS_FOR_A_BACKBONE // 2)
+        return max(epochs, trainer.min_epochs or 0)
 
     def _budget(self, seconds: float) -> TimeBudget:
         trainer = self.trainer
@@ -170,10 +179,21 @@ class _Fit(pl.Callback):
                 "time_budget decides how many batches each epoch gets.\n"
                 "It needs trainer.max_epochs above 0, and neither max_steps nor limit_train_batches."
             )
-        test_images = len(self.data.listing("test").images) if self.data.has("test") else 0
+        test_images = self.data.listing("test").images if self.data.has("test") else []
         budget = TimeBudget(self.model, seconds, self.started, test_images)
         self.data.pace = budget.batches_for
         return budget
+
+    def _settings_of_epochs(self) -> list[str]:
+        """What a user would expect to shape a head on a frozen backbone, but the solver does not see."""
+        settings, views = self.model.settings, self.feed.views
+        given = {
+            "model.loss": settings.loss,
+            "model.extra_losses": settings.extra_losses,
+            "model.distill": settings.distill.teacher,
+            "data.augment": views.augmenter.is_random or views.mixes,
+        }
+        return [] if self.model.plan.ever_changes else [key for key, value in given.items() if value]
 
     def _validation(self, scores: dict[str, float]) -> dict[str, Any]:
         joined = self.model.saw_validation
@@ -195,7 +215,9 @@ class _Fit(pl.Callback):
         digests = folder.learnt_from(self.out, joined)
         if self._earlier:
             # Only a head learns from a held-out fraction, so one that was solved afresh carries none of that.
-            digests |= folder.learnt_from(self._earlier, False if self.model.tuning else None)
+            digests |= folder.learnt_from(
+                self._earlier, not self.model.tuning and folder.joined_validation(self._earlier)
+            )
         return digests
 
     @property
@@ -205,9 +227,3 @@ class _Fit(pl.Callback):
     def _write(self, report: dict[str, Any]) -> None:
         report["seconds"] = round(time.perf_counter() - self.started, 1)
         files.write_json(self.out / folder.SUMMARY, report)
-
-
-def _listed(value: Any) -> list[Any]:
-    return (
-        [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list | tuple) else [value]
-    )

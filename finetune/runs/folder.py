@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -92,9 +92,9 @@ def write_lists(folder: Path, feeds: Iterable[Feed]) -> dict[str, int]:
     return {why: sum(row[1] == why for row in skipped) for why in dict.fromkeys(row[1] for row in skipped)}
 
 
-def listed_images(folder: Path, *splits: str, most: int | None = None) -> list[dict[str, str]]:
+def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
     rows = files.read_csv(folder / IMAGES) if (folder / IMAGES).is_file() else []
-    return list(islice((row for row in rows if row["split"] in splits), most))
+    return (row for row in rows if row["split"] in splits)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -108,8 +108,10 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
-def learnt_from(folder: Path, joined: bool | None = None) -> set[str]:
+def joined_validation(folder: Path) -> bool:
+    return bool((read_summary(folder).get("val") or {}).get("joined"))
+
+
+def learnt_from(folder: Path, joined: bool) -> set[str]:
     """The digests of the images that a run's model learnt from. `joined` says whether its val images count."""
-    if joined is None:
-        joined = bool((read_summary(folder).get("val") or {}).get("joined"))
     return {row["digest"] for row in listed_images(folder, "train", *(["val"] if joined else []))}

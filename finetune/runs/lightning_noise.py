@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from finetune.errors import InputError, first_line
+from finetune.errors import InputError
 
 # Advice that does not apply to how a run uses Lightning.
 _BESIDE_THE_POINT = (
@@ -19,22 +19,28 @@ _BESIDE_THE_POINT = (
     ".*Checkpoint directory .* exists and is not empty",
     r".*isinstance\(treespec, LeafSpec\)",
 )
+_LEVELS = {
+    "pytorch_lightning": logging.WARNING,
+    "lightning_fabric": logging.WARNING,
+    "pytorch_lightning.profilers": logging.INFO,  # a profiler's report was asked for
+}
+# Wrong settings that Lightning reports with a general exception.
+_WRONG_SETTINGS = ("Early stopping conditioned on metric", "`val_check_interval`", "is not in bounds, numpy accepts")
 
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels = [logger.level for logger in loggers]
+    before = {name: logging.getLogger(name).level for name in _LEVELS}
     with warnings.catch_warnings():
         for message in _BESIDE_THE_POINT:
             warnings.filterwarnings("ignore", message)
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
+        for name, level in _LEVELS.items():
+            logging.getLogger(name).setLevel(level)
         try:
             yield
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+            for name, level in before.items():
+                logging.getLogger(name).setLevel(level)
 
 
 @contextmanager
@@ -50,5 +56,7 @@ def honest_exits() -> Iterator[None]:
             raise
         signal.signal(signal.SIGINT, on_interrupt)
         raise KeyboardInterrupt from None
-    except MisconfigurationException as error:
-        raise InputError(f"trainer: {first_line(error)}.") from error
+    except (MisconfigurationException, RuntimeError, ValueError) as error:
+        if not isinstance(error, MisconfigurationException) and not any(each in str(error) for each in _WRONG_SETTINGS):
+            raise
+        raise InputError(f"Lightning refuses a setting: {' '.join(str(error).split())}") from error

@@ -88,7 +88,7 @@ class FinetuneCLI(LightningCLI):
         parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        overrides = [f"--config={json.dumps(self._overrides)}"] if self._overrides else []
+        overrides = [f"--config={json.dumps(self._overrides, ensure_ascii=False)}"] if self._overrides else []
         try:
             self.config = parser.parse_args([*_configs_first(args), *overrides])
         except ArgumentError as error:
@@ -109,11 +109,13 @@ class FinetuneCLI(LightningCLI):
         return {**self.settings[name], **self.objects.get(name, {})}
 
     def trainer_arguments(self) -> dict[str, Any]:
+        """With callbacks, loggers and plugins built, each as a list."""
         try:
             built = self.parser.instantiate(Namespace(trainer=self.config.trainer)).trainer
         except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
             raise InputError(f"trainer: {first_line(error)}.") from error
-        return {**vars(built), **self.objects.get("trainer", {})}
+        arguments = {**vars(built), **self.objects.get("trainer", {})}
+        return arguments | {name: _listed(arguments[name]) for name in ("callbacks", "logger", "plugins")}
 
     def new_trainer(self, arguments: Mapping[str, Any]) -> pl.Trainer:
         try:
@@ -140,11 +142,17 @@ class FinetuneCLI(LightningCLI):
         else:
             return parser_complaint(error)
         known = [action.dest for action in self.parser._actions]
-        if text.startswith("Parser key") or "Parser key" in text:  # an argument of a class_path, which the text names
+        if "Parser key" in text:  # an argument of a class_path, which the text names
             return parser_complaint(error)
         same_ending = [key for key in known if key.endswith(f".{unknown}")]
         near = f"Did you mean {' or '.join(map(repr, same_ending))}? " if same_ending else did_you_mean(unknown, known)
         return f"{unknown!r} is not a setting. {near}`{self.parser.prog} --help` lists them."
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _configs_first(args: Sequence[str]) -> list[str]:

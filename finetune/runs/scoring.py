@@ -1,28 +1,32 @@
 """`validate` and `test`: scoring a run's saved model, or a checkpoint."""
 
-import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.cli import LightningArgumentParser
 
 from finetune.console import note
 from finetune.data.sources import Listing
 from finetune.errors import InputError, some
 from finetune.inference.saved import SavedModel
-from finetune.model.network import foreign_code
+from finetune.model.network import Architecture
 from finetune.runs import config, folder, summary
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
-from finetune.settings import plain
+from finetune.settings import holds, plain
 from finetune.training import assembly
-from finetune.training.checkpoint_files import read_checkpoint
+from finetune.training.checkpoint_files import read_checkpoint, without_foreign_code
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
+
+_ONLY_FOR_TRAINING = {"out", "time_budget"} | {
+    f"data.{name}" for name in ("image_scale", "augment", "flip", "views", "mixup", "cutmix", "progressive")
+}
 
 
 class _ScoringCLI(FinetuneCLI):
@@ -34,12 +38,11 @@ class _ScoringCLI(FinetuneCLI):
 
 @dataclass
 class _Scored:
-    """A model to score: its settings when it was trained, its run folder, and whether it learnt from its val images."""
+    """A model to score, its `model` settings when it was trained, and its run folder."""
 
     model: TransferLearningModel
     settings: dict[str, Any]
     run: Path
-    joined: bool
 
 
 def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
@@ -52,78 +55,113 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"Say which model to score, in one way: `finetune {command} RUN`, or --ckpt_path FILE.")
         scored = _from_run(run, cli) if run else _from_checkpoint(cli)
         _refuse_contradictions(cli, flags, scored.settings)
-
-        arguments = cli.section("data")
-        stored = _stored_config(scored.run).get("data", {})
-        source = arguments[split] if isinstance(arguments[split], str | dict) else stored.get(split)
-        if isinstance(source, dict) and source is not arguments[split] and not cli.settings["trust_code"]:
-            raise InputError(f"The run's data.{split} is a class_path. Name it in --data.{split}, or add --trust_code.")
-        method = summary.SEPARATE
-        if split == "val" and not isinstance(source, str | dict):
-            if scored.joined:
-                note("The held-out images joined the head's last solve, so they cannot be scored again.")
-                note("This is the figure from before that. To score other images, give --data.val FOLDER.")
-                return dict(folder.read_summary(scored.run)["val"])
-            if held_out := _held_out(scored.run):
-                source, method = held_out, summary.HELD_OUT
-        if isinstance(source, int | float | None):
-            raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")
-        arguments |= {"train": None, "val": 0, "test": None, split: source}
+        model, sources = scored.model, _sources(cli, scored.run, split)
+        held_out = split == "val" and not isinstance(sources["val"], str | dict)
+        if held_out and next(folder.listed_images(scored.run, "val"), None):
+            _refuse_flags(flags, {"data.train", "data.val", "data.seed"}, "the run's own held-out images are used")
+        if held_out and model.saw_validation:
+            return _figure_from_before(scored.run)
+        if held_out and (rows := list(folder.listed_images(scored.run, "val"))):
+            # The very images that the run held out, whatever has been added to the data since.
+            sources = {"val": Listing([row["path"] for row in rows], [row["label"] for row in rows])}
+        arguments = cli.section("data") | {"train": None, "val": 0, "test": None} | sources
         data = ImageDataModule(**arguments)
-        with tempfile.TemporaryDirectory() as elsewhere:  # scoring writes nothing unless a logger is named
-            trainer_arguments = cli.trainer_arguments() | {"enable_progress_bar": False, "enable_checkpointing": None}
-            trainer_arguments["logger"] = trainer_arguments["logger"] or False
-            trainer = cli.new_trainer(
-                trainer_arguments | {"default_root_dir": trainer_arguments["default_root_dir"] or elsewhere}
-            )
-            getattr(trainer, command)(scored.model, data, verbose=False)
+        if not data.has(split) and not (held_out and data.val_fraction and data.has("train")):
+            raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")
+        _run_trainer(cli, command, model, data)
     feed = data.feeds[command]
     assert isinstance(feed, Feed)
-    if split not in scored.model.scores:
+    if split not in model.scores:
         raise InputError(f"No batch was scored. Check trainer.limit_{split}_batches.")
-    seen = feed.count_among(split, folder.learnt_from(scored.run, scored.joined))
-    return summary.figures(split, scored.model.scores[split], method, seen)
+    seen = feed.count_among(split, folder.learnt_from(scored.run, model.saw_validation))
+    return summary.figures(split, model.scores[split], summary.HELD_OUT if held_out else summary.SEPARATE, seen)
+
+
+def _sources(cli: FinetuneCLI, run: Path, split: str) -> dict[str, Any]:
+    """The data arguments that say what to score: the user's, else the run's own."""
+    given, stored = cli.section("data"), _stored_config(run).get("data", {}).get(split)
+    if isinstance(given[split], str | dict):
+        return {split: given[split]}
+    if isinstance(stored, dict) and not cli.settings["trust_code"]:
+        raise InputError(f"The run's data.{split} is not a folder. Give --data.{split}, or add --trust_code.")
+    return {split: stored} if isinstance(stored, str | dict) else {"train": given["train"], split: given[split]}
+
+
+def _figure_from_before(run: Path) -> dict[str, Any]:
+    reason = "The held-out images joined the head's last solve, so they cannot be scored again."
+    if not (figures := folder.read_summary(run).get("val")):
+        raise InputError(f"{reason} Give --data.val FOLDER.")
+    note(f"{reason}\nThis is the figure from before that. To score other images, give --data.val FOLDER.")
+    return dict(figures)
+
+
+def _run_trainer(cli: FinetuneCLI, command: str, model: TransferLearningModel, data: ImageDataModule) -> None:
+    """Scoring writes nothing, unless a logger is named."""
+    arguments = cli.trainer_arguments()
+    own_bar = any(isinstance(each, ProgressBar) for each in arguments["callbacks"])
+    with tempfile.TemporaryDirectory() as elsewhere:
+        arguments |= {"enable_progress_bar": own_bar, "logger": arguments["logger"] or False}
+        arguments |= {"default_root_dir": arguments["default_root_dir"] or elsewhere}
+        getattr(cli.new_trainer(arguments), command)(model, data, verbose=False)
 
 
 def _from_run(run: str, cli: FinetuneCLI) -> _Scored:
     saved = SavedModel(run)
     architecture = saved.architecture
-    if not cli.settings["trust_code"]:
-        architecture.require_trust(saved.folder)
-    cache = {name: cli.settings["model"][name] for name in ("cache", "cache_limit")}
+    _require_trust(cli, architecture, saved.folder)
+    shape = {"backbone": architecture.backbone.name, "head": plain(architecture.head)}
+    settings = _stored_config(saved.folder).get("model", shape)
     with assembly.restoring(architecture):
-        model = TransferLearningModel(saved.backbone(), architecture.classes, head=architecture.head, **cache)
+        model = TransferLearningModel(
+            saved.backbone(), architecture.classes, head=architecture.head, **_cache(cli, settings)
+        )
     saved.loaded(model.fc, saved.head_state)
-    settings = _stored_config(saved.folder).get(
-        "model", {"backbone": architecture.backbone.name, "head": plain(architecture.head)}
-    )
-    return _Scored(
-        model, settings, saved.folder, bool((folder.read_summary(saved.folder).get("val") or {}).get("joined"))
-    )
+    model.saw_validation = folder.joined_validation(saved.folder)
+    return _Scored(model, settings, saved.folder)
 
 
 def _from_checkpoint(cli: FinetuneCLI) -> _Scored:
     path = Path(cli.settings["ckpt_path"]).expanduser()
-    checkpoint, _ = read_checkpoint(path)
-    # Code that the user's own config names has been imported already, at their word.
-    named = json.dumps(cli.settings["model"])
-    trusted = cli.settings["trust_code"] or all(path in named for path in foreign_code(checkpoint["hyper_parameters"]))
-    cache = {name: cli.settings["model"][name] for name in ("cache", "cache_limit")}
-    model = TransferLearningModel.load_from_checkpoint(path, "cpu", trust_code=trusted, **cache)
-    return _Scored(model, checkpoint["hyper_parameters"], path.parent.parent, checkpoint["saw_validation"])
+    checkpoint, architecture = read_checkpoint(path)
+    _require_trust(cli, architecture, path)
+    settings = checkpoint["hyper_parameters"]
+    arguments = without_foreign_code(settings) | _cache(cli, settings)
+    model = TransferLearningModel.load_from_checkpoint(path, "cpu", trust_code=True, **arguments)
+    return _Scored(model, settings, path.parent.parent)
+
+
+def _require_trust(cli: FinetuneCLI, architecture: Architecture, where: Path) -> None:
+    """Code that the user's own flags or configs name is imported at their word."""
+    named = [*holds(cli.settings["model"], "class_path"), cli.settings["model"]["backbone"]]
+    if not cli.settings["trust_code"] and any(path not in named for path in architecture.foreign_code):
+        architecture.require_trust(where)
+
+
+def _cache(cli: FinetuneCLI, stored: dict[str, Any]) -> dict[str, Any]:
+    """The run's own settings for the cache, unless the user changes them."""
+    given, defaults = cli.settings["model"], cli.parser.get_defaults().model
+    names = ("cache", "cache_limit")
+    return {name: stored.get(name, given[name]) if given[name] == defaults[name] else given[name] for name in names}
+
+
+def _named(flags: Sequence[str]) -> set[str]:
+    return {flag.partition("=")[0].removeprefix("--") for flag in flags if flag.startswith("--")}
+
+
+def _refuse_flags(flags: Sequence[str], idle: set[str], why: str) -> None:
+    if found := sorted(_named(flags) & idle):
+        raise InputError(f"{some(found)} would have no effect: {why}. Leave it out.")
 
 
 def _refuse_contradictions(cli: FinetuneCLI, flags: Sequence[str], stored: dict[str, Any]) -> None:
     """The model is what it is, so a setting that asks for another cannot be honoured."""
-    given, defaults = (
-        config.flattened(each["model"], "model") for each in (cli.settings, cli.as_plain(cli.parser.get_defaults()))
-    )
-    named = {flag.partition("=")[0].removeprefix("--") for flag in flags}
+    _refuse_flags(flags, _ONLY_FOR_TRAINING, "only `finetune fit` uses that")
+    named = _named(flags)
+    defaults = config.flattened(cli.as_plain(cli.parser.get_defaults())["model"], "model")
+    given = config.flattened(cli.settings["model"], "model")
     asked = {key: value for key, value in given.items() if key in named or value != defaults.get(key)}
     if changed := config.differing_keys(asked, config.flattened(stored, "model")):
-        raise InputError(
-            f"The model was trained with another {some(changed)}, which scoring cannot change. Leave it out."
-        )
+        raise InputError(f"The model was trained with another {some(changed)}, which is fixed now. Leave it out.")
 
 
 def _stored_config(run: Path) -> dict[str, Any]:
@@ -134,9 +172,3 @@ def _stored_config(run: Path) -> dict[str, Any]:
     except Exception as error:
         raise InputError(f"{run / folder.CONFIG} is damaged. Copy it again from the original.") from error
     return stored if isinstance(stored, dict) else {}
-
-
-def _held_out(run: Path) -> Listing | None:
-    """The very images that the run held out, whatever has been added to the data since."""
-    rows = folder.listed_images(run, "val")
-    return Listing([row["path"] for row in rows], [row["label"] for row in rows]) if rows else None

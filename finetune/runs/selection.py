@@ -57,7 +57,9 @@ class Selection(pl.Callback):
         self._last_epoch = trainer.current_epoch
 
     def on_validation_end(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and "val" in self.model.scores:
+        # A figure from only some of the images, as with limit_val_batches, does not compare with the others.
+        whole = self.model.scores.get("val", {}).get("images") == len(self.feed.images.val)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and whole:
             self._validated_step = trainer.global_step
             self._consider(Candidate(trainer.current_epoch, self.model.scores["val"]))
 
@@ -69,7 +71,7 @@ class Selection(pl.Callback):
             if self._validated_step != model.trainer.global_step:
                 self._consider(self._scored(self._last_epoch))
             if model.settings.head.solve and model.plan.ever_changes:
-                tuning = solver.solve(model.fc, feed.examples(feed.images.train), feed.seed)
+                tuning = solver.solve(model.fc, feed.examples(feed.images.train), feed.seed, unseen=feed.images.val)
                 self._consider(self._scored(self._last_epoch, tuning))
         if self.leader is None:
             self._consider(self._scored(None))

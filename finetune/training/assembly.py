@@ -14,7 +14,9 @@ from finetune.errors import InputError, some
 from finetune.inference.saved import SavedModel
 from finetune.model.backbones import DEFAULT_BACKBONE, BackboneInfo, load_backbone, rebuild_backbone
 from finetune.model.head import Head
+from finetune.model.libraries import from_transformers
 from finetune.model.network import Architecture
+from finetune.settings import HeadSettings
 from finetune.training.model_settings import ModelSettings
 
 _restoring: ContextVar[Architecture | None] = ContextVar("restoring", default=None)
@@ -38,6 +40,14 @@ def being_restored() -> Architecture | None:
     return _restoring.get()
 
 
+def refuse_changes(stored: Architecture, head: HeadSettings, classes: list[str]) -> None:
+    if head != stored.head or classes != stored.classes:
+        raise InputError(
+            f"The stored weights are for another {'head' if head != stored.head else 'set of classes'}.\n"
+            "To change that, start a new run with model.init_from."
+        )
+
+
 def class_names(classes: Any) -> list[str]:
     if classes is None or isinstance(classes, str):
         raise InputError("classes: give the class names, such as `data.classes`, or how many there are.")
@@ -49,6 +59,8 @@ def class_names(classes: Any) -> list[str]:
 
 def obtain_backbone(settings: ModelSettings, earlier: SavedModel | None) -> tuple[nn.Module, BackboneInfo]:
     if stored := being_restored():
+        if isinstance(settings.backbone, str) and not names_same_backbone(settings.backbone, stored.backbone.name):
+            raise InputError(f"model.backbone: the stored weights are for {stored.backbone.name}. Leave it out.")
         return rebuild_backbone(stored.backbone, settings.backbone), stored.backbone
     if earlier is None:
         return load_backbone(DEFAULT_BACKBONE if settings.backbone is None else settings.backbone, settings.pretrained)
@@ -74,7 +86,7 @@ def obtain_backbone(settings: ModelSettings, earlier: SavedModel | None) -> tupl
 
 def names_same_backbone(given: Any, resolved: str) -> bool:
     """`resnet18` names `resnet18.a1_in1k`."""
-    return isinstance(given, str) and f"{resolved}.".startswith(f"{given}.")
+    return isinstance(given, str) and f"{resolved}.".startswith(f"{from_transformers.absolute(given)}.")
 
 
 def inherit_head(head: Head, classes: list[str], earlier: SavedModel) -> bool:
@@ -86,14 +98,11 @@ def inherit_head(head: Head, classes: list[str], earlier: SavedModel) -> bool:
     if old_taps != taps:
         note("init_from: the head was not loaded, as it takes other features from the backbone.")
         return False
-    # Dropout shifts the numbers of the layers, so the last one is found by its place and not by its name.
     path = next((name for name, module in head.named_modules() if module is last), None)
-    matrices = [name for name, tensor in state.items() if tensor.ndim == 2 and len(tensor) == len(old_classes)]
-    old_path = max(matrices, key=lambda name: (len(name), name), default="").removesuffix(".weight")
-    rows_fit = bool(last and old_path and state[f"{old_path}.weight"].shape[1] == last.in_features)
+    rows_fit = last is not None and f"{path}.weight" in state and state[f"{path}.weight"].shape[1] == last.in_features
     if last and rows_fit:
-        for kind in (name for name, _ in last.named_parameters() if f"{old_path}.{name}" in state):
-            old = state.pop(f"{old_path}.{kind}")
+        for kind in (name for name, _ in last.named_parameters() if f"{path}.{name}" in state):
+            old = state[f"{path}.{kind}"]
             rows = dict(zip(old_classes, old, strict=True))
             state[f"{path}.{kind}"] = torch.stack([rows.get(name, old.mean(dim=0)) for name in classes])
         new, gone = [name for name in classes if name not in old_classes], [c for c in old_classes if c not in classes]

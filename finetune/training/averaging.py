@@ -9,6 +9,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
 
+_GAIN = "fc.standardize.gain"
+
 
 class WeightAverage(pl.Callback):
     """Only what can learn is averaged, so frozen tensors stay bit-identical and cost no memory."""
@@ -23,6 +25,11 @@ class WeightAverage(pl.Callback):
         self._live = {name: each for name, each in self.model.changing_state().items() if each.is_floating_point()}
         self._other = {name: self._other.get(name, each).to(each, copy=True) for name, each in self._live.items()}
         self._steps = trainer.global_step
+
+    def on_train_epoch_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        # A head that was just loosened is on another scale, so its average starts again.
+        if _GAIN in self._live and not torch.equal(self._live[_GAIN], self._other[_GAIN]):
+            self._other |= {name: each.clone() for name, each in self._live.items() if name.startswith("fc.")}
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if trainer.global_step > self._steps:
@@ -43,12 +50,16 @@ class WeightAverage(pl.Callback):
         self._swap()
         self._other, self._swapped = {}, False
 
-    def on_save_checkpoint(self, _trainer: pl.Trainer, _model: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
-        """`state_dict` gets the average, for whoever loads the model. Resuming needs the live weights too."""
+    def put_into(self, checkpoint: dict[str, Any]) -> None:
+        """`state_dict` gets the average, for whoever loads the model. Resuming needs the live weights too.
+
+        The module calls this, because Lightning leaves callbacks out of a weights-only checkpoint.
+        """
         if self._other:
             average, live = (self._live, self._other) if self._swapped else (self._other, self._live)
             checkpoint["state_dict"].update(average)
-            checkpoint["live_weights"] = live
+            if "optimizer_states" in checkpoint:
+                checkpoint["live_weights"] = live
 
     def on_load_checkpoint(self, trainer: pl.Trainer, _model: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "live_weights" in checkpoint:

@@ -11,6 +11,7 @@ from finetune.training.model_settings import ModelSettings
 
 if TYPE_CHECKING:
     from finetune.training.datamodule import ImageDataModule
+    from finetune.training.feed import Feed
     from finetune.training.module import TransferLearningModel
 
 
@@ -99,6 +100,17 @@ def check_data(data: "ImageDataModule") -> None:
     )
 
 
+def check_held_out(model: "TransferLearningModel", feed: "Feed") -> None:
+    """A fraction drawn anew is only held out if it is the one that training held out."""
+    if model.saw_validation:
+        raise InputError("This model's head has learnt from the held-out fraction. Validate on a `data.val` folder.")
+    if model.split_digest not in (None, feed.split_digest):
+        raise InputError(
+            "This is not the split that the model was trained with, so it has seen some of these images.\n"
+            "Use the same data, data.val and seed, or validate on a `data.val` folder."
+        )
+
+
 def check_devices(trainer: pl.Trainer) -> None:
     several = trainer.num_devices * trainer.num_nodes > 1
     _refuse({"Training on several devices at once is not supported. Set trainer.devices to 1.": several})
@@ -116,6 +128,9 @@ def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", tr
             f"model.freeze.stages: epoch {late and late[0]} never comes: there are {epochs}, counted from 0. "
             "Raise trainer.max_epochs, or move the stage.": late and not getattr(trainer, "fast_dev_run", False),
             f"model.lora.targets: {both and both[0]} also trains in full. Keep LoRA to frozen layers.": both,
+            "data.progressive: a fraction is a share of the epochs, so it needs trainer.max_epochs.": (
+                epochs == -1 and data and any(0 < step.epoch < 1 for step in data.progressive)
+            ),
             "model.head.norm: batch needs a data.batch_size above 1.": settings.head.norm == "batch" and 1 in sizes,
             f"The checkpoint could not restore {', '.join(settings.lost)}. To train on, pass each to "
             "load_from_checkpoint again, or add trust_code=True for a class_path.": settings.lost,

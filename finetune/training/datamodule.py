@@ -17,7 +17,7 @@ from finetune.data.preprocessing import median_aspect, shaped
 from finetune.data.sources import Listing, existing_folder, read_source
 from finetune.errors import InputError
 from finetune.settings import SizeStep, as_group
-from finetune.training.checks import check_data
+from finetune.training.checks import check_data, check_held_out
 from finetune.training.feed import Feed
 from finetune.training.image_feed import ImageFeed
 from finetune.training.loaders import Unaugmented
@@ -112,22 +112,12 @@ class ImageDataModule(pl.LightningDataModule):
         return self._listings[split]
 
     def setup(self, stage: str | None = None) -> None:
-        stage = stage or "fit"
-        splits = ["test"] if stage in ("test", "predict") else ["train", "val"] if self.has("val") else ["train"]
-        listings = {split: self.listing(split) for split in (splits[-1:] if stage == "validate" else splits)}
-        model = self.trainer.lightning_module if self.trainer else None
-        if isinstance(model, TransferLearningModel):
-            if stage == "fit":
-                model.name_classes(self.classes)
-            size = model.architecture.image_size = self._size_for(model, stage, listings)
-            self.feeds[stage] = Feed(self, LabelledImages(listings, model.classes), size, stage, model)
-        else:
-            size = self._given_size or shaped(
-                (224 * self.image_scale) ** 2, median_aspect(self.listing("train").images), 16
-            )
-            self.feeds[stage] = ImageFeed(self, LabelledImages(listings, self.classes), size, stage)
-        if self.trainer and stage == "fit":  # each epoch has its own order, and may have its own size and route
-            self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+        # Scoring waits until its loader is asked for: by then any checkpoint has given the model its size and classes.
+        self.feeds.pop(stage or "fit", None)
+        if (stage or "fit") == "fit":
+            self._feed("fit")
+            if self.trainer:  # each epoch has its own order, and may have its own size and route
+                self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._feed("fit").train_loader(self._epoch)
@@ -162,8 +152,25 @@ class ImageDataModule(pl.LightningDataModule):
 
     def _feed(self, stage: str) -> ImageFeed:
         if stage not in self.feeds:
-            self.setup(stage)
+            self.feeds[stage] = self._new_feed(stage)
         return self.feeds[stage]
+
+    def _new_feed(self, stage: str) -> ImageFeed:
+        splits = ["test"] if stage in ("test", "predict") else ["train", "val"] if self.has("val") else ["train"]
+        listings = {split: self.listing(split) for split in (splits[-1:] if stage == "validate" else splits)}
+        model = self.trainer.lightning_module if self.trainer else None
+        if not isinstance(model, TransferLearningModel):
+            size = self._given_size or shaped(
+                (224 * self.image_scale) ** 2, median_aspect(self.listing("train").images), 16
+            )
+            return ImageFeed(self, LabelledImages(listings, self.classes), size, stage)
+        if stage == "fit":
+            model.name_classes(self.classes)
+        size = model.architecture.image_size = self._size_for(model, stage, listings)
+        feed = Feed(self, LabelledImages(listings, model.classes), size, stage, model)
+        if stage == "validate" and self.val_fraction:
+            check_held_out(model, feed)
+        return feed
 
     def _take_splits(self, folders: Mapping[str, os.PathLike[str]]) -> None:
         taken = [split for split in folders if split == "train" or getattr(self, split) in (None, _DEFAULT_VAL)]

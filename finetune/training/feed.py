@@ -1,5 +1,6 @@
 """Feeding a model: from stored features, from stored activations, or from images, whichever is exact and cheapest."""
 
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,7 @@ class Feed(ImageFeed):
         super().__init__(data, images, size, stage, model, Store.shared(limit) if model.settings.cache else None)
         plugin = model.trainer.precision_plugin
         self.precision = Precision(str(plugin.precision), plugin.forward_context)
+        self.seconds_caching: list[float] = []  # for each view so far
         self._scratch: Store | None = None
         self._features: Activations | None = None
         self._routed: tuple[Any, Route] | None = None
@@ -65,7 +67,6 @@ class Feed(ImageFeed):
                     note("The features outgrow model.cache_limit, so they are kept for this run only.")
                 store = self._scratch = self._scratch or Store.scratch()
             self._features = part.stored(self.pixels, store, "Extracting features", self.data.batch_size)
-            self.pixels.vouch_for(self._features.rows)
             made, present = self._features.rows.made, int(self._features.rows.present.sum())
             if made < present:
                 note(f"Features: {present - made:,} from the cache, {made:,} computed.")
@@ -84,7 +85,7 @@ class Feed(ImageFeed):
         return self.count_among("val", self.learnt_earlier) > 0
 
     def examples(self, positions: np.ndarray) -> Examples:
-        return Examples(self.features().pooled, self.images.labels, as_ids(self.pixels.keys), positions)
+        return Examples(self.features().pooled, self.images.labels, self.images.groups, positions)
 
     def score_head(self) -> dict[str, float]:
         """The model's metrics on the validation images, from their features."""
@@ -105,6 +106,8 @@ class Feed(ImageFeed):
             self._promised, self._stored_views = None, {}
             before, route = self._routed and self._routed[1], self._chosen_route(still, self.views.size(epoch))
             self._routed = key, route
+            if not before and route.why_not and self.data.views == "auto" and self.views.augmenter.is_random:
+                self.views.count = None  # fresh views were only given up for the cache's sake
             if before and before.blocks != route.blocks:
                 moved = f"The cache now ends at {route.blocks[-1].name}" if route.blocks else "Not cached from here on"
                 note(f"{moved}{f': {route.why_not}' if route.why_not else ''}.")
@@ -114,12 +117,11 @@ class Feed(ImageFeed):
         model, views, whole = self.model, self.views, len(still) == len(self.model.plan.blocks)
         while still and not whole and not still[-1].can_cut:
             still = still[:-1]
+        too_early = not whole and len(still) < 2  # the stem alone is cheap, and its output is larger than the image
         reasons = {
             "model.cache is off": self.store is None,
-            "train_bn changes the backbone from its first block": not whole
-            and len(still) < 2
-            and model.settings.train_bn,
-            "the backbone learns from its first blocks on": not whole and len(still) < 2,
+            "train_bn changes the backbone from its first block": too_early and model.settings.train_bn,
+            "the backbone learns from its first blocks on": too_early,
             "the teacher needs the images": model.settings.distill.teacher,
             "mixup and cutmix make new images at every step": views.mixes,
             "random augmentation makes new images every epoch (data.views would store a few)": views.count is None,
@@ -136,27 +138,28 @@ class Feed(ImageFeed):
         assert self.store and views.count
         rows = len(self.images.labels) * views.count, part.layout.bytes
         if not self.store.promise(*rows):
-            return Route(
-                why_not=f"it would take {show_bytes(rows[0] * rows[1])}, more than model.cache_limit or the disk has"
-            )
+            return Route(why_not=f"{show_bytes(rows[0] * rows[1])} do not fit model.cache_limit or the disk")
         self._promised = rows
         return Route(tuple(still), part)
 
     def _first_pass(self) -> None:
         """The pass that finds unreadable files is one that the run needs anyway."""
-        from_features = self.stage != "fit" or (bool(self.route(0).blocks) and self.route(0).part is None)
-        if self.store and self.stage == "fit" and (self.model.plan.ever_changes or not from_features):
-            if self.store.promise(len(self.images.labels), self.pixels.row_bytes):
-                self.pixels.store_decoded(self.store)
-            else:
-                needed = show_bytes(len(self.images.labels) * self.pixels.row_bytes)
-                note(
-                    f"Images are decoded every epoch: keeping them takes {needed}, more than model.cache_limit allows."
-                )
-        if (from_features and self.store) or (
-            self.stage == "fit" and self.model.settings.head.solve and self.model.head_origin == "new"
-        ):
+        fitting, model = self.stage == "fit", self.model
+        from_features = not fitting or (bool(self.route(0).blocks) and self.route(0).part is None)
+        if fitting and (model.plan.ever_changes or not from_features):
+            self._store_decoded()
+        will_solve = fitting and model.settings.head.solve and model.head_origin in ("new", "inherited")
+        if will_solve or (from_features and self.store):
             self.features()
+
+    def _store_decoded(self) -> None:
+        count, width = len(self.images.labels), self.pixels.row_bytes
+        if self.store and self.store.promise(count, width):
+            self.pixels.store_decoded(self.store)
+        elif self.store:
+            note(
+                f"Images are decoded every epoch: {show_bytes(count * width)} do not fit model.cache_limit or the disk."
+            )
 
     def _training_batches(self, epoch: int) -> Any:
         route = self.route(epoch)
@@ -186,6 +189,7 @@ class Feed(ImageFeed):
             return augmenter(pixels, draws.to(pixels.device), part.size)
 
         if view not in self._stored_views:
+            started = time.perf_counter()
             assert self.store
             title, positions = (
                 ("validation images", self.images.val) if view is None else (f"view {view + 1}", self.images.train)
@@ -194,4 +198,5 @@ class Feed(ImageFeed):
             self._stored_views[view] = part.stored(
                 self.pixels, self.store, f"Caching {title}", self.data.batch_size, positions, how
             )
+            self.seconds_caching.append(time.perf_counter() - started)
         return self._stored_views[view]

@@ -27,6 +27,7 @@ class HeadStart(pl.Callback):
         model, feed, solve = self.model, self.model.feed, self.model.settings.head.solve
         if feed:
             feed.prepare()
+        model.split_digest = feed.split_digest if feed else None
         if trainer.ckpt_path:
             return
         if model.head_origin in ("solved", "trained") or (model.head_origin == "inherited" and not solve):

@@ -4,9 +4,10 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from finetune.cache.fingerprints import as_ids
+from finetune.cache.fingerprints import as_ids, digest
 from finetune.cache.images import ImageSet, usable_cores
 from finetune.cache.store import Store
 from finetune.data.decoding import Size
@@ -45,9 +46,19 @@ class ImageFeed:
         """Read every image once, leave out the unreadable ones, and split."""
         if not self.is_prepared:
             self._first_pass()
-            self.pixels.check()
-            self.images.settle(self.pixels.problems, as_ids(self.pixels.keys), self.data.val_fraction, self.seed)
+            colours = self.pixels.colours(self.store)
+            self.images.settle(
+                self.pixels.problems, as_ids(self.pixels.keys), colours, self.data.val_fraction, self.seed
+            )
             self.is_prepared = True
+
+    @cached_property
+    def split_digest(self) -> str:
+        """Of which images train and which validate."""
+        self.prepare()
+        return digest(
+            [np.sort(self.pixels.keys[each]).tobytes().hex() for each in (self.images.train, self.images.val)]
+        ).hex()
 
     def train_loader(self, epoch: int) -> DataLoader[Any]:
         self.prepare()

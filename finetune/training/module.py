@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from torch import Tensor
 
 from finetune import tasks
+from finetune.cache.fingerprints import tensor_digest
 from finetune.data.augment import Mixed
 from finetune.errors import InputError
 from finetune.inference.saved import SavedModel
@@ -101,6 +102,8 @@ class TransferLearningModel(Network, pl.LightningModule):
             settings.rates = replace(settings.rates, backbone=optimizers.automatic_backbone_rate(net))
         if info.library not in ("class_path", "object"):
             settings.backbone = info.name
+        if stored:
+            assembly.refuse_changes(stored, settings.head, classes)
         taps = structure.taps if settings.head.features == "all" else structure.taps[-1:]
         standardized = bool(settings.head.solve or len(taps) > 1 or (inherited and inherited.standardized))
         size = inherited.image_size if inherited and inherited.backbone.name == info.name else None
@@ -109,12 +112,15 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.settings, self.structure, self.plan = settings, structure, plan
         self.adapters = Adapters(net, targets, settings.lora) if targets else None
         self.objective = Objective(settings, classes)
+        self._untrained_head = tensor_digest(self.fc.parameters())
         # new, inherited (from an earlier run), solved or trained
         self.head_origin = "trained" if stored else "new"
         if earlier and assembly.inherit_head(self.fc, classes, earlier):
             self.head_origin = "inherited"
         self.tuning: Tuning | None = None
         self.saw_validation = False  # whether a held-out fraction joined the head's last solve
+        self.split_digest: str | None = None  # of the split that it was trained with
+        self._average: WeightAverage | None = None
         self.verified_frozen: int | None = None
         self.scores: dict[str, dict[str, float]] = {}
         self.freeze_for(0)
@@ -194,7 +200,8 @@ class TransferLearningModel(Network, pl.LightningModule):
         if self.trainer.state.fn != "fit":
             return []
         schedule = RateSchedule(self.settings.rates.warmup, cosine=self.settings.scheduler == "cosine")
-        average = [WeightAverage(self, self.settings.ema)] if self.settings.ema else []
+        self._average = WeightAverage(self, self.settings.ema) if self.settings.ema else None
+        average = [self._average] if self._average else []
         return [Overview(self), HeadStart(self), FreezeGuard(self), schedule, *average, Vitals()]
 
     def configure_optimizers(self) -> Any:
@@ -240,6 +247,8 @@ class TransferLearningModel(Network, pl.LightningModule):
         self._report("val")
 
     def on_test_start(self) -> None:
+        if tensor_digest(self.fc.parameters()) == self._untrained_head:
+            raise InputError("This model's head has never been trained. Fit it first, or give test() a ckpt_path.")
         self.on_validation_start()
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
@@ -268,15 +277,19 @@ class TransferLearningModel(Network, pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[checkpoint_files.KEY] = self.architecture.to_plain()
-        checkpoint["saw_validation"] = self.saw_validation
+        checkpoint |= {"saw_validation": self.saw_validation, "split_digest": self.split_digest}
+        if self._average:
+            self._average.put_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = Architecture.from_plain(checkpoint.get(checkpoint_files.KEY), "The checkpoint")
         self.name_classes(stored.classes)
         if stored.classes != self.classes:
             raise InputError("The checkpoint has other classes than this model. To start from it, use model.init_from.")
-        self.architecture.image_size = self.architecture.image_size or stored.image_size
-        self.head_origin = "trained"
+        if not (self._trainer and self.trainer.state.fn == "fit" and self.feed):  # a fit has chosen its size already
+            self.architecture.image_size = stored.image_size
+        self.head_origin, self.saw_validation = "trained", checkpoint["saw_validation"]
+        self.split_digest = checkpoint["split_digest"]
         if self.settings.lost:
             checkpoint["state_dict"] = {
                 k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("objective.")

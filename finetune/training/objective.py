@@ -48,9 +48,11 @@ class Teacher:
     def __init__(self, settings: DistillSettings, classes: list[str]) -> None:
         assert settings.teacher
         try:
-            self.model: Classifier = load(settings.teacher).requires_grad_(False)
+            self.model: Classifier = load(settings.teacher, trust_code=settings.trust_code).requires_grad_(False)
         except InputError as error:
-            raise InputError(f"model.distill.teacher: {error}") from error
+            raise InputError(
+                f"model.distill.teacher: {error}".replace("--trust_code", "--model.distill.trust_code true")
+            ) from error
         if unknown := [name for name in classes if name not in self.model.classes]:
             raise InputError(f"model.distill.teacher does not know the classes {some(unknown)}. Fit it on this data.")
         self.columns = [self.model.classes.index(name) for name in classes]

@@ -84,8 +84,9 @@ def make_optimizer(model: "TransferLearningModel") -> torch.optim.Optimizer:
         unchosen = (
             all(not arguments.get(name) for name in ("foreach", "differentiable")) and arguments.get("fused") is None
         )
-        # Lightning cannot clip the gradients of a fused optimizer under a loss scaler.
-        can_fuse = model.device.type in ("cpu", "cuda") and model.trainer.precision != "16-mixed"
+        # Lightning cannot clip the gradients of a fused optimizer in mixed precision.
+        clips_mixed = model.trainer.gradient_clip_val and str(model.trainer.precision).endswith("-mixed")
+        can_fuse = model.device.type in ("cpu", "cuda") and not clips_mixed
         if unchosen and can_fuse and plugins.find(spec["class_path"], "model.optimizer") in _FUSABLE:
             arguments["fused"] = True
         optimizer = plugins.build(spec, "model.optimizer", groups)

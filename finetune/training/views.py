@@ -1,6 +1,5 @@
 """What the training images look like in each epoch: their augmentation, size and batch size."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,11 +37,9 @@ class Views:
         self._steps: list[tuple[int, Size, int]] = [(0, size, data.batch_size)]
         for step in data.progressive if model else []:
             assert model is not None
-            scaled = size if step.scale == 1 else rounded([side * step.scale for side in size], model.structure.step)
-            scaled = model.structure.fitted_size(model.feature_extractor, scaled, "data.progressive")
-            first = math.ceil(step.epoch * epochs - 1e-9) if step.epoch < 1 else int(step.epoch)
-            self._steps.append((first, scaled, step.batch_size or data.batch_size))
-            if step.epoch >= epochs > 0:
+            first = int(step.epoch * epochs + 1e-9) if step.epoch < 1 else int(step.epoch)
+            self._steps.append((first, _scaled(model, size, step.scale), step.batch_size or data.batch_size))
+            if first >= epochs > 0:
                 warn(f"data.progressive: epoch {first} never comes, as epochs count from 0 and there are {epochs}.")
         self._steps.sort(key=lambda step: step[0])
 
@@ -65,6 +62,15 @@ class Views:
         """Fresh views train better, so they are given up only where storing a few saves much of the work."""
         if model is None or not model.settings.cache or model.settings.distill.teacher or self.mixes:
             return None
-        still, blocks = len(model.plan.still_blocks(0)), len(model.plan.blocks)
+        still, blocks = len(model.plan.still_blocks(epochs)), len(model.plan.blocks)
         pays = blocks / 2 <= still < blocks and epochs > _STORED_VIEWS and not data.progressive and not data.pace
         return _STORED_VIEWS if pays else None
+
+
+def _scaled(model: "TransferLearningModel", size: Size, scale: float) -> Size:
+    """A smaller size is only there to save time, so a backbone that cannot take it trains at the full one."""
+    scaled = size if scale == 1 else rounded([side * scale for side in size], model.structure.step)
+    if scaled != size and model.structure.failure(model.feature_extractor, scaled):
+        warn(f"data.progressive: the backbone does not take {list(scaled)}, so that step trains at {list(size)}.")
+        return size
+    return scaled

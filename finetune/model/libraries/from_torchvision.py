@@ -1,5 +1,6 @@
 """torchvision's classifiers: `torchvision/resnet50`, or `torchvision/resnet50.IMAGENET1K_V1` for other weights."""
 
+import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,7 +41,11 @@ def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, di
     else:
         module = rebuild(name, arguments)
         if isinstance(pretrained, dict):
-            weights.load_into(module, pretrained, name)
+            # DenseNet's published files have `norm.1` where the model has `norm1`.
+            renamed = {
+                re.sub(r"(denselayer\d+\.\w+)\.([12]\.)", r"\1\2", key): each for key, each in pretrained.items()
+            }
+            weights.load_into(module, renamed, name)
     return module, {
         "name": f"{PREFIX}{architecture}.{chosen.name}",
         "arguments": arguments,

@@ -33,8 +33,14 @@ def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, di
             module = rebuild(name, arguments)
         else:
             module = _with_weights(name, config, None if pretrained is True else pretrained)
-    facts = {"name": name, "arguments": arguments, "licence": _licence(source)}
+    facts = {"name": absolute(name), "arguments": arguments, "licence": _licence(source)}
     return module, facts | _preprocessing(name, config)
+
+
+def absolute(name: str) -> str:
+    """The name with any folder in it made absolute, so that a run's config holds from anywhere."""
+    folder = Path(name.removeprefix(PREFIX))
+    return f"{PREFIX}{folder.absolute()}" if name.startswith(PREFIX) and folder.is_dir() else name
 
 
 def rebuild(name: str, arguments: dict[str, Any]) -> nn.Module:
