@@ -1,18 +1,21 @@
 # A full fine-tune's accuracy in a fraction of its time, for any backbone.
 # Training sees small images that grow; the head is then solved again on whole pictures at full size.
 data:
+  val: 0.1
   image_scale: 0.86
   batch_size: 16
-  augment: light
+  augment: medium
   progressive:
     - {epoch: 0, scale: 0.5}
-    - {epoch: 0.4, scale: 0.6}
-    - {epoch: 0.8, scale: 0.75}
+    - {epoch: 0.3, scale: 0.58}
+    - {epoch: 0.6, scale: 0.67}
+    - {epoch: 0.75, scale: 0.75}
+    - {epoch: 0.9, scale: 0.83}
 model:
-  freeze: {last_blocks: 0.75}
+  freeze: {last_blocks: 0.5}
   loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
-  optimizer: {lr: 3.0e-3, weight_decay: 0.05}
+  optimizer: {lr: 4.0e-3, weight_decay: 0.05}
   rates: {backbone: auto, warmup: 0.15}
 trainer:
-  max_epochs: 5
+  max_epochs: 7
   limit_val_batches: 0  # validates the start and the end, and no epoch between them

@@ -36,7 +36,7 @@ def fitted(photos, model, epochs=4, **options):
     "class_path", ["torch.optim.SGD", "torch.optim.Adam", "torch.optim.AdamW", "torch.optim.RMSprop", "timm.optim.Lion"]
 )
 def test_each_optimizer_lowers_the_loss(class_path, photos):
-    _, optimizer, done = fitted(photos, {"optimizer": spec(class_path, lr=0.01)})
+    _, optimizer, done = fitted(photos, {"optimizer": spec(class_path, lr=0.1 if "SGD" in class_path else 0.01)})
     losses = [float(row["train_loss"]) for row in rows(done.path / "metrics.csv")]
     assert type(optimizer).__name__ == class_path.rpartition(".")[2]
     assert losses[-1] < losses[0] / 2

@@ -78,9 +78,7 @@ class _Fit(pl.Callback):
         unbeaten = kept.epoch is None and kept.scores and trainer.global_step
         note(f"Keeping {kept.description}{', as no epoch was clearly better on validation' if unbeaten else ''}.")
         if unbeaten and kept.tuning and (idle := self._settings_of_epochs()):
-            warn(
-                f"{some(idle)} shaped only the epochs, not the solved head. For that, set model.head.solve: false."
-            )
+            warn(f"{some(idle)} shaped only the epochs, not the solved head. For that, set model.head.solve: false.")
         save_model(model, out)
         skipped = folder.write_lists(out, [self.feed])
         if self._checkpoints:

@@ -64,7 +64,7 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
         if held_out and (rows := list(folder.listed_images(scored.run, "val"))):
             # The very images that the run held out, whatever has been added to the data since.
             sources = {"val": Listing([row["path"] for row in rows], [row["label"] for row in rows])}
-        arguments = cli.section("data") | {"train": None, "val": 0, "test": None} | sources
+        arguments: dict[str, Any] = cli.section("data") | {"train": None, "val": 0, "test": None} | sources
         data = ImageDataModule(**arguments)
         if not data.has(split) and not (held_out and data.val_fraction and data.has("train")):
             raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")

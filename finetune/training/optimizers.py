@@ -28,7 +28,7 @@ def automatic_backbone_rate(net: nn.Module) -> float:
     BatchNorm undoes much of a step's harm to the layers after it; a network without needs smaller steps.
     """
     sizes = [float(each.detach().float().square().mean().sqrt()) for each in net.parameters() if each.ndim in (2, 4)]
-    multiple = min(1.0, statistics.median(sizes or [1.0]) / 0.1) * (1.0 if has_batch_norm(net) else 0.1)
+    multiple = min(1.0, statistics.median(sizes or [1.0]) / 0.5) * (1.0 if has_batch_norm(net) else 0.5)
     return float(f"{multiple:.1g}")
 
 
