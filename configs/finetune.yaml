@@ -7,15 +7,14 @@ data:
   augment: medium
   progressive:
     - {epoch: 0, scale: 0.5}
-    - {epoch: 0.3, scale: 0.58}
-    - {epoch: 0.6, scale: 0.67}
-    - {epoch: 0.75, scale: 0.75}
-    - {epoch: 0.9, scale: 0.83}
+    - {epoch: 0.34, scale: 0.57}
+    - {epoch: 0.67, scale: 0.66}
+    - {epoch: 0.84, scale: 0.78}
 model:
-  freeze: {last_blocks: 0.5}
+  freeze: {last_blocks: 0.75}
   loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
   optimizer: {lr: 4.0e-3, weight_decay: 0.05}
   rates: {backbone: auto, warmup: 0.15}
 trainer:
-  max_epochs: 7
+  max_epochs: 6
   limit_val_batches: 0  # validates the start and the end, and no epoch between them

@@ -131,3 +131,11 @@ def test_python_gets_the_same_errors(photos):
         finetune.TransferLearningModel("test_resnet", 3, freeze={"last_blocks": "two"})
     with pytest.raises(finetune.InputError, match="'epochs' is not a setting"):
         finetune.fit(photos, epochs=3)
+
+
+@pytest.mark.parametrize(
+    ("content", "word"), [(b"", "no settings"), (b"data:\n\tval: 0.1", "line 2"), ("out: x".encode("utf-16"), "UTF-8")]
+)
+def test_a_config_that_is_not_yaml_is_named(content, word, fit):
+    Path("mine.yaml").write_bytes(content)
+    assert_refused(fit("--config=mine.yaml"), "mine.yaml", word)

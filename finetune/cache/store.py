@@ -6,6 +6,7 @@ changes after that. So runs can share the cache without locks, and a damaged sha
 """
 
 import atexit
+import mmap
 import os
 import shutil
 import tempfile
@@ -40,7 +41,7 @@ class Rows:
     def __init__(self, count: int, width: int) -> None:
         self.width = width
         self.made = 0  # how many were not in the cache
-        self._shards: list[tuple[Path, np.ndarray]] = []
+        self._shards: list[tuple[Path, mmap.mmap]] = []
         self._shard = np.full(count, -1, dtype=np.int32)
         self._row = np.zeros(count, dtype=np.int32)
 
@@ -54,16 +55,21 @@ class Rows:
             raise KeyError("a row that was never made was asked for")
         rows = np.empty((len(positions), self.width), dtype=np.uint8)
         for shard in np.unique(shards):
-            rows[shards == shard] = self._shards[shard][1][self._row[positions[shards == shard]]]
+            mapped = self._shards[shard][1]
+            stored = np.frombuffer(mapped, np.uint8).reshape(-1, self.width)
+            rows[shards == shard] = stored[self._row[positions[shards == shard]]]
+            if hasattr(mmap, "MADV_DONTNEED"):  # the pages stay in the system's cache, but are no longer held by us
+                mapped.madvise(mmap.MADV_DONTNEED)
         return rows
 
     def attach(self, path: Path, positions: np.ndarray, rows: np.ndarray) -> None:
         self._shard[positions], self._row[positions] = len(self._shards), rows
         self._shards.append((path, self._mapped(path)))
 
-    def _mapped(self, path: Path) -> np.ndarray:
+    def _mapped(self, path: Path) -> mmap.mmap:
         count = path.stat().st_size // (self.width + KEY.itemsize)
-        return np.memmap(path, np.uint8, "r", shape=(count, self.width))
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), count * self.width, access=mmap.ACCESS_READ)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned loader worker maps the files again, where pickling would copy their whole content.

@@ -32,7 +32,7 @@ class Preset:
 PRESETS = {
     "flip": Preset(),
     "light": Preset(smallest_crop=0.5, stretch=4 / 3),
-    "medium": Preset(smallest_crop=0.35, stretch=4 / 3, degrees=10, colour=0.2),
+    "medium": Preset(smallest_crop=0.5, stretch=4 / 3, degrees=10, colour=0.2),
     "strong": Preset(smallest_crop=0.15, stretch=3 / 2, degrees=25, colour=0.4),
 }
 

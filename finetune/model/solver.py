@@ -26,7 +26,7 @@ _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1500  # rows; more would not change the choice
 _FEWEST_UNSEEN = 50
-_CHUNK = 512
+_CHUNK = 256
 _WITHIN_FLOOR = 0.02  # added to D, in units of each feature's whole variance
 _VARIANCE_FLOOR = 1e-3  # as a share of the mean variance at the same depth
 # The solved weights are stored this large, and the features that much smaller. The function is the same, but an
@@ -84,9 +84,12 @@ def solve(
     layer.gain.fill_(1)
 
     def rows(positions: np.ndarray) -> Tensor:
+        standardized, done = torch.empty(len(positions), head.in_features), 0
         with evaluating(layer):
-            standardized: Tensor = layer(examples.features(positions).to(layer.mean.device))
-        return standardized.float().cpu()
+            for chunk in _chunks(positions):
+                standardized[done : done + len(chunk)] = layer(examples.features(chunk).to(layer.mean.device))
+                done += len(chunk)
+        return standardized
 
     labels = torch.from_numpy(examples.labels)
     has_unseen = unseen is not None and len(unseen) >= _FEWEST_UNSEEN
@@ -151,7 +154,7 @@ class _Discriminant:
         """The weights and biases, without the priors."""
         means, factor = self.means / self.spread, self.products / self.count
         factor.diagonal().add_(shrinkage)
-        factor = torch.linalg.cholesky(factor)
+        factor = torch.linalg.cholesky(factor.T, out=factor.T)  # in place: it is symmetric, and LAPACK wants columns
         if self.residuals is None:
             weight = torch.cholesky_solve(means.T, factor).T
         else:
@@ -186,6 +189,7 @@ def _tuned(rows: Features, labels: Tensor, trials: Iterable[tuple[_Discriminant,
             priors.append(model.log_priors.expand(len(held), -1))
             for shrinkage in _SHRINKAGES:
                 scores[shrinkage].append(torch.nn.functional.linear(features, *model.solved(shrinkage)))
+        del model  # before the next fold's is built
     if not truth:
         return Tuning()
     fits = {each: _sharpened(torch.cat(scores[each]), torch.cat(priors), torch.cat(truth)) for each in _SHRINKAGES}

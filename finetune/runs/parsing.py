@@ -1,6 +1,7 @@
 """The LightningCLI subclass: which options there are, and how a command line and config files become settings."""
 
 import json
+import os
 import re
 from argparse import ArgumentError
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Literal
 
 import docstring_parser
 import pytorch_lightning as pl
+import yaml
 from jsonargparse import Namespace
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -18,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from finetune import plugins
 from finetune.errors import InputError, did_you_mean, first_line
-from finetune.runs.config import FORMAT_VERSION, separate_objects
+from finetune.runs.config import FORMAT_VERSION, from_yaml, separate_objects
 from finetune.settings import LossTerm, SizeStep, parser_complaint
 from finetune.shipped_files import shipped
 from finetune.training.checks import check_devices
@@ -169,6 +171,8 @@ def _configs_first(args: Sequence[str]) -> list[str]:
 
 def _config_file(given: str) -> str:
     """A file, the name of a shipped recipe, or a config written out."""
+    if os.path.isfile(given):  # noqa: PTH113 (Path's own raises on a config written out, as too long a name)
+        _check_yaml(Path(given))
     if given.lstrip().startswith("{") or "\n" in given or (Path(given).exists() and not Path(given).is_dir()):
         return given
     recipes = {path.stem: path for path in shipped("configs").glob("*.yaml")}
@@ -176,3 +180,16 @@ def _config_file(given: str) -> str:
     if name not in recipes:
         raise InputError(f"--config: there is no file {given!r}. The shipped recipes are {', '.join(sorted(recipes))}.")
     return str(recipes[name])
+
+
+def _check_yaml(path: Path) -> None:
+    """The parser's own complaints do not say which file they are about."""
+    try:
+        content = from_yaml(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise InputError(f"--config: {where}: {problem}.\nIt must be YAML in UTF-8, indented with spaces.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"--config: {path} holds no settings. Expected lines such as `data: {{train: photos}}`.")

@@ -91,7 +91,7 @@ class Feed(ImageFeed):
         """The model's metrics on the validation images, from their features."""
         tally, device = tasks.Tally(len(self.model.classes)), self.model.device
         with evaluating(self.model), torch.no_grad():
-            for job in in_order(self.images.val, 512):
+            for job in in_order(self.images.val, 256):
                 logits = self.model(Frozen(self.features().pooled(job.positions).to(device)))
                 tally.add(logits.cpu(), torch.from_numpy(self.images.labels[job.positions]))
         return {"images": tally.images, **tally.metrics()}
