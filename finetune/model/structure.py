@@ -103,7 +103,8 @@ def _thinned(inner: list[Tap], last: Tap) -> list[Tap]:
     """Every tap if they fit, else every second or third, counted back from the output."""
     for stride in range(1, len(inner) + 1):
         kept = inner[::-1][stride - 1 :: stride][::-1]
-        if last.width + sum(tap.width for tap in kept) <= _MOST_FEATURES or len(kept) < _FEWEST_DEPTHS:
+        depths_if_thinner = len(inner) // (stride + 1) + 1
+        if last.width + sum(tap.width for tap in kept) <= _MOST_FEATURES or depths_if_thinner < _FEWEST_DEPTHS:
             return kept
     return inner
 
