@@ -10,7 +10,7 @@ data:
 model:
   backbone: hf/facebook/dinov2-small
   freeze: {last_blocks: 0.5}
-  loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
+  label_smoothing: 0.1
   optimizer: {lr: 3.0e-3, weight_decay: 0.05}
   rates: {backbone: 0.05, layer_decay: 0.85, warmup: 0.15}
 trainer:

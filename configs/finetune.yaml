@@ -12,7 +12,7 @@ data:
     - {epoch: 0.84, scale: 0.78}
 model:
   freeze: {last_blocks: 0.75}
-  loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
+  label_smoothing: 0.1
   optimizer: {lr: 4.0e-3, weight_decay: 0.05}
   rates: {backbone: auto, warmup: 0.15}
 trainer:

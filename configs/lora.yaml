@@ -8,7 +8,7 @@ model:
   lora:
     targets: [encoder.layer.9, encoder.layer.10, encoder.layer.11]
     rank: 8
-  loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
+  label_smoothing: 0.1
   optimizer: {lr: 2.0e-3}
   rates: {warmup: 0.1}
 trainer:

@@ -10,7 +10,7 @@ model:
     stages:
       - {epoch: 1, trainable: [layer3]}
       - {epoch: 3, trainable: [layer2]}
-  loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
+  label_smoothing: 0.1
   optimizer: {lr: 3.0e-3, weight_decay: 0.05}
   rates: {layer_decay: 0.9, warmup: 0.1}
 trainer:

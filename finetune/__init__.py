@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         RateSettings,
         SizeStep,
         Stage,
+        TableSettings,
     )
     from finetune.training.datamodule import ImageDataModule
     from finetune.training.module import TransferLearningModel
@@ -36,6 +37,7 @@ __all__ = [
     "Run",
     "SizeStep",
     "Stage",
+    "TableSettings",
     "TrainingError",
     "TransferLearningModel",
     "fit",

@@ -28,6 +28,32 @@ def make_photos(folder, colours=COLOURS, each=14, size=(48, 36), seed=0):
     return folder
 
 
+def scene(rng, size=(64, 48)):
+    """A picture with large shapes, as a photo has."""
+    return Image.fromarray(rng.integers(30, 220, (4, 5, 3), dtype=np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def make_scenes(folder, count, seed=0):
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        (folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        scene(rng).save(folder / "ab"[number % 2] / f"{number}.png")
+    return folder
+
+
+def make_table(folder, count, seed=0):
+    """Images whose red and blue are two labels, and whose green and red give two numbers of very different sizes."""
+    folder.mkdir(parents=True)
+    rng, lines = np.random.default_rng(seed), ["id,red,blue,price,share"]
+    for number in range(count):
+        red, blue, green = number % 2, number % 3 == 0, rng.uniform(40, 210)
+        pixels = rng.normal((60 + 130 * red, green, 60 + 130 * blue), 15, (32, 32, 3))
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number:03}.png")
+        lines.append(f"{number:03},{red},{blue:d},{1000 * green:.0f},{red / 100}")
+    (folder / "table.csv").write_text("\n".join(lines))
+    return folder / "table.csv"
+
+
 def tiny_model(backbone="test_resnet", classes=tuple(COLOURS), **arguments):
     """With every norm's weight at one: timm starts some at zero, which would stop gradients inside blocks."""
     torch.manual_seed(0)

@@ -264,7 +264,7 @@ def test_a_signal_gives_its_own_exit_status(number, photos):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_config_runs(path, cli, photos, run):
-    given = yaml.safe_load(path.read_text())["model"]
+    given = yaml.safe_load(path.read_text()).get("model", {})
     flags = [
         "--model.backbone",
         "test_vit" if "dinov2" in given.get("backbone", "") else "test_resnet",

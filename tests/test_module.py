@@ -11,7 +11,7 @@ from kit import COLOURS, NanLoss, Watch, changed, own_loader, snapshot, tiny_dat
 from torch import nn
 
 import finetune
-from finetune.tasks import Tally
+from finetune.tasks import MULTICLASS
 
 
 def owners(names):
@@ -175,12 +175,11 @@ def test_an_epoch_without_a_step_is_an_error(options, loader):
 
 
 def test_metrics_say_which_average_they_are():
-    few, many = Tally(3), Tally(7)
-    few.add(torch.eye(3)[[0, 0, 0, 0]], torch.tensor([0, 0, 0, 1]))
-    many.add(torch.arange(7.0).expand(2, 7), torch.tensor([1, 2]))
-    assert (few.metrics()["accuracy"], few.metrics()["balanced_accuracy"]) == (0.75, 0.5)
-    assert "top5_accuracy" not in few.metrics()
-    assert many.metrics()["top5_accuracy"] == 0.5
+    few = MULTICLASS.metrics(MULTICLASS.outcomes(torch.eye(3)[[0, 0, 0, 0]], torch.tensor([0, 0, 0, 1])))
+    many = MULTICLASS.metrics(MULTICLASS.outcomes(torch.arange(7.0).expand(2, 7), torch.tensor([1, 2])))
+    assert (few["accuracy"], few["balanced_accuracy"]) == (0.75, 0.5)
+    assert "top5_accuracy" not in few
+    assert many["top5_accuracy"] == 0.5
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from finetune.cache.fingerprints import tensor_digest
-from finetune.cache.images import DECODER_VERSION, ImageSet
+from finetune.cache.images import ImageSet
 from finetune.cache.store import Rows, Store
 from finetune.data.decoding import Size
 from finetune.errors import TrainingError, some
@@ -142,7 +142,7 @@ class FrozenPart:
                 yield found, self.layout.packed(frozen)
 
         arranged = [self.layout.shape, self.layout.channels_last, str(self.layout.dtype)]  # these can differ by device
-        way = [self._identity(), arranged, DECODER_VERSION, images.size, view and view[0]]
+        way = [self._identity(), arranged, images.way, view and view[0]]
         return Activations(store.fill(way, images.keys, self.layout.bytes, make), self.layout)
 
     def _run(self, images: Tensor) -> Frozen:
@@ -154,7 +154,7 @@ class FrozenPart:
         state, info = self.network.backbone_state(), self.network.architecture.backbone
         names = [name for block in self.prefix for name in block.tensors if name in state] if self.prefix else state
         identity = [tensor_digest(state[name] for name in names), plain(info), plain(self.taps), self.cut, self.size]
-        if info.library in ("class_path", "object"):
+        if info.is_own_code:
             # The user's code can change while its weights stay, so what it computes is part of the key.
             frozen = self._run(probe_images(1, self.size))
             return [*identity, self.precision.name, tensor_digest(each for each in frozen[:2] if each is not None)]

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from finetune.data.decoding import UnreadableError, as_image
-from finetune.data.sources import ImageRef, content
+from finetune.data.decoding import UnreadableError, as_array
+from finetune.data.refs import ImageRef, content
 
 KEY = np.dtype("S16")
 
@@ -34,9 +35,7 @@ def tensor_digest(tensors: Iterable[Tensor]) -> str:
 def content_digest(image: ImageRef) -> bytes:
     """Of a file's bytes, or of a Dataset's pixels."""
     if not isinstance(image, str):
-        picture = as_image(content(image))
-        described = f"{picture.mode}{picture.size}{picture.getpalette()}".encode()
-        return hashlib.sha256(described + picture.tobytes()).digest()[: KEY.itemsize]
+        return hashlib.sha256(_as_bytes(content(image))).digest()[: KEY.itemsize]
     try:
         if Path(image).exists() and not Path(image).is_file():
             raise UnreadableError("not a regular file")
@@ -44,6 +43,17 @@ def content_digest(image: ImageRef) -> bytes:
             return hashlib.file_digest(file, "sha256").digest()[: KEY.itemsize]
     except OSError as error:
         raise UnreadableError(error.strerror) from error
+
+
+def _as_bytes(picture: Any) -> bytes:
+    if isinstance(picture, bytes):
+        return picture
+    if isinstance(picture, str | os.PathLike):
+        return content_digest(os.fspath(picture))
+    if isinstance(picture, Image.Image):
+        return f"{picture.mode}{picture.size}{picture.getpalette()}".encode() + picture.tobytes()
+    values = as_array(picture)
+    return f"{values.dtype}{values.shape}".encode() + values.tobytes()
 
 
 def stat_digest(image: ImageRef) -> bytes:

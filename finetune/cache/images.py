@@ -1,6 +1,6 @@
 """A list of images at one size: their fingerprints, their pixels, and which of them cannot be read."""
 
-import os
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,32 +10,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.cache.fingerprints import KEY, content_digest, stat_digest
+from finetune.cache.fingerprints import KEY, as_ids, content_digest, stat_digest
 from finetune.cache.store import Rows, Store
 from finetune.console import Progress
-from finetune.data.decoding import Size, UnreadableError, decode
-from finetune.data.lookalikes import COLOUR_BINS, Colours, colours
-from finetune.data.sources import ImageRef, content
+from finetune.data.decoding import PixelRange, Size, UnreadableError, decode
+from finetune.data.refs import ImageRef, content, safe_threads
+from finetune.data.signatures import SIGNATURE_BYTES, Signatures, signatures
 from finetune.errors import InputError
 
 Result = TypeVar("Result")
 
-DECODER_VERSION = 1  # part of each cache key: raise it when the decoder gives other pixels
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_DECODER_VERSION = 2  # part of each cache key: raise it when the decoder gives other pixels
 
 
 class ImageSet:
     """`keys` are digests of content. `problems` says, by position, why an image cannot be used."""
 
-    def __init__(self, images: list[ImageRef], size: Size, store: Store | None) -> None:
-        self.images, self.size = images, size
+    def __init__(self, images: list[ImageRef], size: Size, pixel_range: PixelRange | None, store: Store | None) -> None:
+        self.images, self.size, self.pixel_range = images, size, pixel_range
+        self.way = [_DECODER_VERSION, size, pixel_range]  # all that the pixels depend on besides the file
         self.problems: dict[int, str] = {}
-        self.keys = self._fingerprints(store)
+        # A few bytes for each image are always stored, if only for this run.
+        fits = store and store.promise(len(images), KEY.itemsize + SIGNATURE_BYTES)
+        self._notes = store if store and fits else Store.scratch()
+        self.keys = self._fingerprints()
         self._stored: Rows | None = None
-        self._colours = np.zeros((len(images), COLOUR_BINS), dtype=np.uint8)  # noted whenever pixels pass by
+        # Until they are asked for, signatures are noted whenever pixels pass by.
+        self._is_noted = np.zeros(len(images), dtype=bool)
+        with tempfile.TemporaryFile() as file:
+            self._noted: np.ndarray | None = np.memmap(file, np.uint8, "w+", shape=(len(images), SIGNATURE_BYTES))
 
     @property
     def is_stored(self) -> bool:
@@ -52,21 +55,22 @@ class ImageSet:
             for positions, pixels in self.batches(missing, 32, "Decoding images"):
                 yield positions, pixels.permute(0, 2, 3, 1).numpy()
 
-        self._stored = store.fill(["pixels", DECODER_VERSION, self.size], self.keys, self.row_bytes, make)
+        self._stored = store.fill(["pixels", self.way], self.keys, self.row_bytes, make)
 
-    def colours(self, store: Store | None) -> Colours:
-        """Each readable image's colours. Getting them decodes what nothing has decoded yet, and so finds bad files."""
+    def signatures(self) -> Signatures:
+        """Of each readable image. Getting them decodes what nothing has decoded yet, and so finds bad files."""
 
         def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for _ in self.batches(missing[~self._colours[missing].any(axis=1)], 32, "Checking images"):
+            for _ in self.batches(missing[~self._is_noted[missing]], 32, "Checking images"):
                 pass
-            if len(found := missing[self._colours[missing].any(axis=1)]):
-                yield found, self._colours[found]
+            assert self._noted is not None
+            found = missing[self._is_noted[missing]]
+            for start in range(0, len(found), 4096):
+                yield found[start : start + 4096], self._noted[found[start : start + 4096]]
 
-        if store is None or not store.promise(len(self.images), COLOUR_BINS):
-            list(make(np.arange(len(self.images))))
-            return self._colours.__getitem__
-        return store.fill(["colours", DECODER_VERSION, self.size], self.keys, COLOUR_BINS, make).__getitem__
+        rows = self._notes.fill(["signatures", self.way], self.keys, SIGNATURE_BYTES, make)
+        self._noted = None
+        return Signatures(as_ids(self.keys), rows.__getitem__)
 
     def batches(
         self, positions: np.ndarray, count: int, title: str, ahead: int = 0
@@ -79,7 +83,8 @@ class ImageSet:
         else:
             batches = self._from_store(positions, count, title)
         for found, pixels in batches:
-            self._colours[found] = colours(pixels)
+            if self._noted is not None and not self._is_noted[found].all():
+                self._noted[found], self._is_noted[found] = signatures(pixels), True
             yield found, pixels
 
     def _from_store(self, positions: np.ndarray, count: int, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
@@ -101,31 +106,27 @@ class ImageSet:
         return _stacked(pixels)
 
     def _decoded(self, position: int) -> Tensor:
-        return decode(content(self.images[position]), self.size)
+        return decode(content(self.images[position]), self.size, self.pixel_range)
 
-    def _fingerprints(self, store: Store | None) -> np.ndarray:
+    def _fingerprints(self) -> np.ndarray:
         def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for found, digests in self._mapped(lambda at: content_digest(self.images[at]), missing, 256, "Reading", 1):
                 yield found, np.frombuffer(b"".join(digests), np.uint8).reshape(len(found), -1)
 
         keys = np.zeros(len(self.images), dtype=KEY)
-        if store and isinstance(self.images[0], str) and store.promise(len(keys), KEY.itemsize):
-            stats = np.fromiter(map(stat_digest, self.images), KEY, len(self.images))
-            rows = store.fill("content digests", stats, KEY.itemsize, make)
-            keys[rows.present] = rows[np.flatnonzero(rows.present)].view(KEY)[:, 0]
-        else:
-            for found, digests in make(np.arange(len(keys))):
-                keys[found] = digests.view(KEY)[:, 0]
+        # Nothing tells whether a Dataset's item has changed but reading it.
+        store = self._notes if isinstance(self.images[0], str) else Store.scratch()
+        stats = np.fromiter(map(stat_digest, self.images), KEY, len(self.images))
+        rows = store.fill("content digests", stats, KEY.itemsize, make)
+        keys[rows.present] = rows[np.flatnonzero(rows.present)].view(KEY)[:, 0]
         return keys
 
     def _mapped(
         self, work: Callable[[int], Result], positions: np.ndarray, count: int, title: str, ahead: int
     ) -> Iterator[tuple[np.ndarray, list[Result]]]:
         """Do `work` for each position, in threads. Positions where it finds the image unreadable are left out."""
-        # A user's Dataset may not be safe to share between threads.
-        threads = min(usable_cores(), 16) if all(isinstance(each, str) for each in self.images) else 1
         pending: deque[dict[int, Future[Result]]] = deque()
-        with ThreadPoolExecutor(threads) as pool, Progress(title, len(positions)) as progress:
+        with ThreadPoolExecutor(safe_threads(self.images)) as pool, Progress(title, len(positions)) as progress:
             for start in range(0, len(positions) + ahead * count, count):
                 pending.append({at: pool.submit(work, at) for at in positions[start : start + count].tolist()})
                 if len(pending) <= ahead:

@@ -4,8 +4,8 @@ from typing import Any
 
 
 def figures_line(split: str, figures: dict[str, Any]) -> str:
+    from finetune.tasks import TASKS
+
+    task = next(each for each in reversed(TASKS.values()) if each.main_metric in figures)
     title = "Validation" if split == "val" else "Test"
-    balanced = f"balanced {figures['balanced_accuracy']:.1%}"
-    return (
-        f"{title} accuracy: {figures['accuracy']:.1%} ({balanced}) on {figures['images']:,} images: {figures['method']}"
-    )
+    return f"{title} {task.show(figures)} on {figures['images']:,} images: {figures['method']}"

@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 COMMON_OPTIONS = """\
 Train a classifier. Only --data.train is required.
 
-  --data.train DIR                   a folder of images for each class
-  --data.val DIR|FRACTION            validation images (0.15 of train)
-  --data.test DIR                    scored at the end, and never used to choose anything
+  --data.train PATH                  a folder of images for each class, or a table of files and labels
+  --data.val PATH|FRACTION           validation images (0.15 of train)
+  --data.test PATH                   scored at the end, and never used to choose anything
+  --data.task TASK                   multiclass, multilabel or regression (auto)
   --config FILE|RECIPE               settings in YAML, or a shipped recipe: finetune, best, classic, ...
   --out DIR                          the run folder (a new one under runs/)
   --time_budget 10m                  fit the whole schedule into this time
@@ -31,7 +32,6 @@ Train a classifier. Only --data.train is required.
   --model.train_bn true              let BatchNorm in frozen layers learn
   --model.head.hidden [256,32]       hidden layers of the head (none)
   --model.optimizer.lr RATE          the learning rate (0.001)
-  --model.cache false                keep nothing on disk
   --data.image_size N|[H,W]          (the backbone's pixel count, in the data's shape)
   --data.batch_size N                (32)
   --data.augment PRESET              none, flip, light, medium or strong

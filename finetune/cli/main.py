@@ -16,6 +16,7 @@ COMMANDS = {
     "validate": ("score:validate", "RUN [--data.val DIR]", "score a run on validation images"),
     "test": ("score:test", "RUN [--data.test DIR]", "score a run on test images"),
     "predict": ("predict:predict", "RUN PATH... [--output FILE]", "label files or folders"),
+    "check": ("check:check", "DATA [--output FILE]", "audit a data set, and change nothing"),
     "layers": ("layers:layers", "BACKBONE", "list the names that prefixes can match"),
 }
 
@@ -27,6 +28,7 @@ def usage() -> str:
 
 def main(args: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
+    status = 0
     try:
         if not args or args[0] in ("-h", "--help", "help"):
             print(usage())
@@ -38,7 +40,7 @@ def main(args: Sequence[str]) -> int:
             )
         else:
             module, _, function = COMMANDS[args[0]][0].partition(":")
-            getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:]))
+            status = getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:])) or 0
         sys.stdout.flush()
     except (InputError, TrainingError) as error:
         from finetune.console import printable
@@ -52,7 +54,7 @@ def main(args: Sequence[str]) -> int:
         if isinstance(stop.code, str):
             raise
         return stop.code or 0
-    return 0
+    return status
 
 
 def run() -> None:

@@ -4,18 +4,20 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from finetune import files
+from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import Progress, format_table, note, printable, warn
 from finetune.errors import InputError, first_line
 
 if TYPE_CHECKING:
-    from finetune.inference.classifier import Prediction
+    from finetune.inference.classifier import Classifier, Prediction
 
 COLUMNS = ("path", "label", "confidence", "status")
+_ROWS_ON_A_PAGE = 10_000
 
 
 def predict(args: list[str]) -> None:
@@ -29,7 +31,7 @@ def predict(args: list[str]) -> None:
         "--trust_code", action="store_true", help="Import a custom backbone or head that the model names."
     )
     options = parser.parse_args(args)
-    output = _checked_output(options.output)
+    output = checked_output(options.output, (".csv", ".jsonl"))
     if missing := [path for path in options.paths if not os.path.lexists(path)]:
         raise InputError(f"{missing[0]} does not exist. Give image files, or folders of them.")
 
@@ -40,41 +42,54 @@ def predict(args: list[str]) -> None:
     if not images:
         raise InputError(f"There are no images in {', '.join(options.paths)}.")
     statuses: Counter[str] = Counter()
-    rows = _rows(classifier.stream(images, options.batch_size), len(images), statuses)
+    columns = _columns(classifier)
+    rows = _rows(classifier.stream(images, options.batch_size), len(images), len(columns), statuses)
     if output is None:
-        shown = [[path, label, "" if sure is None else f"{sure:.3f}", status] for path, label, sure, status in rows]
-        print(format_table(COLUMNS, shown, right=[2]))
+        _show(columns, rows)
     elif output.suffix.lower() == ".csv":
-        files.write_csv(output, COLUMNS, rows)
+        files.write_csv(output, columns, rows)
     else:
         with files.replacing(output) as temporary, temporary.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in rows)
+            file.writelines(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
     if output:
         print(printable(f"Wrote {len(images):,} predictions to {output}"))
     if statuses["unreadable"]:
         note(f"{statuses['unreadable']:,} of {len(images):,} images could not be read.")
 
 
-def _rows(predictions: Iterator["Prediction"], total: int, statuses: Counter[str]) -> Iterator[list[Any]]:
+def _columns(classifier: "Classifier") -> list[str]:
+    """Beyond multi-class, each class or target has a column. One whose name is taken gets an underscore."""
+    columns = list(COLUMNS)
+    for name in [] if classifier.task.name == "multiclass" else classifier.classes:
+        while name in columns:
+            name += "_"
+        columns.append(name)
+    return columns
+
+
+def _rows(predictions: Iterator["Prediction"], total: int, width: int, statuses: Counter[str]) -> Iterator[list[Any]]:
     with Progress("Predicting", total) as progress:
         for each in predictions:
             statuses[each.status] += 1
             if each.error:
                 warn(f"{each.path}: {each.error}")
             progress.advance()
-            yield [each.path, each.label, None if each.confidence is None else round(each.confidence, 6), each.status]
+            answers = (each.values or each.probabilities).values() if width > len(COLUMNS) else []
+            row = [each.path, each.label, _rounded(each.confidence), each.status, *map(_rounded, answers)]
+            yield row + [None] * (width - len(row))
 
 
-def _checked_output(given: str | None) -> Path | None:
-    if given is None:
-        return None
-    output = Path(given).expanduser()
-    if output.suffix.lower() not in (".csv", ".jsonl") or output.is_dir():
-        raise InputError(f"--output: {given} must be a file that ends in .csv or .jsonl.")
-    nearest = next(folder for folder in output.absolute().parents if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"--output: cannot write in {nearest}. Choose another folder.")
-    return output
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.7g}")
+
+
+def _show(columns: list[str], rows: Iterator[list[Any]]) -> None:
+    def shown(cell: Any) -> str:
+        return f"{cell:.3f}" if isinstance(cell, float) else cell or ""
+
+    numbers = [2, *range(len(COLUMNS), len(columns))]
+    while page := [list(map(shown, row)) for row in islice(rows, _ROWS_ON_A_PAGE)]:
+        print(format_table(columns, page, right=numbers))
 
 
 def _device(name: str) -> Any:

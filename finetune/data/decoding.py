@@ -1,7 +1,12 @@
 """The one way from a file, a PIL image or an array to RGB pixels, in training and in prediction alike."""
 
+import io
 import os
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,104 +18,204 @@ from torch import Tensor
 from finetune.errors import first_line
 
 Size = tuple[int, int]  # height, width
+PixelRange = tuple[float, float]  # the values that are black and white in an image of more than 8 bits
 
+MOST_PIXELS = 250_000_000
 # Pillow reads more, but hands some formats (EPS) to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 SUFFIXES = frozenset(
     f".{name}"
     for name in "jpg jpeg jpe jfif mpo png apng webp avif heic heif tif tiff bmp gif ppm pgm pbm pnm jp2".split()  # noqa: SIM905
 )
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
+_HEIF_START = re.compile(rb"....ftyp(hei|hev|mif1|msf1)", re.DOTALL)
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's names for layouts of which it keeps only the high bytes
 
 
 class UnreadableError(Exception):
     """One image cannot be used. The message says why."""
 
 
-def decode(source: Any, size: Size) -> Tensor:
+def decode(source: Any, size: Size, pixel_range: PixelRange | None = None) -> Tensor:
     """The whole picture, upright and resized to `size`, as uint8 of shape 3 x height x width."""
-    try:
-        if isinstance(source, str | os.PathLike):
-            with _open(Path(source)) as image:
-                # A JPEG decodes several times faster at a fraction of its size; twice the target keeps it sharp.
-                height, width = size[::-1] if _is_turned(image) else size
+    with _explained():
+        if not _is_file(source):
+            return _pixels(as_image(source, pixel_range), size, pixel_range)
+        with _open(source) as image:
+            if pixel_range and _has_deep_colour(image):
+                return _pixels(as_image(_deep_colour(source), pixel_range), size, None)
+            # A JPEG decodes several times faster at a fraction of its size; twice the target keeps it sharp.
+            height, width = size[::-1] if _is_turned(image) else size
+            if image.format in ("JPEG", "MPO"):
                 image.draft(None, (2 * width, 2 * height))
-                return _pixels(image, size)
-        return _pixels(as_image(source), size)
-    except UnreadableError:
-        raise
-    except Exception as error:  # a damaged file can raise nearly anything from inside a codec
-        raise UnreadableError(_reason(error)) from error
+            return _pixels(image, size, pixel_range)
 
 
 def upright_size(source: Any) -> Size | None:
     """An image's size from its header alone, or None if it is not an image."""
     try:
-        if not isinstance(source, str | os.PathLike):
-            return as_image(source).size[::-1]
-        with _open(Path(source)) as image:
+        if isinstance(source, Image.Image):
+            return source.size[::-1]
+        if not _is_file(source):
+            height, width, *_ = as_array(source).shape
+            return height, width
+        with _open(source) as image:
             return image.size if _is_turned(image) else image.size[::-1]
     except Exception:
         return None
 
 
-def as_image(source: Any) -> Image.Image:
-    """A PIL image from one, from an array (height x width x channels) or from a tensor (channels first)."""
-    if isinstance(source, Image.Image):
-        return source
+def deep_values(source: Any) -> np.ndarray | None:
+    """An image's values as they are stored, if it has more than 8 bits. Other files are not decoded."""
+    with _explained():
+        if isinstance(source, Image.Image):
+            return np.asarray(source) if _is_deep(source) else None
+        if not _is_file(source):
+            values = as_array(source)
+            return values if values.dtype.itemsize > 1 else None
+        with _open(source) as image:
+            return _deep_colour(source)[..., :3] if _has_deep_colour(image) else deep_values(image)
+
+
+def as_array(source: Any) -> np.ndarray:
+    """Height x width, or that x channels, from such an array or from a tensor with its channels first."""
     if isinstance(source, Tensor):
         source = source.detach().cpu()
         channels_first = source.ndim == 3 and source.shape[0] <= 4
         source = (source.permute(1, 2, 0) if channels_first else source).numpy()
     if not isinstance(source, np.ndarray):
         raise UnreadableError(f"a {type(source).__name__} is not a path, a PIL image or an array")
-    if source.ndim == 3 and source.shape[2] == 1:
-        source = source[:, :, 0]
     if source.ndim not in (2, 3) or (source.ndim == 3 and source.shape[2] > 4):
         raise UnreadableError(f"an array of shape {source.shape} is not height x width x channels")
-    return Image.fromarray(_eight_bit(source))
+    return source[:, :, 0] if source.shape[2:] == (1,) else source
 
 
-def _open(path: Path) -> Image.Image:
-    if path.stat().st_size == 0:
-        raise UnreadableError("the file is empty")
+def as_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    values = as_array(source)
+    white = 1 if values.dtype.kind in "fb" else 65535 if values.dtype.name == "uint16" else 255
+    pixels = _eight_bit(values, white, pixel_range if values.dtype.itemsize > 1 else None)
+    if pixel_range and values.shape[2:] in ((2,), (4,)):  # opacity is not brightness
+        pixels[..., -1] = _eight_bit(values[..., -1], white, None)
+    return Image.fromarray(pixels)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise _too_large() from error
+    except Exception as error:  # a damaged file can raise nearly anything from inside a codec
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        raise UnreadableError(reason) from error
+
+
+def _is_file(source: Any) -> bool:
+    """A path, or a file's bytes."""
+    return isinstance(source, str | os.PathLike | bytes)
+
+
+@cache
+def _formats() -> list[str]:
     Image.init()
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        pass
+    else:
+        register_heif_opener()
+    # Pillow's own limit is one for the whole process, and would refuse a 200-megapixel phone's photos.
+    if Image.MAX_IMAGE_PIXELS and Image.MAX_IMAGE_PIXELS < MOST_PIXELS:
+        Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+    warnings.filterwarnings("ignore", f".*exceeds limit of {MOST_PIXELS} pixels")
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+@contextmanager
+def _open(source: Any) -> Iterator[Image.Image]:
+    if not isinstance(source, bytes) and Path(source).exists() and not Path(source).is_file():
+        raise UnreadableError("not a regular file")
+    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        if not (start := file.read(12)):
+            raise UnreadableError("the file is empty")
+        try:
+            image = Image.open(file, formats=_formats())
+        except UnidentifiedImageError as error:
+            if _HEIF_START.match(start) and "HEIF" not in _formats():
+                raise UnreadableError("HEIC needs the heic extra: pip install pillow-heif") from error
+            raise UnreadableError("not an image in a known format") from error
+        if image.width * image.height > MOST_PIXELS:
+            raise _too_large()
+        yield image
+
+
+def _too_large() -> UnreadableError:
+    return UnreadableError(f"it has more than {MOST_PIXELS // 10**6} megapixels; scale it down")
 
 
 def _is_turned(image: Image.Image) -> bool:
-    # TIFF is left out because Pillow reports its size already turned.
-    return image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    # Pillow reports a TIFF's size already turned, and would decode a whole PNG to look for EXIF after its pixels.
+    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+        return False
+    return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
 
-def _pixels(image: Image.Image, size: Size) -> Tensor:
-    image = _rgb(ImageOps.exif_transpose(image)).resize(size[::-1], Image.Resampling.BILINEAR)
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _layout(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _has_deep_colour(image: Any) -> bool:
+    return image.format in ("PNG", "TIFF") and any(_DEEP_COLOUR.fullmatch(_layout(tile)) for tile in image.tile)
+
+
+def _deep_colour(source: Any) -> np.ndarray:
+    """All 16 bits of a colour image. Read in the other byte order, it gives the low bytes that Pillow leaves out."""
+
+    def swapped(tile: Any) -> Any:
+        layout = _layout(tile)[:-1] + ("L" if _layout(tile).endswith("B") else "B")
+        return tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+
+    with _open(source) as high, _open(source) as low:
+        low.tile = list(map(swapped, low.tile))  # type: ignore[attr-defined]
+        return np.asarray(ImageOps.exif_transpose(high)).astype(np.uint16) << 8 | np.asarray(
+            ImageOps.exif_transpose(low)
+        )
+
+
+def _pixels(image: Image.Image, size: Size, pixel_range: PixelRange | None) -> Tensor:
+    image = _rgb(ImageOps.exif_transpose(image), pixel_range).resize(size[::-1], Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):  # convert("RGB") would clip these at 255
+def _rgb(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
+    if _is_deep(image):  # convert("RGB") would clip these at 255
         values = np.asarray(image)
-        image = Image.fromarray(_eight_bit(values, white=1 if image.mode == "F" else 65535))
+        grey = _eight_bit(values, 1 if image.mode == "F" else 65535, pixel_range)
+        grey[values == image.info.get("transparency", np.nan)] = 255
+        image = Image.fromarray(grey)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _eight_bit(values: np.ndarray, white: int | None = None) -> np.ndarray:
-    """Scale by the type's range and never by the image's own, so that brightness compares between images."""
+def _eight_bit(values: np.ndarray, white: int, pixel_range: PixelRange | None) -> np.ndarray:
+    """Scale by the data set's range or the type's, and never by the image's own, so that brightness compares."""
     if values.dtype == np.uint8:
-        return values
-    if white is None:
-        white = 1 if values.dtype.kind in "fb" else 65535 if values.dtype == np.uint16 else 255
-    low, high = float(values.min()), float(values.max())
-    if not (low >= -1e-3 * white and high <= 1.001 * white):
-        raise UnreadableError(f"its {values.dtype} values run from {low:g} to {high:g}, outside 0 to {white}")
-    return np.rint(values.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, UnidentifiedImageError):
-        return "not an image in a known format"
-    return error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        return values.copy()
+    low, high = pixel_range or (0, white)
+    scaled = (values.astype(np.float32) - np.float32(low)) * np.float32(255 / (high - low))
+    # A range that was set is a window, and may cut some values off. The type's own must hold them all.
+    if (scaled > 255.3).mean() > 0.9 if pixel_range else ((scaled < -0.3) | (scaled > 255.3)).any():
+        raise UnreadableError(
+            f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}, outside {low:g} to {high:g}; "
+            "see data.pixel_range"
+        )
+    return np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8)  # NaN marks a pixel with no data

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.data.decoding import Size, upright_size
-from finetune.data.sources import ImageRef, content
+from finetune.data.refs import ImageRef, content
 
 _SAMPLED_HEADERS = 200
 _MOST_ELONGATED = 4.0
@@ -30,10 +30,13 @@ class Normalize(nn.Module):
         return images.to(self.mean.dtype).sub_(self.mean).div_(self.std) if images.dtype == torch.uint8 else images
 
 
+def sample(images: Sequence[ImageRef]) -> Sequence[ImageRef]:
+    return images[:: math.ceil(len(images) / _SAMPLED_HEADERS)]
+
+
 def median_aspect(images: Sequence[ImageRef]) -> float:
     """Width over height, from the headers of a sample."""
-    sample = images[:: math.ceil(len(images) / _SAMPLED_HEADERS)]
-    ratios = [size[1] / size[0] for image in sample if (size := upright_size(content(image))) and all(size)]
+    ratios = [size[1] / size[0] for image in sample(images) if (size := upright_size(content(image))) and all(size)]
     return float(np.clip(np.median(ratios), 1 / _MOST_ELONGATED, _MOST_ELONGATED)) if ratios else 1.0
 
 

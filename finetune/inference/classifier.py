@@ -13,14 +13,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from finetune import tasks
-from finetune.cache.images import usable_cores
 from finetune.data.decoding import Size, UnreadableError, decode
 from finetune.data.folders import files_under, looks_like_image
+from finetune.data.refs import safe_threads
 from finetune.errors import InputError
 from finetune.inference.saved import SavedModel
 from finetune.model.freezing import evaluating
 from finetune.model.network import Network
+from finetune.tasks import MULTICLASS, MULTILABEL
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Prediction:
 
     `status` is `ok` or `unreadable`. Unless it is `ok`, the label is empty, the confidence is None, and `error` says
     why. `path` is None for an image that was not a file.
+
+    Multi-label joins its `labels` with `;`, and its confidence is that of its least sure yes or no. Regression has no
+    label and no confidence, but `values` by target.
     """
 
     path: str | None
@@ -37,6 +40,8 @@ class Prediction:
     status: str
     error: str | None = None
     probabilities: dict[str, float] = field(default_factory=dict, repr=False)
+    labels: tuple[str, ...] = field(default=(), repr=False)
+    values: dict[str, float] = field(default_factory=dict)
 
 
 class Classifier(Network):
@@ -56,30 +61,39 @@ class Classifier(Network):
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}.")
         sources = each_image(images)
-        with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
+        with ThreadPoolExecutor(safe_threads()) as pool:
             while batch := list(islice(sources, batch_size)):
                 decoded = list(pool.map(self._decoded, batch))
-                scores = iter(self._probabilities([each for each in decoded if isinstance(each, Tensor)]))
+                scores = iter(self._answers([each for each in decoded if isinstance(each, Tensor)]))
                 for source, outcome in zip(batch, decoded, strict=True):
                     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
                     if isinstance(outcome, str):
                         yield Prediction(path, "", None, "unreadable", error=outcome)
-                        continue
-                    by_class = dict(zip(self.classes, next(scores), strict=True))
-                    label = max(by_class, key=by_class.__getitem__)
-                    yield Prediction(path, label, by_class[label], "ok", probabilities=by_class)
+                    else:
+                        yield self._prediction(path, dict(zip(self.classes, next(scores), strict=True)))
+
+    def _prediction(self, path: str | None, answers: dict[str, float]) -> Prediction:
+        if self.task is MULTICLASS:
+            label = max(answers, key=answers.__getitem__)
+            return Prediction(path, label, answers[label], "ok", probabilities=answers, labels=(label,))
+        if self.task is not MULTILABEL:
+            return Prediction(path, "", None, "ok", values=answers)
+        thresholds = self.architecture.thresholds or [0.5] * len(answers)
+        labels = tuple(name for name, least in zip(answers, thresholds, strict=True) if answers[name] >= least)
+        confidence = min(chance if name in labels else 1 - chance for name, chance in answers.items())
+        return Prediction(path, ";".join(labels), confidence, "ok", probabilities=answers, labels=labels)
 
     def _decoded(self, source: Any) -> Tensor | str:
         try:
-            return decode(source, self.image_size)
+            return decode(source, self.image_size, self.architecture.pixel_range)
         except UnreadableError as error:
             return str(error)
 
-    def _probabilities(self, images: list[Tensor]) -> list[list[float]]:
+    def _answers(self, images: list[Tensor]) -> list[list[float]]:
         if not images:
             return []
         with evaluating(self), torch.no_grad():
-            return tasks.probabilities(self(torch.stack(images).to(self.normalize.mean.device))).tolist()
+            return self.task.answers(self(torch.stack(images).to(self.normalize.mean.device))).tolist()
 
 
 def each_image(images: Any) -> Iterator[Any]:

@@ -33,6 +33,10 @@ class BackboneInfo:
     size: list[int] = field(default_factory=lambda: [224, 224])
     licence: str | None = None
 
+    @property
+    def is_own_code(self) -> bool:
+        return self.library in ("class_path", "object")
+
 
 def load_backbone(backbone: Any, pretrained: bool | str | os.PathLike[str]) -> tuple[nn.Module, BackboneInfo]:
     """The backbone without its classifier. Its weights are what was asked for, or this raises."""

@@ -10,6 +10,7 @@ from finetune import plugins
 from finetune.errors import InputError, did_you_mean
 from finetune.model.pooling import Tap
 from finetune.settings import HeadSettings
+from finetune.tasks import MULTICLASS, REGRESSION, Task
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -67,16 +68,45 @@ class Standardize(nn.Module):
         return (features - mean) * (variance + self.floor).rsqrt() * self.gain
 
 
+class TargetScale(nn.Module):
+    """The layers predict each target in units of its deviation, so that prices train as well as shares do."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, targets: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(targets))
+        self.register_buffer("deviation", torch.ones(targets))
+
+    def fit(self, labels: Tensor) -> None:
+        deviation, mean = torch.std_mean(labels.double(), dim=0, correction=0)
+        self.mean.copy_(mean)
+        self.deviation.copy_(torch.where(deviation > 0, deviation, 1))
+
+    def forward(self, standard: Tensor) -> Tensor:
+        return standard.float() * self.deviation + self.mean
+
+
 class Head(nn.Module):
     """`taps` say how the backbone is pooled; `standardize` and `layers` turn the pooled vector into logits."""
 
-    def __init__(self, settings: HeadSettings, taps: list[Tap], classes: int, standardized: bool) -> None:
+    def __init__(
+        self, settings: HeadSettings, taps: list[Tap], classes: int, standardized: bool, task: Task = MULTICLASS
+    ) -> None:
         super().__init__()
-        self.taps = taps
+        self.taps, self.task, self.out_features = taps, task, classes
         self.in_features = sum(tap.width for tap in taps)
         self.standardize = Standardize(taps) if standardized else None
         make = _own_layers if settings.class_path else _layers
         self.layers = make(settings, self.in_features, classes)
+        self.scale = TargetScale(classes) if task is REGRESSION else None
+
+    def in_standard_units(self, values: Tensor) -> Tensor:
+        """Outputs or labels as a loss takes them. Only those of a regression change."""
+        if self.scale is None:
+            return values
+        return (values - self.scale.mean.to(values.device)) / self.scale.deviation.to(values.device)
 
     @property
     def last_linear(self) -> nn.Linear | None:
@@ -91,7 +121,7 @@ class Head(nn.Module):
                 "Get them with `model.features(images)`, or build it with head={'features': 'last'}."
             )
         logits: Tensor = self.layers(features if self.standardize is None else self.standardize(features))
-        return logits
+        return logits if self.scale is None else self.scale(logits)
 
 
 def _layers(settings: HeadSettings, width: int, classes: int) -> nn.Module:

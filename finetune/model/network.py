@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from finetune.data.decoding import Size
+from finetune.data.decoding import PixelRange, Size
 from finetune.data.preprocessing import Normalize
 from finetune.errors import InputError
 from finetune.model.backbones import BackboneInfo
@@ -19,6 +19,7 @@ from finetune.model.lora import Adapters
 from finetune.model.pooling import OUTPUT, Tap
 from finetune.model.tracing import first_tensor
 from finetune.settings import HeadSettings, holds, plain
+from finetune.tasks import MULTICLASS, TASKS, Task
 
 FORMAT_VERSION = 1
 _SAFE_TO_IMPORT = ("torch.nn.", "torch.optim.", "timm.loss.", "timm.optim.")
@@ -26,7 +27,10 @@ _SAFE_TO_IMPORT = ("torch.nn.", "torch.optim.", "timm.loss.", "timm.optim.")
 
 @dataclass
 class Architecture:
-    """Everything about a model but its weights: what `model.json` holds, and a checkpoint too."""
+    """Everything about a model but its weights: what `model.json` holds, and a checkpoint too.
+
+    For regression, `classes` are the targets. `thresholds` are a multi-label model's, if they were tuned.
+    """
 
     backbone: BackboneInfo
     head: HeadSettings
@@ -34,9 +38,12 @@ class Architecture:
     classes: list[str]
     standardized: bool
     image_size: Size | None = None
+    task: str = MULTICLASS.name
+    pixel_range: PixelRange | None = None
+    thresholds: list[float] | None = None
 
     def to_plain(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "task": "multiclass", **plain(self)}
+        return {"format_version": FORMAT_VERSION, **plain(self)}
 
     @classmethod
     def from_plain(cls, stored: Any, where: object) -> "Architecture":
@@ -46,7 +53,7 @@ class Architecture:
                     f"{where} has format {stored['format_version']}, and this version of finetune reads up to "
                     f"{FORMAT_VERSION}. Upgrade finetune."
                 )
-            size = stored["image_size"]
+            size, span = stored["image_size"], stored.get("pixel_range")
             return cls(
                 BackboneInfo(**stored["backbone"]),
                 HeadSettings(**stored["head"]),
@@ -54,6 +61,9 @@ class Architecture:
                 list(stored["classes"]),
                 stored["standardized"],
                 (size[0], size[1]) if size else None,
+                TASKS[stored["task"]].name,
+                (span[0], span[1]) if span else None,
+                stored.get("thresholds"),
             )
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(f"{where} is damaged, or was not written by finetune ({error!r}).") from error
@@ -106,7 +116,9 @@ class Network(nn.Module):
         self.architecture = architecture
         self.normalize = Normalize(architecture.backbone.mean, architecture.backbone.std)
         self.feature_extractor = backbone
-        self.fc = Head(architecture.head, architecture.taps, len(architecture.classes), architecture.standardized)
+        self.fc = Head(
+            architecture.head, architecture.taps, len(architecture.classes), architecture.standardized, self.task
+        )
         self.adapters: Adapters | None = None
         for module in backbone.modules():
             if isinstance(module, nn.Conv2d):
@@ -116,8 +128,12 @@ class Network(nn.Module):
     def classes(self) -> list[str]:
         return self.architecture.classes
 
+    @property
+    def task(self) -> Task:
+        return TASKS[self.architecture.task]
+
     def forward(self, images: Tensor | Frozen) -> Tensor:
-        """Logits. uint8 images are normalised here; float images are taken as normalised already."""
+        """Logits, or a regression's values. uint8 images are normalised here, and float ones taken as normalised."""
         logits: Tensor = self.fc(self.features(images))
         return logits
 

@@ -1,54 +1,57 @@
-"""Fitting a linear head in closed form, as a linear discriminant with a shrunk covariance.
+"""Fitting a linear head in closed form.
 
-Take each class as a Gaussian with its own mean m_c and a shared covariance S. The log of its posterior is then,
-up to a term that all classes share, linear in the features z:
-
-    w_c . z - w_c . m_c / 2 + log prior_c,    where w_c = (S + shrinkage * D)^-1 m_c, and D is S's diagonal.
-
-Features are not Gaussian, so these scores are too sure of themselves, and are multiplied by a `sharpness`.
-Cross-validation picks both numbers. Rows are read a chunk at a time, so memory does not grow with their count.
+The closed forms' scores are not logits as they come: a discriminant is too sure of itself, and ridge regression knows
+nothing of probabilities. So they are multiplied by a `sharpness`, which held-out rows choose along with the shrinkage.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from finetune.data.splits import folds
+from finetune.model.closed_forms import Discriminant, Features, Ridge, chunks
 from finetune.model.freezing import evaluating
 from finetune.model.head import TRAINING_GAIN, Head
-
-Features = Callable[[np.ndarray], Tensor]  # the pooled features at these positions
+from finetune.tasks import MULTICLASS, MULTILABEL
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1500  # rows; more would not change the choice
 _FEWEST_UNSEEN = 50
-_CHUNK = 256
-_WITHIN_FLOOR = 0.02  # added to D, in units of each feature's whole variance
 _VARIANCE_FLOOR = 1e-3  # as a share of the mean variance at the same depth
 # The solved weights are stored this large, and the features that much smaller. The function is the same, but an
 # optimizer step of the usual size now adjusts the solution, where it would otherwise write over it.
 _WEIGHT_SIZE = 1.0
-_LOOSENED = 0.1
+_USUAL_SLOPE = 8.0  # turns a least-squares score for a 0/1 label into about its logit
+
+_Form = Discriminant | Ridge
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """Multi-label has a `sharpness` and a `shift` of its own for each label."""
+
     shrinkage: float = 1.0
-    sharpness: float | None = None
+    sharpness: float | list[float] | None = None
+    shift: list[float] | None = None
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`labels` and `groups` are indexed by position, like `features`; `positions` are those to learn from."""
+    """`labels` and `groups` are indexed by position, like `features`; `positions` are those to learn from.
+
+    With `balanced`, a class's size says nothing of how likely it is.
+    """
 
     features: Features
     labels: np.ndarray
     groups: np.ndarray
     positions: np.ndarray
+    balanced: bool = False
 
 
 @torch.no_grad()
@@ -57,7 +60,7 @@ def standardize(head: Head, examples: Examples) -> None:
     assert head.standardize is not None
     layer = head.standardize
     total = squares = torch.zeros(head.in_features, dtype=torch.float64)
-    for chunk in _chunks(examples.positions):
+    for chunk in chunks(examples.positions):
         rooted = layer.root(examples.features(chunk).to(layer.mean.device)).cpu().double()
         total, squares = total + rooted.sum(0), squares + rooted.square().sum(0)
     mean = total / len(examples.positions)
@@ -82,31 +85,19 @@ def solve(
     assert layer is not None and linear is not None
     standardize(head, examples)
     layer.gain.fill_(1)
-
-    def rows(positions: np.ndarray) -> Tensor:
-        standardized, done = torch.empty(len(positions), head.in_features), 0
-        with evaluating(layer):
-            for chunk in _chunks(positions):
-                standardized[done : done + len(chunk)] = layer(examples.features(chunk).to(layer.mean.device))
-                done += len(chunk)
-        return standardized
-
-    labels = torch.from_numpy(examples.labels)
+    problem = _Problem(head, examples)
     has_unseen = unseen is not None and len(unseen) >= _FEWEST_UNSEEN
     if tuning is None and not has_unseen:
-        tuning = _tuned(rows, labels, _cross_validation(rows, examples, linear.out_features, seed))
-    model = _Discriminant(rows, labels, examples.positions, linear.out_features)
+        tuning = problem.tuned(problem.cross_validation(seed))
+    form = problem.form(examples.positions)
     if tuning is None and unseen is not None:
-        tuning = _tuned(rows, labels, [(model, unseen[:: -(-len(unseen) // _ENOUGH_HELD_OUT)])])
+        tuning = problem.tuned([(form, unseen[:: -(-len(unseen) // _ENOUGH_HELD_OUT)])])
     assert tuning
-    weight, bias = model.solved(tuning.shrinkage)
-    # With nothing to cross-validate on, put each class's own mean a few logits ahead.
-    sharpness = tuning.sharpness or 3 / float((weight * model.means).sum(1).mean().clamp(min=1e-6))
-    weight = weight * sharpness
+    weight, bias = problem.layer(form, tuning)
     size = float(weight.square().mean().sqrt().clamp(min=1e-6)) / _WEIGHT_SIZE
     layer.gain.fill_(size)
     linear.weight.copy_(weight / size)
-    linear.bias.copy_(bias * sharpness + model.log_priors)
+    linear.bias.copy_(bias)
     return tuning
 
 
@@ -115,89 +106,94 @@ def loosen(head: Head) -> None:
     """Ready a solved head for training a backbone under it. Any other head is left as it is.
 
     As solved, it is already sure of the training images, and so would send the backbone next to no gradient. Its
-    logits are scaled down, which changes no prediction, and its weights take usual steps again.
+    logits are scaled down, which changes no ranking, and its weights take usual steps again.
     """
     layer, linear = head.standardize, head.last_linear
     if layer is None or linear is None or layer.gain == layer.gain.new_tensor(TRAINING_GAIN):
         return
-    linear.weight.mul_(_LOOSENED * layer.gain / TRAINING_GAIN)
-    linear.bias.mul_(_LOOSENED)
+    linear.weight.mul_(head.task.loosening * layer.gain / TRAINING_GAIN)
+    linear.bias.mul_(head.task.loosening)
     layer.gain.fill_(TRAINING_GAIN)
 
 
-class _Discriminant:
-    def __init__(self, rows: Features, labels: Tensor, positions: np.ndarray, classes: int) -> None:
-        self.count, width = len(positions), rows(positions[:1]).shape[1]
-        self.sizes = torch.bincount(labels[positions], minlength=classes)
-        self.log_priors = (self.sizes / self.count).clamp(min=1e-12).log()
-        self.means, squares = torch.zeros(classes, width), torch.zeros(width, dtype=torch.float64)
-        for chunk in _chunks(positions):
-            part = rows(chunk)
-            self.means.index_add_(0, labels[chunk], part)
-            squares += part.square().sum(0)
-        self.means /= self.sizes.clamp(min=1)[:, None]
-        # From here on each feature is in units of its spread within classes, which turns D into the identity.
-        within = (squares.float() - self.sizes.float() @ self.means.square()).clamp(min=0) / self.count
-        self.spread = (within + _WITHIN_FLOOR).sqrt()
+class _Problem:
+    """Standardised rows with their labels, and the closed form that suits the head's task."""
 
-        # With fewer rows than features, the same inverse comes cheaper from the rows' products (Woodbury).
-        residuals = ((rows(chunk) - self.means[labels[chunk]]) / self.spread for chunk in _chunks(positions))
-        self.residuals = torch.cat(list(residuals)) if self.count < width else None
-        if self.residuals is None:
-            self.products = torch.zeros(width, width)
-            for part in residuals:
-                self.products.addmm_(part.T, part)
-        else:
-            self.products = self.residuals @ self.residuals.T
+    def __init__(self, head: Head, examples: Examples) -> None:
+        self.head, self.examples = head, examples
+        self.labels = head.in_standard_units(torch.from_numpy(examples.labels))
 
-    def solved(self, shrinkage: float) -> tuple[Tensor, Tensor]:
-        """The weights and biases, without the priors."""
-        means, factor = self.means / self.spread, self.products / self.count
-        factor.diagonal().add_(shrinkage)
-        factor = torch.linalg.cholesky(factor.T, out=factor.T)  # in place: it is symmetric, and LAPACK wants columns
-        if self.residuals is None:
-            weight = torch.cholesky_solve(means.T, factor).T
-        else:
-            explained = torch.cholesky_solve(self.residuals @ means.T / self.count, factor).T @ self.residuals
-            weight = (means - explained) / shrinkage
-        return weight / self.spread, -0.5 * (weight * means).sum(1)
+    def rows(self, positions: np.ndarray) -> Tensor:
+        layer = self.head.standardize
+        assert layer is not None
+        standardized, done = torch.empty(len(positions), self.head.in_features), 0
+        with evaluating(layer):
+            for chunk in chunks(positions):
+                standardized[done : done + len(chunk)] = layer(self.examples.features(chunk).to(layer.mean.device))
+                done += len(chunk)
+        return standardized
+
+    def form(self, positions: np.ndarray) -> _Form:
+        if self.head.task is MULTICLASS:
+            return Discriminant(self.rows, self.labels, positions, self.head.out_features, self.examples.balanced)
+        return Ridge(self.rows, self.labels.float(), positions)
+
+    def layer(self, form: _Form, tuning: Tuning) -> tuple[Tensor, Tensor]:
+        """The weights and biases of the head's linear layer."""
+        weight, bias = form.solved(tuning.shrinkage)
+        if isinstance(form, Discriminant):
+            # With nothing to cross-validate on, put each class's own mean a few logits ahead.
+            sharpness = torch.tensor(tuning.sharpness or 3 / float((weight * form.means).sum(1).mean().clamp(min=1e-6)))
+            return weight * sharpness, bias * sharpness + form.offsets
+        if self.head.task is not MULTILABEL:
+            return weight, bias + form.offsets
+        slopes = torch.tensor(tuning.sharpness or [_USUAL_SLOPE] * len(bias))
+        shifts = torch.tensor(tuning.shift) if tuning.shift else -slopes / 2
+        return weight * slopes[:, None], (bias + form.offsets) * slopes + shifts
+
+    def cross_validation(self, seed: int) -> Iterator[tuple[_Form, np.ndarray]]:
+        """Each fold's model and the positions that it has not seen, until enough have been held out."""
+        examples, positions = self.examples, self.examples.positions
+        count = max(_FOLDS, len(positions) // _ENOUGH_HELD_OUT)
+        fold_of = folds(examples.groups[positions], self.head.task.strata(examples.labels[positions]), count, seed)
+        for fold in np.unique(fold_of):
+            if (fold_of < fold).sum() >= _ENOUGH_HELD_OUT:
+                return
+            if (fold_of != fold).any():
+                yield self.form(positions[fold_of != fold]), positions[fold_of == fold]
+
+    def tuned(self, trials: Iterable[tuple[_Form, np.ndarray]]) -> Tuning:
+        scores: dict[float, list[Tensor]] = {shrinkage: [] for shrinkage in _SHRINKAGES}
+        labels: list[Tensor] = []
+        added: list[Tensor] = []
+        for form, held in trials:
+            if isinstance(form, Discriminant):
+                held = held[form.sizes[self.labels[held]].numpy() > 0]  # a class's only image cannot be predicted
+            if len(held):
+                features = self.rows(held)
+                labels.append(self.labels[held])
+                added.append(form.offsets.expand(len(held), -1))
+                for shrinkage in _SHRINKAGES:
+                    scores[shrinkage].append(functional.linear(features, *form.solved(shrinkage)))
+            del form  # before the next fold's is built
+        if not labels:
+            return Tuning()
+        truth, offsets = torch.cat(labels), torch.cat(added)
+        if self.head.task is MULTICLASS:
+            weights = None
+            if self.examples.balanced:
+                weights = 1 / truth.bincount(minlength=self.head.out_features).clamp(min=1)
+            fits = {each: _sharpened(torch.cat(scores[each]), offsets, truth, weights) for each in _SHRINKAGES}
+            best = min(fits, key=fits.__getitem__)
+            return Tuning(best, fits[best][1])
+        best = min(_SHRINKAGES, key=lambda each: float((torch.cat(scores[each]) + offsets - truth).square().mean()))
+        if self.head.task is not MULTILABEL:
+            return Tuning(best)
+        slopes, shifts = _logistic(torch.cat(scores[best]) + offsets, truth)
+        return Tuning(best, slopes.tolist(), shifts.tolist())
 
 
-def _cross_validation(
-    rows: Features, examples: Examples, classes: int, seed: int
-) -> Iterator[tuple[_Discriminant, np.ndarray]]:
-    """Each fold's model and the positions that it has not seen, until enough have been held out."""
-    positions, labels = examples.positions, torch.from_numpy(examples.labels)
-    count = max(_FOLDS, len(positions) // _ENOUGH_HELD_OUT)
-    fold_of = folds(examples.groups[positions], examples.labels[positions], count, seed)
-    for fold in np.unique(fold_of):
-        if (fold_of < fold).sum() >= _ENOUGH_HELD_OUT:
-            return
-        if (fold_of != fold).any():
-            yield _Discriminant(rows, labels, positions[fold_of != fold], classes), positions[fold_of == fold]
-
-
-def _tuned(rows: Features, labels: Tensor, trials: Iterable[tuple[_Discriminant, np.ndarray]]) -> Tuning:
-    scores: dict[float, list[Tensor]] = {shrinkage: [] for shrinkage in _SHRINKAGES}
-    truth: list[Tensor] = []
-    priors: list[Tensor] = []
-    for model, held in trials:
-        held = held[model.sizes[labels[held]].numpy() > 0]  # a class's only image cannot be predicted
-        if len(held):
-            features = rows(held)
-            truth.append(labels[held])
-            priors.append(model.log_priors.expand(len(held), -1))
-            for shrinkage in _SHRINKAGES:
-                scores[shrinkage].append(torch.nn.functional.linear(features, *model.solved(shrinkage)))
-        del model  # before the next fold's is built
-    if not truth:
-        return Tuning()
-    fits = {each: _sharpened(torch.cat(scores[each]), torch.cat(priors), torch.cat(truth)) for each in _SHRINKAGES}
-    best = min(fits, key=fits.__getitem__)
-    return Tuning(best, fits[best][1])
-
-
-def _sharpened(scores: Tensor, priors: Tensor, truth: Tensor) -> tuple[float, float]:
+def _sharpened(scores: Tensor, priors: Tensor, truth: Tensor, weights: Tensor | None) -> tuple[float, float]:
     """The least log loss that a multiple of the scores reaches, and that multiple.
 
     Log loss ranks the candidates more steadily than accuracy does. The labels are smoothed by one image's worth, so
@@ -207,10 +203,26 @@ def _sharpened(scores: Tensor, priors: Tensor, truth: Tensor) -> tuple[float, fl
 
     def loss(sharpness: float) -> float:
         logits = scores * sharpness + priors
-        return float(torch.nn.functional.cross_entropy(logits, truth, label_smoothing=1 / (len(truth) + 2)))
+        return float(functional.cross_entropy(logits, truth, weights, label_smoothing=1 / (len(truth) + 2)))
 
     return min((loss(sharpness), sharpness) for sharpness in (unit * np.geomspace(0.05, 100, 48)).tolist())
 
 
-def _chunks(positions: np.ndarray) -> Iterator[np.ndarray]:
-    return (positions[start : start + _CHUNK] for start in range(0, len(positions), _CHUNK))
+def _logistic(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """For each column, the slope and shift that make its scores logits, with labels smoothed by one image's worth.
+
+    Each of a range of slopes gets the shift at which the probabilities add up to the labels, found by bisection.
+    """
+    smoothed = (truth * len(truth) + 0.5) / (len(truth) + 1)
+    slopes, shifts, losses = _USUAL_SLOPE * torch.logspace(-1, 1, 21), [], []
+    for slope in slopes:
+        low, high = torch.full((truth.shape[1],), -100.0), torch.full((truth.shape[1],), 100.0)
+        for _ in range(16):
+            shift = (low + high) / 2
+            too_high = (scores * slope + shift).sigmoid().sum(0) > smoothed.sum(0)
+            low, high = torch.where(too_high, low, shift), torch.where(too_high, shift, high)
+        shifts.append(shift)
+        each = functional.binary_cross_entropy_with_logits(scores * slope + shift, smoothed, reduction="none")
+        losses.append(each.mean(dim=0))
+    best = torch.stack(losses).argmin(dim=0)
+    return slopes[best], torch.stack(shifts).gather(0, best[None])[0]

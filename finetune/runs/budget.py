@@ -13,10 +13,9 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from finetune.cache.images import usable_cores
 from finetune.console import note, warn
 from finetune.data.decoding import UnreadableError, decode
-from finetune.data.sources import ImageRef, content
+from finetune.data.refs import ImageRef, content, safe_threads
 from finetune.model.freezing import evaluating
 from finetune.model.tracing import probe_images
 from finetune.training.feed import Feed
@@ -131,8 +130,8 @@ class TimeBudget(pl.Callback):
         started = time.perf_counter()
         for image in sample:
             with suppress(UnreadableError):
-                decode(content(image), self.feed.size)
-        return (time.perf_counter() - started) / len(sample) / min(usable_cores(), 16)
+                decode(content(image), self.feed.size, self.feed.pixel_range)
+        return (time.perf_counter() - started) / len(sample) / safe_threads(sample)
 
     def _time_step(self, epoch: int, batch: Any) -> float:
         """Forward and backward on a real batch, in eval mode and with no optimizer step, so that nothing changes."""

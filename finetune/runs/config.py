@@ -39,7 +39,12 @@ def resolved(
     model.feed.route(0)  # which settles `views`
     views = model.feed.views
     config["data"] |= plain({split: getattr(data, split) for split in ("train", "val", "test")})
-    config["data"] |= {"task": "multiclass", "image_size": list(model.feed.size), "image_scale": 1.0}
+    config["data"] |= {
+        "task": data.task,
+        "pixel_range": plain(model.feed.pixel_range),
+        "image_size": list(model.feed.size),
+        "image_scale": 1.0,
+    }
     config["data"] |= {"augment": plain(views.augment), "views": views.count if views.augmenter.is_random else None}
     config["model"] |= {name: plain(getattr(model.settings, name)) for name in ("backbone", "head", "rates", "cache")}
     config["trainer"]["max_epochs"] = model.trainer.max_epochs
@@ -52,6 +57,8 @@ def resolved(
             holder = holder[parent]
         if isinstance(holder[name], str):
             holder[name] = os.fspath(Path(holder[name]).expanduser().absolute())
+    if (images := config["data"]["table"]["images"]) and Path(images).expanduser().is_dir():
+        config["data"]["table"]["images"] = os.fspath(Path(images).expanduser().absolute())
     return config
 
 

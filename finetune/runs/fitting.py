@@ -41,8 +41,9 @@ def fit_run(
         cli = FinetuneCLI("fit", args, overrides)
         data = ImageDataModule(**cli.section("data"))
         for split in filter(data.has, ("val", "test")):
-            LabelledImages({split: data.listing(split)}, data.classes)  # refused now, if it is going to be
-        data.listing("train")
+            # Refused now, if it is going to be.
+            LabelledImages({split: data.sources.listing(split)}, data.classes, data.sources.task)
+        data.sources.listing("train")
         out = folder.claim(cli.settings["out"], data.train)
         try:
             return _Fit(cli, data, out, started).run()
@@ -88,7 +89,7 @@ class _Fit(pl.Callback):
 
         report: dict[str, Any] = {
             "format_version": summary.FORMAT_VERSION,
-            "task": "multiclass",
+            "task": model.task.name,
             "backbone": model.architecture.backbone.name,
             "licence": model.architecture.backbone.licence,
             "classes": len(model.classes),
@@ -177,7 +178,7 @@ class _Fit(pl.Callback):
                 "time_budget decides how many batches each epoch gets.\n"
                 "It needs trainer.max_epochs above 0, and neither max_steps nor limit_train_batches."
             )
-        test_images = self.data.listing("test").images if self.data.has("test") else []
+        test_images = self.data.sources.listing("test").images if self.data.has("test") else []
         budget = TimeBudget(self.model, seconds, self.started, test_images)
         self.data.pace = budget.batches_for
         return budget
@@ -197,7 +198,8 @@ class _Fit(pl.Callback):
         joined = self.model.saw_validation
         method = summary.SEPARATE if self.data.has("val") else summary.JOINED if joined else summary.HELD_OUT
         seen = self.feed.count_among("val", self._learnt_from(joined=False))
-        return summary.figures("validation", scores, method, seen) | {"joined": joined}
+        figures = summary.figures("validation", scores, method, seen) | {"joined": joined}
+        return figures | ({"leaked": self.feed.images.leaked} if self.feed.images.leaked else {})
 
     def _test(self) -> dict[str, Any]:
         self.trainer.test(self.model, self.data, verbose=False)

@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from finetune import files
+from finetune.data.listing import Listing
 from finetune.errors import InputError
 from finetune.inference.saved import DESCRIPTION, WEIGHTS
+from finetune.model.network import Architecture
+from finetune.tasks import MULTICLASS, TASKS
 from finetune.training.feed import Feed
 
 CONFIG, SUMMARY, METRICS, CHECKPOINTS = "config.yaml", "summary.json", "metrics.csv", "checkpoints"
@@ -69,7 +72,8 @@ def _data_name(data: object) -> str:
     if not isinstance(data, str):
         return ""
     path = Path(data).absolute()
-    return path.parent.name if path.name.lower() in ("train", "training", "images") else path.name
+    name = path.stem if path.is_file() else path.name
+    return path.parent.name if name.lower() in ("train", "training", "images", "labels") else name
 
 
 def write_lists(folder: Path, feeds: Iterable[Feed]) -> dict[str, int]:
@@ -81,7 +85,9 @@ def write_lists(folder: Path, feeds: Iterable[Feed]) -> dict[str, int]:
             images = feed.images
             for split in ("train", "val", "test"):
                 for at in getattr(images, split):
-                    yield str(images.images[at]), images.classes[images.labels[at]], split, feed.pixels.keys[at].hex()
+                    label = images.task.decode(images.labels[at], images.classes)
+                    text = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+                    yield str(images.images[at]), text, split, feed.pixels.keys[at].hex()
 
     files.write_csv(folder / IMAGES, ["path", "label", "split", "digest"], used())
     skipped = [
@@ -95,6 +101,15 @@ def write_lists(folder: Path, feeds: Iterable[Feed]) -> dict[str, int]:
 def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
     rows = files.read_csv(folder / IMAGES) if (folder / IMAGES).is_file() else []
     return (row for row in rows if row["split"] in splits)
+
+
+def held_out_images(folder: Path, architecture: Architecture) -> Listing:
+    """The very images that the run validated on, whatever has been added to the data since."""
+    task = TASKS[architecture.task]
+    listing = Listing(task=task, columns=architecture.classes)
+    for row in listed_images(folder, "val"):
+        listing.add(row["path"], row["label"] if task is MULTICLASS else tuple(json.loads(row["label"])))
+    return listing
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from finetune import plugins
 from finetune.errors import InputError, did_you_mean, first_line
 from finetune.runs.config import FORMAT_VERSION, from_yaml, separate_objects
-from finetune.settings import LossTerm, SizeStep, parser_complaint
+from finetune.settings import LossTerm, SizeStep, TableSettings, parser_complaint
 from finetune.shipped_files import shipped
 from finetune.training.checks import check_devices
 from finetune.training.datamodule import ImageDataModule
@@ -36,6 +36,7 @@ _IN_A_CONFIG: dict[str, tuple[Any, Any]] = {
     "data.val": (float | str | _Spec | None, 0.15),
     "data.test": (str | _Spec | None, None),
     "data.image_size": (Literal["auto"] | int | list[int], "auto"),
+    "data.pixel_range": (Literal["auto"] | list[float] | None, "auto"),
     "data.augment": (list[_Spec | str] | _Spec | str | None, "auto"),
     "data.progressive": (list[SizeStep], []),
     "model.backbone": (str | _Spec | None, None),
@@ -77,11 +78,12 @@ class FinetuneCLI(LightningCLI):
         for section, kind in (("data", ImageDataModule), ("model", TransferLearningModel)):
             described = {each.arg_name: each.description for each in docstring_parser.parse(kind.__doc__ or "").params}
             own = {key.partition(".")[2]: value for key, value in _IN_A_CONFIG.items() if key.startswith(section)}
-            skip: set[Any] = {"classes", *own, *GROUPS}
+            skip: set[Any] = {"classes", "table", *own, *GROUPS, *(["task"] if section == "model" else [])}
             parser.add_class_arguments(kind, section, skip=skip, instantiate=False, fail_untyped=False)
             for name, (accepted, default) in own.items():
                 text = " ".join((described[name] or "").split())
                 parser.add_argument(f"--{section}.{name}", type=accepted, default=default, help=text)
+        parser.add_class_arguments(TableSettings, "data.table", instantiate=False)
         for name, group in GROUPS.items():
             parser.add_class_arguments(group, f"model.{name}", instantiate=False)
         # The head's class_path is one of its fields. Left alone, the parser would take it for a subclass of the group.

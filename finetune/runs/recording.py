@@ -90,13 +90,13 @@ class EpochLines(pl.Callback):
         if self._progress and trainer.is_last_batch:
             self._progress.advance()
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
         self._close()
         metrics = trainer.callback_metrics
         if "train_loss" in metrics:
             parts = [f"loss {metrics['train_loss']:.3f}"]
             parts += (
-                [f"val accuracy {metrics['val_accuracy']:.1%}"] if self._validated and "val_accuracy" in metrics else []
+                [f"val {model.task.show(model.scores['val'])}"] if self._validated and "val" in model.scores else []
             )
             parts += [f"{metrics['images_per_second']:,.0f} images/s"] if "images_per_second" in metrics else []
             note(f"{_title(trainer)}: {', '.join(parts)}")

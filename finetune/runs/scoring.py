@@ -10,7 +10,6 @@ from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.cli import LightningArgumentParser
 
 from finetune.console import note
-from finetune.data.sources import Listing
 from finetune.errors import InputError, some
 from finetune.inference.saved import SavedModel
 from finetune.model.network import Architecture
@@ -18,6 +17,7 @@ from finetune.runs import config, folder, summary
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
 from finetune.settings import holds, plain
+from finetune.tasks import REGRESSION
 from finetune.training import assembly
 from finetune.training.checkpoint_files import read_checkpoint, without_foreign_code
 from finetune.training.datamodule import ImageDataModule
@@ -25,7 +25,7 @@ from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 
 _ONLY_FOR_TRAINING = {"out", "time_budget"} | {
-    f"data.{name}" for name in ("image_scale", "augment", "flip", "views", "mixup", "cutmix", "progressive")
+    f"data.{name}" for name in ("image_scale", "augment", "flip", "views", "mixup", "cutmix", "progressive", "balance")
 }
 
 
@@ -61,10 +61,10 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
             _refuse_flags(flags, {"data.train", "data.val", "data.seed"}, "the run's own held-out images are used")
         if held_out and model.saw_validation:
             return _figure_from_before(scored.run)
-        if held_out and (rows := list(folder.listed_images(scored.run, "val"))):
-            # The very images that the run held out, whatever has been added to the data since.
-            sources = {"val": Listing([row["path"] for row in rows], [row["label"] for row in rows])}
+        if held_out and (own := folder.held_out_images(scored.run, model.architecture)).images:
+            sources = {"val": own}
         arguments: dict[str, Any] = cli.section("data") | {"train": None, "val": 0, "test": None} | sources
+        arguments |= _way_of_reading(cli, scored, sources[split])
         data = ImageDataModule(**arguments)
         if not data.has(split) and not (held_out and data.val_fraction and data.has("train")):
             raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")
@@ -85,6 +85,22 @@ def _sources(cli: FinetuneCLI, run: Path, split: str) -> dict[str, Any]:
     if isinstance(stored, dict) and not cli.settings["trust_code"]:
         raise InputError(f"The run's data.{split} is not a folder. Give --data.{split}, or add --trust_code.")
     return {split: stored} if isinstance(stored, str | dict) else {"train": given["train"], split: given[split]}
+
+
+def _way_of_reading(cli: FinetuneCLI, scored: _Scored, source: Any) -> dict[str, Any]:
+    """Labels are read as they were in training, unless the user says otherwise."""
+    given, stored = cli.settings["data"], _stored_config(scored.run).get("data", {})
+    defaults = cli.as_plain(cli.parser.get_defaults())["data"]
+    table = {name: stored.get("table", {}).get(name) if own is None else own for name, own in given["table"].items()}
+    if source not in (stored.get("val"), stored.get("test")):  # another table's images are its own affair
+        table["images"] = given["table"]["images"]
+    if table["label"] is None and scored.model.task is REGRESSION and len(scored.model.classes) > 1:
+        table["label"] = scored.model.classes
+    return {
+        "task": scored.model.task.name if given["task"] == "auto" else given["task"],
+        "nested": stored.get("nested", "top") if given["nested"] == defaults["nested"] else given["nested"],
+        "table": table,
+    }
 
 
 def _figure_from_before(run: Path) -> dict[str, Any]:

@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 from torch import Tensor
 
-from finetune import tasks
+from finetune import metrics
 from finetune.console import note
 from finetune.model import solver
 from finetune.runs.recording import Curves
+from finetune.tasks import MULTILABEL
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
+from finetune.training.tally import tune_thresholds
 
 
 @dataclass
@@ -67,10 +70,13 @@ class Selection(pl.Callback):
         """Put the chosen weights into the model, and return what they are."""
         model, feed = self.model, self.feed
         self._score_start()
+        solves_again = model.settings.head.solve and model.plan.ever_changes
         if self._last_epoch is not None:
             if self._validated_step != model.trainer.global_step:
+                if solves_again:
+                    feed.features()  # in one pass, as all of them are needed next
                 self._consider(self._scored(self._last_epoch))
-            if model.settings.head.solve and model.plan.ever_changes:
+            if solves_again:
                 tuning = solver.solve(model.fc, feed.examples(feed.images.train), feed.seed, unseen=feed.images.val)
                 self._consider(self._scored(self._last_epoch, tuning))
         if self.leader is None:
@@ -79,6 +85,9 @@ class Selection(pl.Callback):
         model.load_state_dict(self._weights, strict=False)
         if model.plan.ever_changes and self.leader.epoch != self._last_epoch:
             feed.forget_features()
+        if model.task is MULTILABEL and self.leader.scores:
+            logits, labels = map(torch.cat, zip(*feed.validation_outputs(), strict=True))
+            self.leader.scores = tune_thresholds(model, logits, labels)
         if self.leader.tuning and self._may_join:
             everything = np.union1d(feed.images.train, feed.images.val)
             solver.solve(model.fc, feed.examples(everything), feed.seed, solver.Tuning(**self.leader.tuning))
@@ -100,7 +109,7 @@ class Selection(pl.Callback):
         scores = self.feed.score_head() if len(self.feed.images.val) else None
         candidate = Candidate(epoch, scores, asdict(tuning) if tuning else None)
         if scores:
-            note(f"{candidate.description.capitalize()}: val accuracy {scores[tasks.MAIN_METRIC]:.1%}")
+            note(f"{candidate.description.capitalize()}: val {self.model.task.show(scores)}")
             if epoch is None or not tuning:
                 row = {f"val_{name}": value for name, value in scores.items() if name != "images"}
                 self.curves.log_metrics(row | {"epoch": -1 if epoch is None else epoch})
@@ -109,17 +118,17 @@ class Selection(pl.Callback):
 
     def _consider(self, candidate: Candidate) -> None:
         if self.leader and self.leader.scores and candidate.scores:
-            floor = self.start.scores[tasks.MAIN_METRIC] if self.start and self.start.scores else 0.0
-            if candidate.scores[tasks.MAIN_METRIC] < floor or self._merit(candidate) < self._merit(self.leader):
+            floor = self.start.scores[self.feed.main_metric] if self.start and self.start.scores else -np.inf
+            if candidate.scores[self.feed.main_metric] < floor or self._merit(candidate) < self._merit(self.leader):
                 return
         self.leader = candidate
         self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.changing_state().items()}
 
     def _merit(self, candidate: Candidate) -> float:
         assert candidate.scores
-        score = candidate.scores[tasks.MAIN_METRIC]
+        score = candidate.scores[self.feed.main_metric]
         joins = candidate.tuning and self._may_join
-        return score + tasks.standard_error(score, int(candidate.scores["images"])) if joins else score
+        return score + metrics.standard_error(score, int(candidate.scores["images"])) if joins else score
 
     def state_dict(self) -> dict[str, Any]:
         if self.leader is None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from finetune.cache.images import usable_cores
 from finetune.console import warn
+from finetune.machine import usable_cores
 
 FORMAT_VERSION = 1
 _PACKAGES = ("finetune-vision", "torch", "torchvision", "pytorch-lightning", "timm", "transformers", "pillow")

@@ -17,6 +17,7 @@ from finetune.model.head import Head
 from finetune.model.libraries import from_transformers
 from finetune.model.network import Architecture
 from finetune.settings import HeadSettings
+from finetune.tasks import MULTICLASS, TASKS
 from finetune.training.model_settings import ModelSettings
 
 _restoring: ContextVar[Architecture | None] = ContextVar("restoring", default=None)
@@ -40,19 +41,28 @@ def being_restored() -> Architecture | None:
     return _restoring.get()
 
 
-def refuse_changes(stored: Architecture, head: HeadSettings, classes: list[str]) -> None:
-    if head != stored.head or classes != stored.classes:
+def refuse_changes(stored: Architecture, head: HeadSettings, classes: list[str], task: str) -> None:
+    if (head, classes, task) != (stored.head, stored.classes, stored.task):
         raise InputError(
-            f"The stored weights are for another {'head' if head != stored.head else 'set of classes'}.\n"
+            f"The stored weights are for another {'head' if head != stored.head else 'task or set of classes'}.\n"
             "To change that, start a new run with model.init_from."
         )
 
 
-def class_names(classes: Any) -> list[str]:
+def task_name(task: str, classes: Any) -> str:
+    if task == "auto":
+        stored = being_restored()
+        return getattr(classes, "task", stored.task if stored else MULTICLASS.name)
+    if task not in TASKS:
+        raise InputError(f"task: {task!r} is not known. Use auto, {', '.join(TASKS)}.")
+    return task
+
+
+def class_names(classes: Any, task: str) -> list[str]:
     if classes is None or isinstance(classes, str):
         raise InputError("classes: give the class names, such as `data.classes`, or how many there are.")
     names = [str(each) for each in (range(int(classes)) if isinstance(classes, numbers.Integral) else classes)]
-    if len(names) < 2 or len(set(names)) < len(names):
+    if len(names) < (2 if task == MULTICLASS.name else 1) or len(set(names)) < len(names):
         raise InputError(f"classes: a classifier needs two or more different classes, but got [{some(names)}].")
     return names
 
@@ -65,7 +75,7 @@ def obtain_backbone(settings: ModelSettings, earlier: SavedModel | None) -> tupl
     if earlier is None:
         return load_backbone(DEFAULT_BACKBONE if settings.backbone is None else settings.backbone, settings.pretrained)
     info = earlier.architecture.backbone
-    own_code = info.library in ("class_path", "object")
+    own_code = info.is_own_code
     if settings.backbone is None and own_code:
         raise InputError(
             f"model.init_from: that run's backbone is custom code ({info.name}). Name it in model.backbone."
@@ -95,16 +105,16 @@ def inherit_head(head: Head, classes: list[str], earlier: SavedModel) -> bool:
     old_taps, taps = (
         [(tap.module, tap.pooling, tap.width) for tap in each.taps] for each in (earlier.architecture, head)
     )
-    if old_taps != taps:
-        note("init_from: the head was not loaded, as it takes other features from the backbone.")
+    if old_taps != taps or earlier.architecture.task != head.task.name:
+        why = "takes other features from the backbone" if old_taps != taps else f"is for {earlier.architecture.task}"
+        note(f"init_from: the head was not loaded, as it {why}.")
         return False
     path = next((name for name, module in head.named_modules() if module is last), None)
     rows_fit = last is not None and f"{path}.weight" in state and state[f"{path}.weight"].shape[1] == last.in_features
     if last and rows_fit:
-        for kind in (name for name, _ in last.named_parameters() if f"{path}.{name}" in state):
-            old = state[f"{path}.{kind}"]
-            rows = dict(zip(old_classes, old, strict=True))
-            state[f"{path}.{kind}"] = torch.stack([rows.get(name, old.mean(dim=0)) for name in classes])
+        for key in state.keys() & {f"{path}.weight", f"{path}.bias", "scale.mean", "scale.deviation"}:
+            rows = dict(zip(old_classes, state[key], strict=True))
+            state[key] = torch.stack([rows.get(name, state[key].mean(dim=0)) for name in classes])
         new, gone = [name for name in classes if name not in old_classes], [c for c in old_classes if c not in classes]
         changes = [f" {title}: {some(names)}." for title, names in (("New", new), ("Dropped", gone)) if names]
         note(f"init_from: kept the head's rows for {len(classes) - len(new)} classes.{''.join(changes)}")

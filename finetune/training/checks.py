@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 from finetune.console import warn
 from finetune.errors import InputError
 from finetune.settings import DistillSettings, HeadSettings, LoraSettings
+from finetune.tasks import REGRESSION, TASKS
 from finetune.training.model_settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ def check_model(settings: ModelSettings) -> None:
             "model.rates: a multiple must be above 0. To stop a layer learning, use model.freeze.frozen.": any(
                 each != "auto" and float(each) <= 0 for each in (rates.backbone, *rates.multipliers.values())
             ),
+            "model.label_smoothing must be at least 0 and below 1.": not 0 <= settings.label_smoothing < 1,
+            "model.label_smoothing is for the default loss. With a model.loss of your own, set it to 0.": (
+                settings.label_smoothing and settings.loss is not None
+            ),
             "model.ema is a decay, at least 0 and below 1, such as 0.99.": not 0 <= settings.ema < 1,
             "model.lora: rank and alpha must be above 0.": lora.rank < 1 or lora.alpha <= 0,
             "model.lora needs targets: name prefixes, or all.": not lora.targets and lora != LoraSettings(),
@@ -63,17 +68,20 @@ def check_model(settings: ModelSettings) -> None:
         warn("model.head.activation and norm have no effect, as they follow hidden layers and there are none.")
 
 
-def check_data(data: "ImageDataModule") -> None:
-    size, steps = data.image_size, data.progressive
+def check_data(data: "ImageDataModule", val: Any, task: str, nested: str) -> None:
+    size, steps, span = data.image_size, data.progressive, data.pixel_range
     sides: list[Any] = [] if size == "auto" else list(size) if isinstance(size, list | tuple) else [size, size]
     own_transforms = not isinstance(data.augment, str) and bool(data.augment)
     _refuse(
         {
-            f"data.val: {data.val} is not a fraction. Give one such as 0.15, a folder, or 0 for no validation.": (
-                isinstance(data.val, int | float) and not 0 <= data.val < 1
+            f"data.val: {val} is not a fraction. Give one such as 0.15, a folder, or 0 for no validation.": (
+                isinstance(val, int | float) and not 0 <= val < 1
             ),
-            f"data.task: {data.task!r} is not supported. Use auto or multiclass.": (
-                data.task not in ("auto", "multiclass")
+            f"data.task: {task!r} is not known. Use auto, {', '.join(TASKS)}.": task not in ("auto", *TASKS),
+            "data.nested must be top or path.": nested not in ("top", "path"),
+            "data.balance must be none, weights or sampling.": data.balance not in ("none", "weights", "sampling"),
+            f"data.pixel_range: expected auto, null, or [black, white] such as [0, 4095], but got {span!r}.": (
+                span not in ("auto", None) and (isinstance(span, str) or len(span) != 2 or span[0] >= span[1])
             ),
             f"data.image_size: expected auto, pixels a side, or [height, width], but got {size!r}.": (
                 size != "auto" and (len(sides) != 2 or any(isinstance(each, str) or each < 1 for each in sides))
@@ -121,6 +129,7 @@ def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", tr
     check_devices(trainer)
     settings, plan, epochs = model.settings, model.plan, trainer.max_epochs
     late = [epoch for epoch in plan.stage_epochs if epochs is not None and 0 <= epochs <= epoch]
+    balance = data.balance if data else "none"
     both = sorted(plan.adapted & plan.ever_learning)
     sizes = [data.batch_size, *(step.batch_size for step in data.progressive)] if data else []
     _refuse(
@@ -130,6 +139,12 @@ def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", tr
             f"model.lora.targets: {both and both[0]} also trains in full. Keep LoRA to frozen layers.": both,
             "data.progressive: a fraction is a share of the epochs, so it needs trainer.max_epochs.": (
                 epochs == -1 and data and any(0 < step.epoch < 1 for step in data.progressive)
+            ),
+            "data.balance evens out classes, and regression has none. Leave it out.": (
+                balance != "none" and model.task is REGRESSION
+            ),
+            "data.balance: weights needs the default loss, or a cross-entropy with no weights. Use sampling.": (
+                balance == "weights" and model.task is not REGRESSION and not model.objective.can_weigh_classes
             ),
             "model.head.norm: batch needs a data.batch_size above 1.": settings.head.norm == "batch" and 1 in sizes,
             f"The checkpoint could not restore {', '.join(settings.lost)}. To train on, pass each to "

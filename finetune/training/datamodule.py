@@ -1,8 +1,6 @@
 """The LightningDataModule."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal
 
 import pytorch_lightning as pl
@@ -10,30 +8,35 @@ from torch.utils.data import DataLoader
 
 from finetune.console import note
 from finetune.data.augment import Augmenter, mix
-from finetune.data.decoding import Size
-from finetune.data.folders import split_folders
+from finetune.data.decoding import PixelRange, Size
 from finetune.data.labelled import LabelledImages
+from finetune.data.listing import Listing
+from finetune.data.pixel_range import automatic_range
 from finetune.data.preprocessing import median_aspect, shaped
-from finetune.data.sources import Listing, existing_folder, read_source
+from finetune.data.sources import DEFAULT_VAL, Sources
 from finetune.errors import InputError
-from finetune.settings import SizeStep, as_group
+from finetune.settings import SizeStep, TableSettings, as_group
 from finetune.training.checks import check_data, check_held_out
 from finetune.training.feed import Feed
 from finetune.training.image_feed import ImageFeed
 from finetune.training.loaders import Unaugmented
 from finetune.training.module import TransferLearningModel
 
-_DEFAULT_VAL = 0.15
-
 
 class ImageDataModule(pl.LightningDataModule):
     """Labelled images. With a `TransferLearningModel` it serves from the cache; any other model gets uint8 images.
 
     Args:
-        train: A folder of class folders, a folder that holds train, val and test, or a torch Dataset.
+        train: Class folders, a folder that holds train, val and test, a table, a DataFrame, or a torch Dataset.
         val: The same for validation, or the fraction of train to hold out.
         test: The same for testing. Nothing is ever chosen on it.
-        task: What is predicted. Only multiclass exists, and auto means that.
+        task: multiclass, multilabel or regression. auto is multilabel where a row can have several labels, else
+            multiclass.
+        table: How to read a table.
+        nested: Whether the class of an image in nested folders is the top folder, or the whole path.
+        balance: Make small classes count as much as large ones, by weights in the loss or by sampling.
+        pixel_range: The [black, white] of 16-bit and float images. null is the type's own range; auto is that too,
+            unless the data shows another, such as 12 bits.
         image_size: Pixels a side, or [height, width]. auto gives the backbone's own number of pixels the data's
             usual shape. The whole picture is resized, never cropped.
         image_scale: Makes the automatic size smaller or larger: 0.5 halves each side.
@@ -53,10 +56,14 @@ class ImageDataModule(pl.LightningDataModule):
     def __init__(
         self,
         train: Any = None,
-        val: Any = _DEFAULT_VAL,
+        val: Any = DEFAULT_VAL,
         test: Any = None,
         *,
         task: str = "auto",
+        table: TableSettings | Mapping[str, Any] | None = None,
+        nested: Literal["top", "path"] = "top",
+        balance: Literal["none", "weights", "sampling"] = "none",
+        pixel_range: Sequence[float] | Literal["auto"] | None = "auto",
         image_size: int | Sequence[int] | Literal["auto"] = "auto",
         image_scale: float = 1.0,
         batch_size: int = 32,
@@ -70,31 +77,29 @@ class ImageDataModule(pl.LightningDataModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.train, self.val, self.test, self.task = train, val, test, task
+        self.balance, self.pixel_range = balance, pixel_range
         self.image_size, self.image_scale, self.batch_size = image_size, image_scale, batch_size
         self.augment, self.flip, self.views, self.mixup, self.cutmix = augment, flip, views, mixup, cutmix
         self.progressive = [as_group(SizeStep, step, "data.progressive") for step in progressive]
         self.num_workers, self.seed = num_workers, seed
-        check_data(self)
+        check_data(self, val, task, nested)
         if augment != "auto":
             Augmenter(augment, flip, 0)  # a misspelt preset or transform is refused now
-        if isinstance(train, str | os.PathLike):
-            self._take_splits(split_folders(existing_folder(train, "data.train")))
+        given = {"train": train, "val": val, "test": test}
+        self.sources = Sources(given, task, as_group(TableSettings, table, "data.table"), nested)
+        self.train, self.val, self.test = (self.sources.given[split] for split in given)
         # Says how many batches an epoch gets, from (the epoch, a way to get a sample batch, the batches in one pass).
         self.pace: Callable[[int, Callable[[], Any], int], int] | None = None
         self.feeds: dict[str, ImageFeed] = {}
-        self._listings: dict[str, Listing] = {}
 
-    @cached_property
+    @property
     def classes(self) -> list[str]:
-        """The class names, in the order of the model's outputs."""
-        names = sorted(set(self.listing("train").labels))
-        if len(names) < 2:
-            raise InputError(
-                f"data.train has only one class, {names[0]!r}, and a classifier needs at least two.\n"
-                "Give the folder that holds a folder for each class."
-            )
-        return names
+        """The names of the classes or targets, in the order of the model's outputs."""
+        return self.sources.classes
+
+    @property
+    def task(self) -> str:
+        return self.sources.task.name
 
     @property
     def val_fraction(self) -> float:
@@ -102,14 +107,7 @@ class ImageDataModule(pl.LightningDataModule):
 
     def has(self, split: str) -> bool:
         """Whether the split has a source of its own."""
-        return not isinstance(getattr(self, split), int | float | None)
-
-    def listing(self, split: str) -> Listing:
-        if not self.has(split):
-            raise InputError(f"data.{split} is not set. Give a folder that holds one folder of images for each class.")
-        if split not in self._listings:
-            self._listings[split] = read_source(getattr(self, split), f"data.{split}")
-        return self._listings[split]
+        return self.sources.has(split)
 
     def setup(self, stage: str | None = None) -> None:
         # Scoring waits until its loader is asked for: by then any checkpoint has given the model its size and classes.
@@ -157,26 +155,33 @@ class ImageDataModule(pl.LightningDataModule):
 
     def _new_feed(self, stage: str) -> ImageFeed:
         splits = ["test"] if stage in ("test", "predict") else ["train", "val"] if self.has("val") else ["train"]
-        listings = {split: self.listing(split) for split in (splits[-1:] if stage == "validate" else splits)}
         model = self.trainer.lightning_module if self.trainer else None
+        if isinstance(model, TransferLearningModel):
+            self.sources.expect(model.task)
+        listings = {split: self.sources.listing(split) for split in (splits[-1:] if stage == "validate" else splits)}
         if not isinstance(model, TransferLearningModel):
-            size = self._given_size or shaped(
-                (224 * self.image_scale) ** 2, median_aspect(self.listing("train").images), 16
-            )
-            return ImageFeed(self, LabelledImages(listings, self.classes), size, stage)
+            images = self.sources.listing("train").images
+            size = self._given_size or shaped((224 * self.image_scale) ** 2, median_aspect(images), 16)
+            labelled = LabelledImages(listings, self.classes, self.sources.task)
+            return ImageFeed(self, labelled, size, self._range_for(None, "fit"), stage)
         if stage == "fit":
             model.name_classes(self.classes)
-        size = model.architecture.image_size = self._size_for(model, stage, listings)
-        feed = Feed(self, LabelledImages(listings, model.classes), size, stage, model)
+        labelled, architecture = LabelledImages(listings, model.classes, model.task), model.architecture
+        architecture.image_size = self._size_for(model, stage, listings)
+        architecture.pixel_range = self._range_for(architecture.pixel_range, stage)
+        feed = Feed(self, labelled, architecture.image_size, stage, model)
         if stage == "validate" and self.val_fraction:
             check_held_out(model, feed)
         return feed
 
-    def _take_splits(self, folders: Mapping[str, os.PathLike[str]]) -> None:
-        taken = [split for split in folders if split == "train" or getattr(self, split) in (None, _DEFAULT_VAL)]
-        for split in taken:
-            setattr(self, split, os.fspath(folders[split]))
-            note(f"data.{split}: {folders[split]}")
+    def _range_for(self, own: PixelRange | None, stage: str) -> PixelRange | None:
+        """A trained model owns its range, and one that starts from it keeps that."""
+        if isinstance(self.pixel_range, str):
+            return own if own or stage != "fit" else automatic_range(self.sources.listing("train").images)
+        given = (float(self.pixel_range[0]), float(self.pixel_range[1])) if self.pixel_range else None
+        if given != own and stage != "fit":
+            raise InputError(f"data.pixel_range: the model was trained with {own and list(own)}. Leave it out.")
+        return given
 
     @property
     def _given_size(self) -> Size | None:

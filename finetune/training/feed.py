@@ -1,6 +1,7 @@
 """Feeding a model: from stored features, from stored activations, or from images, whichever is exact and cheapest."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from finetune import tasks
 from finetune.cache.activations import Activations, FrozenPart, Precision
 from finetune.cache.fingerprints import as_ids
 from finetune.cache.store import Store
@@ -19,8 +19,10 @@ from finetune.model.blocks import Block
 from finetune.model.freezing import evaluating
 from finetune.model.network import Frozen
 from finetune.model.solver import Examples
+from finetune.tasks import MULTICLASS
 from finetune.training.image_feed import ImageFeed
 from finetune.training.loaders import Fetched, in_order
+from finetune.training.tally import Tally
 from finetune.units import parse_bytes, show_bytes
 
 if TYPE_CHECKING:
@@ -47,7 +49,8 @@ class Feed(ImageFeed):
         self.model = model
         self.learnt_earlier: set[str] = set()  # digests of what the run behind `init_from` learnt from
         limit = parse_bytes(model.settings.cache_limit, "model.cache_limit")
-        super().__init__(data, images, size, stage, model, Store.shared(limit) if model.settings.cache else None)
+        store = Store.shared(limit) if model.settings.cache else None
+        super().__init__(data, images, size, model.architecture.pixel_range, stage, model, store)
         plugin = model.trainer.precision_plugin
         self.precision = Precision(str(plugin.precision), plugin.forward_context)
         self.seconds_caching: list[float] = []  # for each view so far
@@ -60,17 +63,21 @@ class Feed(ImageFeed):
     def features(self) -> Activations:
         """The pooled features of every image, from the backbone as it is now."""
         if self._features is None:
-            part = FrozenPart(self.model, self.model.stored_taps, self.size, self.precision)
-            store = self.store
-            if store is None or not store.promise(len(self.images.labels), part.layout.bytes):
-                if store:
-                    note("The features outgrow model.cache_limit, so they are kept for this run only.")
-                store = self._scratch = self._scratch or Store.scratch()
-            self._features = part.stored(self.pixels, store, "Extracting features", self.data.batch_size)
+            self._features = self._extracted(None)
             made, present = self._features.rows.made, int(self._features.rows.present.sum())
-            if made < present:
+            if made < present and not self.model.trainer.global_step:
                 note(f"Features: {present - made:,} from the cache, {made:,} computed.")
         return self._features
+
+    def _extracted(self, positions: np.ndarray | None) -> Activations:
+        part, store = FrozenPart(self.model, self.model.stored_taps, self.size, self.precision), self.store
+        if store is None or not store.promise(
+            len(self.images.labels if positions is None else positions), part.layout.bytes
+        ):
+            if store and not self._scratch:
+                note("The features outgrow model.cache_limit, so they are kept for this run only.")
+            store = self._scratch = self._scratch or Store.scratch()
+        return part.stored(self.pixels, store, "Extracting features", self.data.batch_size, positions)
 
     def forget_features(self) -> None:
         """To be called when the backbone has changed."""
@@ -85,16 +92,29 @@ class Feed(ImageFeed):
         return self.count_among("val", self.learnt_earlier) > 0
 
     def examples(self, positions: np.ndarray) -> Examples:
-        return Examples(self.features().pooled, self.images.labels, self.images.groups, positions)
+        return Examples(
+            self.features().pooled, self.images.labels, self.images.groups, positions, self.data.balance != "none"
+        )
+
+    @property
+    def main_metric(self) -> str:
+        """What models are chosen by."""
+        balanced = self.data.balance != "none" and self.model.task is MULTICLASS
+        return "balanced_accuracy" if balanced else self.model.task.main_metric
+
+    def validation_outputs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of the model's outputs for the validation images, from their features, with their labels."""
+        features = self._features or self._extracted(self.images.val)
+        for job in in_order(self.images.val, 256):
+            with evaluating(self.model), torch.no_grad():
+                outputs = self.model(Frozen(features.pooled(job.positions).to(self.model.device)))
+            yield outputs.float().cpu(), torch.from_numpy(self.images.labels[job.positions])
 
     def score_head(self) -> dict[str, float]:
-        """The model's metrics on the validation images, from their features."""
-        tally, device = tasks.Tally(len(self.model.classes)), self.model.device
-        with evaluating(self.model), torch.no_grad():
-            for job in in_order(self.images.val, 256):
-                logits = self.model(Frozen(self.features().pooled(job.positions).to(device)))
-                tally.add(logits.cpu(), torch.from_numpy(self.images.labels[job.positions]))
-        return {"images": tally.images, **tally.metrics()}
+        tally = Tally(self.model)
+        for outputs, labels in self.validation_outputs():
+            tally.add(outputs, labels)
+        return tally.scores()
 
     def route(self, epoch: int) -> Route:
         """How this epoch's training batches are made. The cache moves or drops when a stage unfreezes more."""

@@ -8,7 +8,6 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from finetune import tasks
 from finetune.console import Progress, note
 from finetune.model import solver
 from finetune.model.freezing import evaluating
@@ -28,19 +27,29 @@ class HeadStart(pl.Callback):
         if feed:
             feed.prepare()
         model.split_digest = feed.split_digest if feed else None
+        if feed and feed.data.balance == "weights":
+            model.objective.weigh_classes(
+                torch.from_numpy(feed.images.counts(feed.images.train)), len(feed.images.train)
+            )
+            model.objective.to(model.device)
         if trainer.ckpt_path:
             return
         if model.head_origin in ("solved", "trained") or (model.head_origin == "inherited" and not solve):
             return
-        if model.fc.standardize is None:
+        if feed and model.fc.scale and model.head_origin == "new":
+            model.fc.scale.fit(torch.from_numpy(feed.images.labels[feed.images.train]))
+        if model.fc.standardize is None and (feed or not model.fc.scale):
             return
         examples = feed.examples(feed.images.train) if feed else self._from_loader(trainer, everything=bool(solve))
         if examples is None:
             note("The head is not solved or standardised first, as the loader has no length.")
-        elif not solve:
-            solver.standardize(model.fc, examples)
-        else:
+            return
+        if not feed and model.fc.scale and model.head_origin == "new":
+            model.fc.scale.fit(torch.from_numpy(examples.labels))
+        if solve:
             self._solve(examples)
+        elif model.fc.standardize:
+            solver.standardize(model.fc, examples)
 
     def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self._follow_backbone(trainer.current_epoch)
@@ -60,9 +69,9 @@ class HeadStart(pl.Callback):
         inherited = {name: tensor.clone() for name, tensor in model.fc.state_dict().items()}
         # An inherited head can only be judged on images that it has not seen.
         can_compare = model.head_origin == "inherited" and feed and len(feed.images.val) and not feed.seen_earlier
-        before = feed.score_head()[tasks.MAIN_METRIC] if feed and can_compare else -math.inf
+        before = feed.score_head()[feed.main_metric] if feed and can_compare else -math.inf
         tuning = solver.solve(model.fc, examples, feed.seed if feed else 0)
-        if feed and can_compare and feed.score_head()[tasks.MAIN_METRIC] <= before:
+        if feed and can_compare and feed.score_head()[feed.main_metric] <= before:
             model.fc.load_state_dict(inherited)
             note("init_from: the earlier head validates at least as well as a newly solved one, so it stays.")
             return

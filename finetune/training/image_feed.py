@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from finetune.cache.fingerprints import as_ids, digest
-from finetune.cache.images import ImageSet, usable_cores
+from finetune.cache.fingerprints import digest
+from finetune.cache.images import ImageSet
 from finetune.cache.store import Store
-from finetune.data.decoding import Size
+from finetune.data.decoding import PixelRange, Size
 from finetune.data.labelled import LabelledImages
+from finetune.machine import usable_cores
 from finetune.training.loaders import Augmented, Fetched, Job, Shuffled, in_order, loader
 from finetune.training.views import Views
 
@@ -28,28 +29,27 @@ class ImageFeed:
         data: "ImageDataModule",
         images: LabelledImages,
         size: Size,
+        pixel_range: PixelRange | None,
         stage: str,
         model: "TransferLearningModel | None" = None,
         store: Store | None = None,
     ) -> None:
         self.data, self.images, self.size, self.stage, self.store = data, images, size, stage, store
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if data.seed is None else data.seed
-        self.is_prepared = False
+        self.pixel_range, self.is_prepared = pixel_range, False
         if stage == "fit":
             self.views = Views(data, model, size, self.seed)
 
     @cached_property
     def pixels(self) -> ImageSet:
-        return ImageSet(self.images.images, self.size, self.store)
+        return ImageSet(self.images.images, self.size, self.pixel_range, self.store)
 
     def prepare(self) -> None:
         """Read every image once, leave out the unreadable ones, and split."""
         if not self.is_prepared:
             self._first_pass()
-            colours = self.pixels.colours(self.store)
-            self.images.settle(
-                self.pixels.problems, as_ids(self.pixels.keys), colours, self.data.val_fraction, self.seed
-            )
+            signatures = self.pixels.signatures()
+            self.images.settle(self.pixels.problems, signatures, self.data.val_fraction, self.seed)
             self.is_prepared = True
 
     @cached_property
@@ -66,6 +66,9 @@ class ImageFeed:
         jobs = Shuffled(
             self.images.train, self.views.batch_size(epoch), self.seed, epoch, advances=not self.data.trainer
         )
+        if self.data.balance == "sampling":
+            strata = self.images.strata[self.images.train]
+            jobs.weights = 1 / np.bincount(strata)[strata]
         if self.data.pace:
             jobs.batches = self.data.pace(epoch, lambda: batches[next(iter(jobs))], jobs.per_lap)
         decodes = isinstance(batches, Augmented) and (

@@ -38,7 +38,10 @@ def in_order(positions: np.ndarray, batch_size: int) -> list[Job]:
 
 @dataclass
 class Shuffled:
-    """An epoch's jobs: one pass over the images, or exactly `batches`. With `advances`, each pass is a new epoch."""
+    """An epoch's jobs: one pass over the images, or exactly `batches`. With `advances`, each pass is a new epoch.
+
+    With `weights`, a pass draws as many images as there are, each with a chance in that proportion.
+    """
 
     positions: np.ndarray
     batch_size: int
@@ -46,6 +49,7 @@ class Shuffled:
     epoch: int
     batches: int | None = None
     advances: bool = False
+    weights: np.ndarray | None = None
 
     @property
     def per_lap(self) -> int:
@@ -62,8 +66,14 @@ class Shuffled:
 
     def _laps(self, epoch: int) -> Iterator[Job]:
         for lap in count():
-            order = np.random.default_rng([self.seed, epoch, lap]).permutation(self.positions)
-            yield from (Job(job.positions, epoch, lap) for job in in_order(order, self.batch_size)[: self.per_lap])
+            rng = np.random.default_rng([self.seed, epoch, lap])
+            if self.weights is None:
+                order = rng.permutation(self.positions)
+            else:
+                order = rng.choice(self.positions, len(self.positions), p=self.weights / self.weights.sum())
+            for at, job in enumerate(in_order(order, self.batch_size)[: self.per_lap]):
+                # An image that is drawn again should be augmented anew.
+                yield Job(job.positions, epoch, lap if self.weights is None else lap * self.per_lap + at)
 
 
 @dataclass

@@ -37,6 +37,7 @@ class ModelSettings:
     cache: bool | str
     cache_limit: str | int
     loss: Any
+    label_smoothing: float
     loss_weight: float
     extra_losses: list[LossTerm]
     distill: DistillSettings

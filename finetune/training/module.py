@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import pytorch_lightning as pl
 from torch import Tensor
 
-from finetune import tasks
 from finetune.cache.fingerprints import tensor_digest
 from finetune.data.augment import Mixed
 from finetune.errors import InputError
@@ -31,6 +30,7 @@ from finetune.training.model_settings import ModelSettings, resolved_head
 from finetune.training.objective import Objective
 from finetune.training.overview import Overview
 from finetune.training.schedule import RateSchedule, remove_warmup
+from finetune.training.tally import Tally
 from finetune.training.vitals import Vitals
 
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ class TransferLearningModel(Network, pl.LightningModule):
     Args:
         backbone: A timm name, torchvision/<name>, hf/<name>, or a class_path. By default that of `init_from`, else
             hf/facebook/dinov2-small.
-        classes: The class names, or how many there are.
+        classes: The names of the classes or targets, or how many there are.
+        task: multiclass, multilabel or regression. auto is that of `data.classes`, else multiclass.
         pretrained: true downloads the weights, false starts from random ones, and a path loads that file.
         init_from: An earlier run whose weights to start from. Head rows follow class names.
         train_bn: BatchNorm in frozen layers learns its weights and statistics.
@@ -51,8 +52,9 @@ class TransferLearningModel(Network, pl.LightningModule):
         head: The fully connected head.
         cache: Keep decoded images and what frozen layers give, on disk under $FINETUNE_CACHE; or false.
         cache_limit: The most that the cache may hold. What was used longest ago goes first.
-        loss: Any nn.Module that takes logits and class numbers. By default cross-entropy.
-        loss_weight: Its weight beside `distill` and `extra_losses`.
+        loss: Any nn.Module that takes outputs and labels. By default cross-entropy, its binary form, or squared error.
+        label_smoothing: Softens the labels in the default loss, such as 0.1. Regression has none to soften.
+        loss_weight: The weight of `loss` beside `distill` and `extra_losses`.
         extra_losses: More terms, such as [{name: focal, loss: {class_path: ...}, weight: 0.5}].
         distill: Learning from an earlier run's predictions.
         optimizer: Any torch or timm optimizer. By default AdamW, so {lr: 1.0e-3} is enough.
@@ -68,6 +70,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         backbone: Any = None,
         classes: int | Sequence[str] | None = None,
         *,
+        task: str = "auto",
         pretrained: bool | str | os.PathLike[str] = True,
         init_from: str | os.PathLike[str] | None = None,
         train_bn: bool = False,
@@ -76,6 +79,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         cache: bool | Literal["auto"] = "auto",
         cache_limit: str | int = "20GB",
         loss: Any = None,
+        label_smoothing: float = 0.0,
         loss_weight: float = 1.0,
         extra_losses: Sequence[LossTerm | Mapping[str, Any]] = (),
         distill: DistillSettings | Mapping[str, Any] | None = None,
@@ -88,7 +92,9 @@ class TransferLearningModel(Network, pl.LightningModule):
     ) -> None:
         settings = ModelSettings.from_arguments(locals())
         checks.check_model(settings)
-        classes, stored = assembly.class_names(classes), assembly.being_restored()
+        stored = assembly.being_restored()
+        task = assembly.task_name(task, classes)
+        classes = assembly.class_names(classes, task)
         earlier = SavedModel(init_from, "model.init_from") if init_from and not stored else None
         net, info = assembly.obtain_backbone(settings, earlier)
         structure = Structure(net, info, settings.head.pooling)
@@ -100,18 +106,21 @@ class TransferLearningModel(Network, pl.LightningModule):
         settings.head = resolved_head(settings.head, plan.ever_changes, inherited.head if inherited else None)
         if settings.rates.backbone == "auto":
             settings.rates = replace(settings.rates, backbone=optimizers.automatic_backbone_rate(net))
-        if info.library not in ("class_path", "object"):
+        if not info.is_own_code:
             settings.backbone = info.name
         if stored:
-            assembly.refuse_changes(stored, settings.head, classes)
+            assembly.refuse_changes(stored, settings.head, classes, task)
         taps = structure.taps if settings.head.features == "all" else structure.taps[-1:]
         standardized = bool(settings.head.solve or len(taps) > 1 or (inherited and inherited.standardized))
         size = inherited.image_size if inherited and inherited.backbone.name == info.name else None
-        super().__init__(net, stored or Architecture(info, settings.head, taps, classes, standardized, size))
+        span = inherited.pixel_range if inherited else None
+        super().__init__(
+            net, stored or Architecture(info, settings.head, taps, classes, standardized, size, task, span)
+        )
 
         self.settings, self.structure, self.plan = settings, structure, plan
         self.adapters = Adapters(net, targets, settings.lora) if targets else None
-        self.objective = Objective(settings, classes)
+        self.objective = Objective(settings, self.fc)
         self._untrained_head = tensor_digest(self.fc.parameters())
         # new, inherited (from an earlier run), solved or trained
         self.head_origin = "trained" if stored else "new"
@@ -124,7 +133,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.verified_frozen: int | None = None
         self.scores: dict[str, dict[str, float]] = {}
         self.freeze_for(0)
-        self.save_hyperparameters(plain(settings) | {"classes": classes})
+        self.save_hyperparameters(plain(settings) | {"classes": classes, "task": task})
 
     # ---- freezing
 
@@ -162,13 +171,16 @@ class TransferLearningModel(Network, pl.LightningModule):
 
     def name_classes(self, names: list[str]) -> None:
         """A model that was given only a count takes the data's names."""
-        if self.classes == assembly.class_names(len(names)) and set(names) != set(self.classes):
+        if self.classes == [str(at) for at in range(len(names))] and set(names) != set(self.classes):
             self.architecture.classes = self.hparams["classes"] = list(names)
 
     def unpacked(self, batch: Any) -> tuple[Tensor | Frozen, Tensor, Mixed | None]:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
-            raise InputError(f"A batch must be (images, class numbers), but the loader gave a {type(batch).__name__}.")
-        return batch[0], batch[1].long(), batch[2] if isinstance(batch[-1], Mixed) else None
+            raise InputError(f"A batch must be (images, labels), but the loader gave a {type(batch).__name__}.")
+        labels = batch[1].to(self.task.label_dtype)
+        if labels.is_floating_point() and labels.numel() == len(labels) * len(self.classes):
+            labels = labels.reshape(len(labels), -1)
+        return batch[0], labels, batch[2] if isinstance(batch[-1], Mixed) else None
 
     def validates(self) -> bool:
         has_images = not self.data or self.data.has("val") or self.data.val_fraction > 0
@@ -194,7 +206,7 @@ class TransferLearningModel(Network, pl.LightningModule):
                 "The backbone's requires_grad was changed by hand, which training would undo. Use `freeze=`."
             )
         if self.settings.distill.teacher:
-            self.objective.learn_from(self.settings.distill, self.classes)
+            self.objective.learn_from(self.settings.distill, self)
 
     def configure_callbacks(self) -> list[pl.Callback]:
         if self.trainer.state.fn != "fit":
@@ -218,7 +230,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         logits = self(images)
         losses: dict[str, Tensor] = self.objective(logits, labels, mixed)
         if self.objective.teacher and isinstance(images, Tensor):
-            losses["distill"] = self.objective.teacher.loss(logits, images, self.normalize)
+            losses["distill"] = self.objective.teacher.loss(logits, images, self)
         return losses
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -238,7 +250,7 @@ class TransferLearningModel(Network, pl.LightningModule):
             self.feed.forget_features()
 
     def on_validation_start(self) -> None:
-        self._tally = tasks.Tally(len(self.classes), self.device)
+        self._tally = Tally(self)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._score("val", batch)
@@ -258,8 +270,8 @@ class TransferLearningModel(Network, pl.LightningModule):
         self._report("test")
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        """The probabilities of the classes."""
-        return tasks.probabilities(self(batch if isinstance(batch, Tensor) else batch[0]))
+        """The probabilities of the classes, or a regression's values."""
+        return self.task.answers(self(batch if isinstance(batch, Tensor) else batch[0]))
 
     def _score(self, split: str, batch: Any) -> None:
         images, labels, _ = self.unpacked(batch)
@@ -268,10 +280,10 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.log(f"{split}_loss", self.objective(logits, labels)["labels"], batch_size=len(labels))
 
     def _report(self, split: str) -> None:
-        if self._tally.images:
-            self.scores[split] = {"images": self._tally.images, **self._tally.metrics()}
-            for name, value in self._tally.metrics().items():
-                self.log(f"{split}_{name}", value, prog_bar=name == tasks.MAIN_METRIC)
+        if scores := self._tally.scores():
+            self.scores[split] = scores
+            for name in list(scores)[1:]:
+                self.log(f"{split}_{name}", scores[name], prog_bar=name == self.task.main_metric)
 
     # ---- checkpoints
 
@@ -284,10 +296,11 @@ class TransferLearningModel(Network, pl.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = Architecture.from_plain(checkpoint.get(checkpoint_files.KEY), "The checkpoint")
         self.name_classes(stored.classes)
-        if stored.classes != self.classes:
+        if (stored.classes, stored.task) != (self.classes, self.task.name):
             raise InputError("The checkpoint has other classes than this model. To start from it, use model.init_from.")
         if not (self._trainer and self.trainer.state.fn == "fit" and self.feed):  # a fit has chosen its size already
-            self.architecture.image_size = stored.image_size
+            self.architecture.image_size, self.architecture.pixel_range = stored.image_size, stored.pixel_range
+            self.architecture.thresholds = stored.thresholds
         self.head_origin, self.saw_validation = "trained", checkpoint["saw_validation"]
         self.split_digest = checkpoint["split_digest"]
         if self.settings.lost:

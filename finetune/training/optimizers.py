@@ -126,7 +126,9 @@ def make_scheduler(model: "TransferLearningModel", optimizer: torch.optim.Optimi
         interval = "step" if isinstance(scheduler, _PER_STEP) else "epoch"
     config = {"scheduler": scheduler, "interval": interval}
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-        monitor = getattr(scheduler, "monitor", "val_accuracy" if scheduler.mode == "max" else "val_loss")
+        monitor = getattr(
+            scheduler, "monitor", f"val_{model.task.main_metric}" if scheduler.mode == "max" else "val_loss"
+        )
         if monitor.startswith("val_") and (interval == "step" or not model.validates()):
             raise InputError(
                 f"model.scheduler: a plateau schedule follows {monitor} once an epoch, so it needs validation images "

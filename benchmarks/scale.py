@@ -1,0 +1,103 @@
+"""How listing and auditing grow with the data. It makes its own files, and needs no yardstick.
+
+python benchmarks/scale.py rows files audit duplicates
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import FINETUNE, timed
+from PIL import Image
+
+LIST_ONLY = (
+    "import sys; from finetune.data.sources import Sources; from finetune.settings import TableSettings;"
+    "s = Sources({'train': sys.argv[1], 'val': 0, 'test': None}, 'auto', TableSettings(), 'top');"
+    "print(len(s.listing('train').images), len(s.classes))"
+)
+
+
+def _listed(source: Path, count: int, what: str) -> float:
+    done = timed(sys.executable, "-c", LIST_ONLY, source)
+    assert done.output.split() == [str(count), "100"], done.output
+    print(f"{count:,} {what}: {done.seconds:.1f} s and {done.peak_mb:.0f} MB, imports included")
+    return done.seconds
+
+
+def _empty_files(paths: list[str], scratch: Path) -> None:
+    """Listing opens no file, so links to an empty one will do."""
+    for at, path in enumerate(paths):
+        if at % 50_000 == 0:  # a file can have only so many names
+            (source := scratch / f".source-{len(paths)}-{at}").touch()
+        os.link(source, path)
+
+
+def rows(scratch: Path) -> None:
+    """A table of bare ids, each with its own file in a folder beside it."""
+    for count in (100_000, 1_000_000):
+        (images := scratch / str(count) / "images").mkdir(parents=True)
+        _empty_files([f"{images}/photo_{at:07}.jpg" for at in range(count)], scratch)
+        lines = (f"photo_{at:07},class {at % 100}\n" for at in range(count))
+        (table := images.parent / "labels.csv").write_text("id,label\n" + "".join(lines))
+        _listed(table, count, "rows")
+
+
+def files(scratch: Path) -> None:
+    for count in (10_000, 100_000):
+        for label in range(100):
+            (scratch / f"{count}/{label}").mkdir(parents=True)
+        _empty_files([f"{scratch}/{count}/{at % 100}/{at}.jpg" for at in range(count)], scratch)
+        _listed(scratch / str(count), count, "files")
+
+
+def audit(scratch: Path) -> None:
+    """The whole of `finetune check`, on small JPEGs."""
+    rng, seconds = np.random.default_rng(0), []
+    for count in (20, 2_000, 20_000):
+        for at in range(count):
+            (folder := scratch / f"{count}/{at % 5}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8)).resize((64, 64)).save(
+                folder / f"{at}.jpg"
+            )
+        seconds.append(timed(FINETUNE, "check", scratch / str(count)).seconds)
+    start, small, large = seconds
+    ratio = (large - start) / (small - start)
+    print(f"check: 20,000 images take {large - start:.1f} s beyond its start, {ratio:.1f}x 2,000")
+
+
+def duplicates(_scratch: Path) -> None:
+    """The search alone, on thumbnails of which every hundredth is a noisy copy of the one before."""
+    from finetune.data.duplicates import THUMBNAIL_BYTES, duplicate_groups
+
+    rng, seconds = np.random.default_rng(0), []
+    for count in (100_000, 1_000_000):
+        thumbnails = rng.integers(8, 248, (count, THUMBNAIL_BYTES), dtype=np.uint8)
+        thumbnails[1::100] = thumbnails[::100] + rng.integers(-6, 7, (count // 100, THUMBNAIL_BYTES))
+        started = time.perf_counter()
+        groups = duplicate_groups(rng.permutation(count), thumbnails.__getitem__)
+        seconds.append(time.perf_counter() - started)
+        found, sets = (groups[1::100] == groups[::100]).mean(), count - len(np.unique(groups))
+        print(
+            f"duplicates among {count:,}: {seconds[-1]:.1f} s, {found:.1%} of the copies found, {sets:,} joined in all"
+        )
+    print(f"ten times the images take {seconds[1] / seconds[0]:.1f}x the time")
+
+
+MEASURES = {each.__name__: each for each in (rows, files, audit, duplicates)}
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("measures", nargs="+", choices=MEASURES)
+    for name in options.parse_args().measures:
+        with tempfile.TemporaryDirectory() as scratch:
+            MEASURES[name](Path(scratch))
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

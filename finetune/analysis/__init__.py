@@ -1,0 +1,1 @@
+"""What can be learnt of a data set or a model without training."""

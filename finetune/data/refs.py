@@ -1,0 +1,34 @@
+"""Where one image is: a file, an item of a Dataset, or a member of a tar shard."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from finetune.machine import usable_cores
+
+
+@dataclass(frozen=True, slots=True)
+class DatasetItem:
+    dataset: Dataset[Any]
+    index: int
+
+    def __str__(self) -> str:
+        return f"{type(self.dataset).__name__}[{self.index}]"
+
+    def content(self) -> Any:
+        return self.dataset[self.index][0]
+
+
+ImageRef = str | DatasetItem
+
+
+def content(image: ImageRef) -> Any:
+    """What the decoder takes: a path, a file's bytes, or a Dataset's own picture."""
+    return image if isinstance(image, str) else image.content()
+
+
+def safe_threads(images: Sequence[ImageRef] = ()) -> int:
+    """How many threads may read these images at once. A user's Dataset may not be safe to share."""
+    return 1 if any(isinstance(each, DatasetItem) for each in images) else min(usable_cores(), 16)

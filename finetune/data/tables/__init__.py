@@ -1,0 +1,1 @@
+"""Tables of images and labels, as spreadsheets and researchers save them."""

@@ -1,0 +1,99 @@
+"""A table as a listing for each split that it holds."""
+
+from pathlib import Path
+from typing import Any
+
+from finetune.console import note
+from finetune.data.folders import split_named
+from finetune.data.listing import Listing, folded
+from finetune.data.tables.labels import read_labels
+from finetune.data.tables.layout import Table, find_table
+from finetune.data.tables.locating import Locator
+from finetune.errors import InputError, some
+from finetune.settings import TableSettings
+from finetune.tasks import MULTILABEL, Task
+
+_WHOLE = "all"  # stands for the split of a table that names none
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "dataset", "data_set", "usage")
+
+
+def read_table(source: Any, key: str, settings: TableSettings, task: Task | None) -> dict[str, Listing]:
+    """`source` is a Path or a DataFrame. Only the train table must have the group column."""
+    name = source.name if isinstance(source, Path) else "the DataFrame"
+    try:
+        locator = Locator(source if isinstance(source, Path) else None, settings.images)
+        table = find_table(source, locator, settings.path)
+        group, split = _group_column(table, settings, key), _split_column(table, settings)
+        labels = read_labels(table, settings, task, {table.path, *(at for at in (group, split) if at is not None)})
+    except InputError as error:
+        raise InputError(f"{key}: {name}: {error}") from error
+
+    splits = {cell: split_named(cell) for cell in set(table.cells[split])} if split is not None else {}
+    listings = {
+        each: Listing(task=labels.task, columns=labels.columns, groups=None if group is None else [])
+        for each in (filter(None, splits.values()) if splits else [_WHOLE])
+    }
+    folders, tail = table.place.folders, table.place.tail
+    for row, (cell, label) in enumerate(zip(table.cells[table.path], labels.rows, strict=True)):
+        side = _WHOLE if split is None else splits[table.cells[split][row]]
+        listing = listings[side or max(listings)]
+        found = locator.find(cell, folders, tail) if cell else []
+        if len(found) == 1 and label is not None and side:
+            listing.add(found[0], label)
+            if listing.groups is not None and group is not None:
+                listing.groups.append(table.cells[group][row])
+            continue
+        where = f"line {table.lines[row]} of {name}"
+        if len(found) == 1:
+            listing.skip("no_label", found[0], where if side else f"{where} names no split")
+        else:
+            listing.skip("missing", cell or "(an empty cell)", f"{where} may mean {some(found)}" if found else where)
+    if labels.task is MULTILABEL and labels.columns is None:
+        listings = {side: _one_row_each(listing) for side, listing in listings.items()}
+
+    roles = {"groups": group, "splits": split}
+    more = "".join(f", {role} from {table.title(at)}" for role, at in roles.items() if at is not None)
+    inside = folders[0] if len(folders) == 1 else f"the folders of {Path(folders[0]).parent}"
+    note(
+        f"{key}: {name} has {len(table.lines):,} rows. Files from {table.title(table.path)}, found from {inside}; "
+        f"{labels.task.name} labels from {labels.source}{more}."
+    )
+    return listings
+
+
+def _group_column(table: Table, settings: TableSettings, key: str) -> int | None:
+    try:
+        return None if settings.group is None else table.column(settings.group, "group")
+    except InputError:
+        if key == "data.train":
+            raise
+        return None
+
+
+def _split_column(table: Table, settings: TableSettings) -> int | None:
+    """Test rows must not be trained on in silence, so a column that plainly names splits is honoured."""
+
+    def names_splits(at: int) -> bool:
+        cells = set(table.cells[at]) - {""}
+        return bool(cells) and all(map(split_named, cells))
+
+    if settings.split is False:
+        return None
+    if settings.split is None:
+        named = (at for at, name in enumerate(table.names) if folded(name) in _SPLIT_COLUMNS)
+        return next(filter(names_splits, named), None)
+    if not names_splits(at := table.column(settings.split, "split")):
+        odd = sorted(cell for cell in set(table.cells[at]) if not split_named(cell))
+        raise InputError(f"data.table.split: {table.title(at)} holds {some(map(repr, odd))}. Use train, val and test.")
+    return at
+
+
+def _one_row_each(listing: Listing) -> Listing:
+    """A table may give an image's labels in a row each."""
+    first: dict[Any, int] = {}
+    for at, image in enumerate(listing.images):
+        if (earlier := first.setdefault(image, at)) != at:
+            listing.labels[earlier] = tuple(sorted({*listing.labels[earlier], *listing.labels[at]}))
+    merged = listing.only(list(first.values()))
+    merged.skipped = listing.skipped
+    return merged

@@ -1,0 +1,36 @@
+"""Scoring batches so that each image counts once."""
+
+import torch
+from torch import Tensor
+
+from finetune import metrics
+from finetune.model.network import Network
+
+
+class Tally:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._rows: list[Tensor] = []
+
+    def add(self, outputs: Tensor, labels: Tensor) -> None:
+        self._rows.append(self.network.task.outcomes(outputs.detach(), labels))
+
+    def scores(self) -> dict[str, float]:
+        """The count of `images`, and the task's metrics. Empty if there were none."""
+        if not self._rows:
+            return {}
+        outcomes = torch.cat(self._rows).cpu()
+        return {"images": len(outcomes), **self.network.task.metrics(outcomes, self.network.architecture.thresholds)}
+
+
+def tune_thresholds(network: Network, logits: Tensor, labels: Tensor) -> dict[str, float]:
+    """Give a multi-label model the thresholds that suit these images best, and return its scores on them.
+
+    Thresholds flatter the images that chose them, so each fifth is scored with those that the rest would choose.
+    """
+    chances, truth = network.task.answers(logits), labels > 0.5
+    network.architecture.thresholds = metrics.best_thresholds(chances, truth)
+    fifth, fair = torch.arange(len(logits)) % 5, torch.empty_like(chances)
+    for each in fifth.unique():
+        fair[fifth == each] = torch.tensor(metrics.best_thresholds(chances[fifth != each], truth[fifth != each]))
+    return {"images": len(logits), **network.task.metrics(network.task.outcomes(logits, labels), fair)}
