@@ -4,12 +4,13 @@ import argparse
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,32 @@ def timed(*command: object) -> Timed:
         if process.returncode:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{err.read()}")
         return Timed(seconds, usage.ru_maxrss / 1000, out.read())
+
+
+def timed_in_turns(*commands: list[object]) -> list[float]:
+    """The seconds that each command takes when they run in turns, so that a machine's slow spells hit all alike."""
+    seconds, running = [0.0] * len(commands), {}
+    try:
+        for at, command in enumerate(commands):
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            running[at] = subprocess.Popen(list(map(str, command)), start_new_session=True, **quiet)
+            os.killpg(running[at].pid, signal.SIGSTOP)
+        while running:
+            for at, process in list(running.items()):
+                started = time.perf_counter()
+                os.killpg(process.pid, signal.SIGCONT)
+                with suppress(subprocess.TimeoutExpired):
+                    if process.wait(timeout=2):
+                        sys.exit(f"{' '.join(map(str, commands[at]))} failed")
+                    del running[at]
+                seconds[at] += time.perf_counter() - started
+                if at in running:
+                    os.killpg(process.pid, signal.SIGSTOP)
+    finally:
+        for process in running.values():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return seconds
 
 
 @contextmanager

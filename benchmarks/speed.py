@@ -4,6 +4,7 @@ python benchmarks/speed.py ../shared floor help memory throughput prefix large b
 """
 
 import json
+import shutil
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from harness import FINETUNE, RESNET, TASKS, cold_cache, epochs, fit, parser, timed
+from harness import FINETUNE, RESNET, TASKS, cold_cache, epochs, fit, parser, timed, timed_in_turns
 from PIL import Image
 
 PEERS_RECIPE = Path(__file__).with_name("tuned.yaml")
@@ -49,13 +50,24 @@ def memory(_yardstick: Path, train: Path) -> None:
 
 
 def throughput(yardstick: Path, train: Path) -> None:
-    """One epoch of the peer's own recipe, by the peer and by us. Both times include imports and decoding."""
-    count = len(list(train.glob("*/*")))
-    printed = timed(sys.executable, yardstick / "bench/peers.py", "tuned", train.parent, "--epochs=1").output
-    peer = count // 32 * 32 / json.loads(printed)["fit_s"]  # it drops the last batch
-    with cold_cache() as scratch:
-        ours = count / fit(train, scratch / "run", f"--config={PEERS_RECIPE}", "--trainer.max_epochs=1").seconds
-    print(f"throughput: the peer {peer:.1f} images/s, ours {ours / peer:.2f}x")
+    """An epoch of the peer's own recipe, by the peer and by us, decoding included.
+
+    What starting and ending cost each side is measured on one batch, and taken off.
+    """
+    photos, seconds = sorted(train.glob("*/*")), []
+    counts = 32, len(photos) // 32 * 32  # whole batches, as the peer drops the rest
+    for count in counts:
+        with cold_cache() as scratch:
+            for at in np.linspace(0, len(photos) - 1, count).astype(int):
+                for split in ("train", "test") if at == 0 else ("train",):
+                    (folder := scratch / split / photos[at].parent.name).mkdir(parents=True, exist_ok=True)
+                    shutil.copy(photos[at], folder)
+            peer = [sys.executable, yardstick / "bench/peers.py", "tuned", scratch, "--epochs=1"]
+            ours = [FINETUNE, "fit", f"--config={PEERS_RECIPE}", "--trainer.max_epochs=1"]
+            seconds.append(timed_in_turns(peer, [*ours, f"--data.train={scratch}/train", f"--out={scratch}/run"]))
+    peer_rate, our_rate = (counts[1] - counts[0]) / np.subtract(seconds[1], seconds[0])
+    print(f"throughput: the peer {peer_rate:.1f} images/s, ours {our_rate / peer_rate:.2f}x")
+    print(f"one batch, with start and end: the peer {seconds[0][0]:.1f} s, ours {seconds[0][1]:.1f} s")
 
 
 def prefix(_yardstick: Path, train: Path) -> None:
