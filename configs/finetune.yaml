@@ -2,13 +2,14 @@
 # Training sees small images that grow; the head is then solved again on whole pictures at full size.
 data:
   val: 0.1
-  image_scale: 0.79
+  image_scale: 0.86
   batch_size: 16
   augment: medium
   progressive:
-    - {epoch: 0, scale: 0.54}
-    - {epoch: 0.5, scale: 0.64}
-    - {epoch: 0.84, scale: 0.74}
+    - {epoch: 0, scale: 0.5}
+    - {epoch: 0.34, scale: 0.57}
+    - {epoch: 0.67, scale: 0.66}
+    - {epoch: 0.84, scale: 0.78}
 model:
   freeze: {last_blocks: 0.75}
   label_smoothing: 0.1
