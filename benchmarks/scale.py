@@ -1,11 +1,12 @@
-"""How listing and auditing grow with the data. It makes its own files, and needs no yardstick.
+"""How time and memory grow with the data. It makes its own files, and needs no yardstick.
 
-python benchmarks/scale.py rows files audit duplicates
+python benchmarks/scale.py rows files audit duplicates solver predict
 """
 
 import argparse
 import os
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -87,7 +88,51 @@ def duplicates(_scratch: Path) -> None:
     print(f"ten times the images take {seconds[1] / seconds[0]:.1f}x the time")
 
 
-MEASURES = {each.__name__: each for each in (rows, files, audit, duplicates)}
+SOLVE = """
+import sys, numpy as np, torch
+from pathlib import Path
+from finetune import HeadSettings
+from finetune.cache.store import Store
+from finetune.model import solver
+from finetune.model.head import Head
+from finetune.model.pooling import Tap
+
+count, width = int(sys.argv[1]), 768
+positions, means = np.arange(count), 0.15 * torch.randn(100, width)
+make = lambda missing: ((at, (means[at % 100] + torch.randn(len(at), width)).numpy().view(np.uint8))
+                        for at in np.array_split(missing, count // 1000))
+keys = np.frombuffer(np.random.default_rng(0).bytes(16 * count), "S16")
+rows = Store(Path(sys.argv[2]), float("inf")).fill(count, keys, 4 * width, make)
+head = Head(HeadSettings(), [Tap("", "vector", "auto", width)], 100, True)
+features = lambda at: torch.from_numpy(rows[at].view(np.float32))
+solver.solve(head, solver.Examples(features, positions % 100, positions, positions), 0)
+predicted = head(means.repeat(20, 1) + torch.randn(2000, width)).argmax(1)
+print(float((predicted == torch.arange(2000) % 100).float().mean()))
+"""
+
+
+def solver(scratch: Path) -> None:
+    """Storing feature rows, and solving a head of 100 classes from them."""
+    for count in (100_000, 1_000_000):
+        done = timed(sys.executable, "-c", SOLVE, count, scratch)
+        size, accuracy = count * 768 * 4 / 1e6, float(done.output)
+        print(f"{count:,} rows, {size:,.0f} MB: {done.seconds:.0f} s, {done.peak_mb:.0f} MB, accuracy {accuracy:.1%}")
+
+
+def predict(scratch: Path) -> None:
+    """Peak memory of `finetune predict` on a tar shard. The backbone is a miniature, so that all else would show."""
+    tiny = ["--model.backbone=test_resnet", "--model.pretrained=false", "--data.image_size=32"]
+    Image.effect_noise((256, 256), 60).save(scratch / "x.jpg")
+    timed(FINETUNE, "demo", *tiny, f"--out={scratch}/run")
+    for count in (800, 8_000, 80_000):
+        with tarfile.open(scratch / "x.tar", "w") as tar:
+            for at in range(count):
+                tar.add(scratch / "x.jpg", f"{at}.jpg")
+        done = timed(FINETUNE, "predict", scratch / "run", scratch / "x.tar", f"--output={scratch}/out.csv")
+        print(f"predicting {count:,} images, {(scratch / 'x.tar').stat().st_size / 1e6:,.0f} MB: {done.peak_mb:.0f} MB")
+
+
+MEASURES = {each.__name__: each for each in (rows, files, audit, duplicates, solver, predict)}
 
 
 def main() -> None:

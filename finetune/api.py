@@ -30,7 +30,7 @@ def fit(
         data: The `data` section, as for `ImageDataModule`.
         model: The `model` section, as for `TransferLearningModel`.
         trainer: The `trainer` section, as for Lightning's Trainer.
-        settings: The top-level keys: `out`, `seed_everything`, `time_budget` and `ckpt_path`.
+        settings: The top-level keys: `out`, `seed_everything`, `time_budget`, `resume` and `ckpt_path`.
     """
     sections = {"data": dict(data or {}), "model": dict(model or {}), "trainer": dict(trainer or {})}
     for section, name, value in (("data", "train", train), ("model", "backbone", backbone)):

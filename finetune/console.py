@@ -13,6 +13,7 @@ from rich.console import Console
 from finetune.units import show_seconds
 
 _SECONDS_BETWEEN_LOG_LINES = 10
+_warned: set[str] = set()
 
 
 class _Stderr(logging.Handler):
@@ -41,8 +42,17 @@ def note(text: str) -> None:
     _logger().info(printable(text))
 
 
-def warn(text: str) -> None:
-    _logger().warning(printable(f"warning: {text}"))
+def warn(text: str, once: bool = False) -> None:
+    """With `once`, a warning that begins like an earlier one is left out."""
+    if not (once and text[:16] in _warned):
+        _logger().warning(printable(f"warning: {text}"))
+    if once:
+        _warned.add(text[:16])
+
+
+def fall_silent() -> None:
+    """For each rank but the first, which says it all."""
+    _logger().setLevel(logging.ERROR)
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
+        _sync_folder(path.parent)
     except OSError as error:
         raise TrainingError(
             f"Could not write {path}: {error.strerror or error}. Check the folder's free space and permissions."
@@ -37,6 +38,22 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if os.path.lexists(temporary):
             temporary.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that the rename outlasts a power cut. Not every system allows it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove_temporaries(folder: Path) -> None:
+    """Those that a killed process left. Only for a folder that nothing else is writing in."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+        path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,12 +2,16 @@
 
 import csv
 import json
+import os
+import signal
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 
 import finetune
@@ -111,6 +115,65 @@ class Watch(pl.Callback):
 
     def on_train_batch_end(self, trainer, model, _outputs, batch, _index):
         self.seen.append(self.look(trainer, model, batch))
+
+
+class Interrupt(pl.Callback):
+    """Signals its own process at the moment that $INTERRUPT names: a hook, its call's number, a signal and a rank.
+
+    It also leaves each rank's last weights in $WEIGHTS.
+    """
+
+    def __init__(self):
+        self.calls = Counter()
+
+    def reached(self, hook):
+        self.calls[hook] += 1
+        moment, call, number, rank = os.environ.get("INTERRUPT", "never 0 0 0").split()
+        if (hook, self.calls[hook], rank) == (moment, int(call), os.environ.get("RANK", "0")):
+            signal.raise_signal(int(number))
+
+    def on_fit_start(self, trainer, model):
+        self.reached("fit_start")
+
+    def on_train_epoch_start(self, trainer, model):
+        self.reached("epoch_start")
+
+    def on_before_backward(self, trainer, model, loss):
+        self.reached("step")
+
+    def on_validation_batch_end(self, *_, **__):
+        self.reached("validation")
+
+    def on_save_checkpoint(self, trainer, model, checkpoint):
+        self.reached("checkpoint")
+
+    def on_fit_end(self, trainer, model):
+        if "WEIGHTS" in os.environ:
+            torch.save(model.state_dict(), f"{os.environ['WEIGHTS']}{trainer.global_rank}.pt")
+        self.reached("fit_end")
+
+    def on_test_start(self, trainer, model):
+        self.reached("test")
+
+
+def ending(folder):
+    """All that a run ends with: its last weights, their average, the optimizer's state, and the kept model."""
+    last = torch.load(Path(folder, "checkpoints/last.ckpt"), weights_only=True)
+    moments = {
+        f"{at}.{name}": each
+        for at, state in last["optimizer_states"][0]["state"].items()
+        for name, each in state.items()
+    }
+    parts = {"last": last["state_dict"], "live": last.get("live_weights", {}), "optimizer": moments}
+    parts["kept"] = load_file(Path(folder, "model.safetensors"))
+    return {f"{part} {name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+
+def assert_same_ending(one, other):
+    torch.testing.assert_close(ending(one), ending(other), atol=0, rtol=0)
+    assert [summary(one)[key] for key in ("val", "test", "kept")] == [
+        summary(other)[key] for key in ("val", "test", "kept")
+    ]
 
 
 class Residual(nn.Module):

@@ -61,7 +61,8 @@ def assert_refused(done, *words):
         (["--model.cache_limit=lots"], ["model.cache_limit", "20GB"]),
         (["--time_budget=soon"], ["time_budget", "10m"]),
         (["--time_budget=1m", "--trainer.max_steps=5"], ["max_steps"]),
-        (["--trainer.devices=2", "--trainer.accelerator=cpu"], ["trainer.devices"]),
+        (["--trainer.strategy=ddp_spawn"], ["trainer.strategy"]),
+        (["--resume=nowhere"], ["holds no run"]),
         (["--ckpt_path=nowhere.ckpt"], ["does not exist"]),
         pytest.param(
             ["--trainer.accelerator=gpu"],

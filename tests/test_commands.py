@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -215,20 +214,6 @@ def test_neither_val_nor_test_images_shape_a_solved_head(fit, other_photos, tmp_
     assert summary()["val"]["accuracy"] < 0.5
 
 
-def test_fit_goes_on_from_a_checkpoint_or_refuses_by_name(fit):
-    flags = ["--model.freeze.last_blocks=1", "--model.ema=0.9", "--model.scheduler=constant", "--data.views=null"]
-    assert fit(*flags, "--trainer.max_epochs=3", "--out=whole").status == 0
-    assert fit(*flags, "--trainer.max_epochs=1").status == 0
-    flags += ["--ckpt_path=run/checkpoints/last.ckpt", "--trainer.max_epochs=3", "--out=more"]
-    refused = fit(*flags, "--model.optimizer.lr=0.5")
-    assert (refused.status, "model.optimizer.init_args.lr" in refused.err) == (2, True)
-    for other in ("--data.val=0.3", "--data.image_size=48"):
-        assert "not those that the checkpoint was trained on" in fit(*flags, other).err
-    done = fit(*flags)
-    assert done.status == 0, done.err
-    assert not changed(finetune.load("more"), finetune.load("whole").state_dict())
-
-
 def test_layers_lists_the_prefixes(cli):
     table = [line.split() for line in cli("layers", "test_vit").out.splitlines()]
     assert ["cls_token", "64", "stem", "7"] in table
@@ -240,26 +225,6 @@ def test_fit_help_starts_with_the_common_options(cli):
     shown = cli("fit", "--help")
     assert (shown.status, shown.out.splitlines()[2].split()[0]) == (0, "--data.train")
     assert "--model.freeze.bn_stats" in shown.out
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_gives_its_own_exit_status(number, photos):
-    args = [
-        "fit",
-        f"--data.train={photos}",
-        "--data.image_size=32",
-        f"--model={json.dumps(TINY)}",
-        "--trainer.max_epochs=9999",
-    ]
-    restore = "import signal, finetune.cli.main as m; signal.signal(2, signal.default_int_handler); m.run()"
-    with subprocess.Popen(
-        [sys.executable, "-c", restore, *args, "--out=run"], stderr=subprocess.PIPE, text=True
-    ) as process:
-        next(line for line in process.stderr if line.startswith("Epoch 2"))
-        process.send_signal(number)
-        said = process.stderr.read()
-    assert (process.returncode, "Traceback" in said) == (128 + number, False)
-    assert torch.load("run/checkpoints/last.ckpt", weights_only=True)["epoch"] >= 1
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)

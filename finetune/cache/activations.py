@@ -133,13 +133,18 @@ class FrozenPart:
             wanted = missing if positions is None else np.intersect1d(missing, positions)
             # Decoding in the background would only fight the backbone for a CPU's cores.
             for found, pixels in images.batches(wanted, count, title, ahead=0 if on_cpu else 2):
-                frozen = self._run(view[1](found, pixels.to(self.device)) if view else pixels)
-                if bad := [images.images[at] for at in found[~frozen.pooled.isfinite().all(dim=1).cpu().numpy()]]:
+                # A batch's size can change the last bits, and a run that was stopped fills other batches.
+                full = np.resize(np.arange(len(found)), count)
+                pixels = pixels.to(self.device, non_blocking=True)
+                pixels = pixels if len(found) == count else pixels[full].contiguous(memory_format=torch.channels_last)
+                frozen = self._run(view[1](found[full], pixels) if view else pixels)
+                is_finite = frozen.pooled.isfinite().all(dim=1).cpu().numpy()[: len(found)]
+                if bad := [images.images[at] for at in found[~is_finite]]:
                     raise TrainingError(
                         f"The backbone gives NaN or infinity for {some(bad, 2)}.\n"
                         "Check its weights, lower the learning rate, or use a higher trainer.precision."
                     )
-                yield found, self.layout.packed(frozen)
+                yield found, self.layout.packed(frozen)[: len(found)]
 
         arranged = [self.layout.shape, self.layout.channels_last, str(self.layout.dtype)]  # these can differ by device
         way = [self._identity(), arranged, images.way, view and view[0]]

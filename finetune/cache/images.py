@@ -4,12 +4,13 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from finetune import ranks
 from finetune.cache.fingerprints import KEY, as_ids, content_digest, stat_digest
 from finetune.cache.store import Rows, Store
 from finetune.console import Progress
@@ -36,9 +37,8 @@ class ImageSet:
         self.keys = self._fingerprints()
         self._stored: Rows | None = None
         # Until they are asked for, signatures are noted whenever pixels pass by.
-        self._is_noted = np.zeros(len(images), dtype=bool)
-        with tempfile.TemporaryFile() as file:
-            self._noted: np.ndarray | None = np.memmap(file, np.uint8, "w+", shape=(len(images), SIGNATURE_BYTES))
+        self._noted: IO[bytes] | None = tempfile.TemporaryFile()  # noqa: SIM115
+        self._noted_at = np.full(len(images), -1)
 
     @property
     def is_stored(self) -> bool:
@@ -61,15 +61,25 @@ class ImageSet:
         """Of each readable image. Getting them decodes what nothing has decoded yet, and so finds bad files."""
 
         def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for _ in self.batches(missing[~self._is_noted[missing]], 32, "Checking images"):
+            for _ in self.batches(missing[self._noted_at[missing] < 0], 32, "Checking images"):
                 pass
             assert self._noted is not None
-            found = missing[self._is_noted[missing]]
-            for start in range(0, len(found), 4096):
-                yield found[start : start + 4096], self._noted[found[start : start + 4096]]
+            self._noted.seek(0)
+            in_order = np.flatnonzero(self._noted_at >= 0)
+            in_order, is_missing = (
+                in_order[self._noted_at[in_order].argsort()],
+                np.isin(np.arange(len(self.keys)), missing),
+            )
+            for part in (in_order[start : start + 4096] for start in range(0, len(in_order), 4096)):
+                rows = np.frombuffer(self._noted.read(len(part) * SIGNATURE_BYTES), np.uint8).reshape(len(part), -1)
+                yield part[is_missing[part]], rows[is_missing[part]]
 
         rows = self._notes.fill(["signatures", self.way], self.keys, SIGNATURE_BYTES, make)
+        if self._noted:
+            self._noted.close()
         self._noted = None
+        for problems in ranks.gathered(self.problems):
+            self.problems |= problems
         return Signatures(as_ids(self.keys), rows.__getitem__)
 
     def batches(
@@ -83,8 +93,9 @@ class ImageSet:
         else:
             batches = self._from_store(positions, count, title)
         for found, pixels in batches:
-            if self._noted is not None and not self._is_noted[found].all():
-                self._noted[found], self._is_noted[found] = signatures(pixels), True
+            if self._noted and (new := self._noted_at[found] < 0).any():
+                self._noted_at[found[new]] = self._noted.tell() + np.arange(new.sum())
+                self._noted.write(signatures(pixels)[new].tobytes())
             yield found, pixels
 
     def _from_store(self, positions: np.ndarray, count: int, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:

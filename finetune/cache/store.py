@@ -21,7 +21,9 @@ from typing import Any
 import numpy as np
 from platformdirs import user_cache_path
 
+from finetune import ranks
 from finetune.cache.fingerprints import KEY, digest
+from finetune.cache.sharing import from_the_others, own_share
 from finetune.console import warn
 from finetune.errors import TrainingError
 from finetune.files import temporary_sibling
@@ -109,7 +111,8 @@ class Store:
     def promise(self, count: int, width: int) -> bool:
         """Set aside room for that many rows, if the limit and the disk have it beside what this run needs already."""
         needed = self._promised + count * (width + KEY.itemsize)
-        if needed > self.limit or needed > 0.9 * shutil.disk_usage(self.folder).free + sum(self._sizes().values()):
+        room = min(self.limit, 0.9 * shutil.disk_usage(self.folder).free + sum(self._sizes().values()))
+        if ranks.anyone(needed > room)[0]:
             return False
         self._promised = needed
         return True
@@ -120,25 +123,42 @@ class Store:
         self._in_use = {path for path in self._in_use if not path.parent.name.endswith(f"-{width}")}
 
     def fill(self, way: Any, keys: np.ndarray, width: int, make: Maker) -> Rows:
-        """The rows for `keys` that were made in this `way`. Those that the store lacks come from `make`."""
+        """The rows for `keys` that were made in this `way`. Those that the store lacks come from `make`.
+
+        Several ranks must call this together. Each makes its share, and all end with every row.
+        """
         folder = self.folder / f"{digest(way).hex()}-{width}"
         rows = Rows(len(keys), width)
+        self._take_all(folder, keys, rows)
+        if len(missing := own_share(np.flatnonzero(~rows.present))):
+            self._write(folder, keys, make(missing), rows, len(missing) * ranks.count())
+        if ranks.count() > 1:
+            made = sum(ranks.gathered(rows.made))
+            self._take_all(folder, keys, rows)
+            self._write(folder, keys, from_the_others(rows, folder), rows, 0)
+            ranks.anyone(False)  # until every folder has been written
+            self._take_all(folder, keys, rows)
+            rows.made = made
+        return rows
+
+    def _take_all(self, folder: Path, keys: np.ndarray, rows: Rows) -> None:
         for path in sorted(folder.glob("*.rows")):
             with suppress(FileNotFoundError):  # another run made room
                 self._take(path, keys, rows)
-        missing = np.flatnonzero(~rows.present)
-        if len(missing):
-            self._make_room(len(missing) * (width + KEY.itemsize))
-            batches = iter(make(missing))
-            try:
-                while self._write_shard(folder, keys, batches, rows):
-                    pass
-            except OSError as error:
-                raise TrainingError(
-                    f"Could not write to the cache in {self.folder}: {error.strerror}.\n"
-                    "Free some space, point FINETUNE_CACHE elsewhere, or lower model.cache_limit."
-                ) from error
-        return rows
+
+    def _write(
+        self, folder: Path, keys: np.ndarray, made: Iterable[tuple[np.ndarray, np.ndarray]], rows: Rows, expected: int
+    ) -> None:
+        batches = iter(made)
+        try:
+            self._make_room(expected * (rows.width + KEY.itemsize))
+            while self._write_shard(folder, keys, batches, rows):
+                pass
+        except OSError as error:
+            raise TrainingError(
+                f"Could not write to the cache in {self.folder}: {error.strerror}.\n"
+                "Free some space, point FINETUNE_CACHE elsewhere, or lower model.cache_limit."
+            ) from error
 
     def _take(self, path: Path, keys: np.ndarray, rows: Rows) -> None:
         count, leftover = divmod(path.stat().st_size, rows.width + KEY.itemsize)
@@ -168,7 +188,7 @@ class Store:
         try:
             with temporary.open("wb") as file:
                 for positions, values in batches:
-                    values = np.ascontiguousarray(values).reshape(len(positions), rows.width)
+                    values = np.ascontiguousarray(values).reshape(len(positions) * rows.width)
                     file.write(values.data)
                     checksum = zlib.crc32(values.data, checksum)
                     written.append(positions)

@@ -24,19 +24,19 @@ Train a classifier. Only --data.train is required.
   --data.task TASK                   multiclass, multilabel or regression (auto)
   --config FILE|RECIPE               settings in YAML, or a shipped recipe: finetune, best, classic, ...
   --out DIR                          the run folder (a new one under runs/)
+  --resume RUN                       go on with a run that was stopped
   --time_budget 10m                  fit the whole schedule into this time
   --model.backbone NAME              a timm name, torchvision/NAME or hf/NAME (hf/facebook/dinov2-small)
   --model.init_from RUN              start from an earlier run's weights
   --model.freeze.last_blocks N       let the last N blocks learn (0)
   --model.freeze.trainable [A,B]     let these name prefixes learn, or all
-  --model.train_bn true              let BatchNorm in frozen layers learn
   --model.head.hidden [256,32]       hidden layers of the head (none)
   --model.optimizer.lr RATE          the learning rate (0.001)
   --data.image_size N|[H,W]          (the backbone's pixel count, in the data's shape)
   --data.batch_size N                (32)
   --data.augment PRESET              none, flip, light, medium or strong
   --trainer.max_epochs N             (3 for a solved head, 20 for another, 10 when the backbone learns)
-  --trainer.accelerator cpu|gpu      (auto)
+  --trainer.devices N                how many GPUs to use (1)
   --print_config                     show every setting and stop
 
 Every option follows.
@@ -47,9 +47,12 @@ def fit(args: list[str]) -> None:
     started = time.perf_counter()
     if {"-h", "--help"} & set(args):
         print(COMMON_OPTIONS, flush=True)
+    from finetune.launchers import speaks_for_the_run
     from finetune.runs.fitting import fit_run
 
-    _show(fit_run(args, started=started))
+    run = fit_run(args, started=started)
+    if speaks_for_the_run():
+        _show(run)
 
 
 def demo(args: list[str]) -> None:

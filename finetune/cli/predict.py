@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune import files
@@ -23,7 +24,7 @@ _ROWS_ON_A_PAGE = 10_000
 def predict(args: list[str]) -> None:
     parser = PlainParser(prog="finetune predict", description="Label images with a run's model.")
     parser.add_argument("run", help="The run folder.")
-    parser.add_argument("paths", nargs="+", help="Image files, or folders to search at any depth.")
+    parser.add_argument("paths", nargs="+", help="Image files, folders to search at any depth, or tar shards.")
     parser.add_argument("--output", type=str | None, help="A .csv or .jsonl file. By default a table on screen.")
     parser.add_argument("--batch_size", type=int, default=16, help="Images in each pass.")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")
@@ -32,18 +33,31 @@ def predict(args: list[str]) -> None:
     )
     options = parser.parse_args(args)
     output = checked_output(options.output, (".csv", ".jsonl"))
-    if missing := [path for path in options.paths if not os.path.lexists(path)]:
-        raise InputError(f"{missing[0]} does not exist. Give image files, or folders of them.")
 
+    from finetune import launchers
+    from finetune.data.shards import names_shards
     from finetune.inference.classifier import each_image, load
+    from finetune.inference.shared_stream import joining_any_ranks, shared_stream
 
-    classifier = load(options.run, device=_device(options.device), trust_code=options.trust_code)
-    images = list(each_image(options.paths))
-    if not images:
+    if missing := [path for path in options.paths if not os.path.lexists(path) and not names_shards(path)]:
+        raise InputError(f"{missing[0]} does not exist. Give image files, or folders of them.")
+    place = launchers.launch()
+    device = _device(options.device, place.local_rank if place else None)
+    classifier = load(options.run, device=device, trust_code=options.trust_code)
+    if next(each_image(options.paths), None) is None:
         raise InputError(f"There are no images in {', '.join(options.paths)}.")
+    total = None if any(map(names_shards, options.paths)) else sum(1 for _ in each_image(options.paths))
+    with joining_any_ranks():
+        predictions = shared_stream(classifier, options.paths, options.batch_size)
+        if launchers.speaks_for_the_run():
+            _write(predictions, _columns(classifier), total, output)
+        else:
+            deque(predictions, maxlen=0)
+
+
+def _write(predictions: Iterator["Prediction"], columns: list[str], total: int | None, output: Path | None) -> None:
     statuses: Counter[str] = Counter()
-    columns = _columns(classifier)
-    rows = _rows(classifier.stream(images, options.batch_size), len(images), len(columns), statuses)
+    rows = _rows(predictions, total, len(columns), statuses)
     if output is None:
         _show(columns, rows)
     elif output.suffix.lower() == ".csv":
@@ -52,9 +66,9 @@ def predict(args: list[str]) -> None:
         with files.replacing(output) as temporary, temporary.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
     if output:
-        print(printable(f"Wrote {len(images):,} predictions to {output}"))
+        print(printable(f"Wrote {statuses.total():,} predictions to {output}"))
     if statuses["unreadable"]:
-        note(f"{statuses['unreadable']:,} of {len(images):,} images could not be read.")
+        note(f"{statuses['unreadable']:,} of {statuses.total():,} images could not be read.")
 
 
 def _columns(classifier: "Classifier") -> list[str]:
@@ -67,7 +81,9 @@ def _columns(classifier: "Classifier") -> list[str]:
     return columns
 
 
-def _rows(predictions: Iterator["Prediction"], total: int, width: int, statuses: Counter[str]) -> Iterator[list[Any]]:
+def _rows(
+    predictions: Iterator["Prediction"], total: int | None, width: int, statuses: Counter[str]
+) -> Iterator[list[Any]]:
     with Progress("Predicting", total) as progress:
         for each in predictions:
             statuses[each.status] += 1
@@ -92,11 +108,13 @@ def _show(columns: list[str], rows: Iterator[list[Any]]) -> None:
         print(format_table(columns, page, right=numbers))
 
 
-def _device(name: str) -> Any:
+def _device(name: str, local_rank: int | None) -> Any:
     import torch
 
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if name == "cuda" and local_rank is not None:
+        name = f"cuda:{local_rank}"
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:

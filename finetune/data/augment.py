@@ -67,10 +67,9 @@ def apply_preset(preset: Preset, images: Tensor, draws: Tensor, size: Size) -> T
     # Sampling does not antialias, so first shrink to what an average crop needs.
     zoom = math.sqrt(2 / (1 + preset.smallest_crop))
     source = min(images.shape[-2], round(size[0] * zoom)), min(images.shape[-1], round(size[1] * zoom))
-    with torch.autocast(images.device.type, enabled=False):
-        grid = nn.functional.affine_grid(torch.stack([top, bottom], 1), [len(images), 3, *size], align_corners=False)
-        pixels = resize(images, source).float()
-        pixels = nn.functional.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
+    grid = nn.functional.affine_grid(torch.stack([top, bottom], 1), [len(images), 3, *size], align_corners=False)
+    pixels = resize(images, source).float()
+    pixels = nn.functional.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
     if preset.colour:
         brightness, contrast, saturation = (1 + preset.colour * (2 * x.view(-1, 1, 1, 1) - 1) for x in colour[:3])
         grey = pixels.mean(dim=1, keepdim=True)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import fsspec
 from torch.utils.data import Dataset
 
+from finetune.errors import TrainingError, first_line
 from finetune.machine import usable_cores
 
 
@@ -21,7 +23,27 @@ class DatasetItem:
         return self.dataset[self.index][0]
 
 
-ImageRef = str | DatasetItem
+@dataclass(frozen=True, slots=True)
+class ShardItem:
+    url: str
+    member: str
+    offset: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.url}#{self.member}"
+
+    def content(self) -> bytes:
+        system, path = fsspec.url_to_fs(self.url)
+        try:
+            content = bytes(system.cat_file(path, start=self.offset, end=self.offset + self.size))
+        except Exception as error:  # the image is not at fault, so it must not be skipped as unreadable
+            raise TrainingError(f"Could not read from {self.url}: {first_line(error)}.") from error
+        # A server that knows no ranges sends the whole shard.
+        return content if len(content) <= self.size else content[self.offset : self.offset + self.size]
+
+
+ImageRef = str | DatasetItem | ShardItem
 
 
 def content(image: ImageRef) -> Any:

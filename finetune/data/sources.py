@@ -12,6 +12,7 @@ from finetune.console import note, warn
 from finetune.data import folders
 from finetune.data.datasets import from_values, read_dataset
 from finetune.data.listing import Listing, shown_apart, spelt_alike
+from finetune.data.shards import names_shards, read_shards
 from finetune.data.tables.grids import TABLE_SUFFIXES, is_frame
 from finetune.data.tables.reading import read_table
 from finetune.errors import InputError, did_you_mean
@@ -91,6 +92,8 @@ class Sources:
             return source
         if isinstance(source, Mapping):
             source = plugins.build(plugins.as_spec(source, key), key)
+        if names_shards(source):
+            return read_shards(source, key, task)
         if isinstance(source, str | os.PathLike):
             source = _existing(source, key)
             if source.is_dir() and split != "train":
@@ -116,6 +119,8 @@ class Sources:
         return self._tables[known]
 
     def _splits_within(self, source: Any) -> dict[str, Any]:
+        if names_shards(source):
+            return {}
         if isinstance(source, str | os.PathLike):
             source = _existing(source, "data.train")
         if _is_table(source):
@@ -133,7 +138,9 @@ class Sources:
 
 
 def _is_table(source: Any) -> bool:
-    return is_frame(source) or (isinstance(source, str | os.PathLike) and _absolute(source).is_file())
+    return is_frame(source) or (
+        isinstance(source, str | os.PathLike) and _absolute(source).is_file() and not names_shards(source)
+    )
 
 
 def _tables_within(folder: Path) -> dict[str, Path]:

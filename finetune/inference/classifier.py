@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from finetune.data.decoding import Size, UnreadableError, decode
 from finetune.data.folders import files_under, looks_like_image
-from finetune.data.refs import safe_threads
+from finetune.data.refs import ShardItem, safe_threads
+from finetune.data.shards import names_shards, samples, shard_urls
 from finetune.errors import InputError
 from finetune.inference.saved import SavedModel
 from finetune.model.freezing import evaluating
@@ -53,7 +54,7 @@ class Classifier(Network):
         return height, width
 
     def predict(self, images: Any, batch_size: int = 16) -> list[Prediction]:
-        """One prediction for each image, in order. Takes paths, folders, PIL images, arrays or tensors."""
+        """One prediction for each image, in order. Takes paths, folders, shards, PIL images, arrays or tensors."""
         return list(self.stream(images, batch_size))
 
     def stream(self, images: Any, batch_size: int = 16) -> Iterator[Prediction]:
@@ -62,15 +63,22 @@ class Classifier(Network):
             raise InputError(f"batch_size must be at least 1, not {batch_size}.")
         sources = each_image(images)
         with ThreadPoolExecutor(safe_threads()) as pool:
-            while batch := list(islice(sources, batch_size)):
-                decoded = list(pool.map(self._decoded, batch))
-                scores = iter(self._answers([each for each in decoded if isinstance(each, Tensor)]))
-                for source, outcome in zip(batch, decoded, strict=True):
-                    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+            def next_batch() -> list[tuple[Any, Future[Tensor | str]]]:
+                return [(source, pool.submit(self._decoded, source)) for source in islice(sources, batch_size)]
+
+            ahead = next_batch()
+            while batch := [(source, future.result()) for source, future in ahead]:
+                is_busy = self.normalize.mean.device.type == "cpu"  # a GPU leaves the cores free to decode meanwhile
+                ahead = [] if is_busy else next_batch()
+                scores = iter(self._answers([each for _, each in batch if isinstance(each, Tensor)]))
+                for source, outcome in batch:
+                    path = str(source) if isinstance(source, str | os.PathLike | ShardItem) else None
                     if isinstance(outcome, str):
                         yield Prediction(path, "", None, "unreadable", error=outcome)
                     else:
                         yield self._prediction(path, dict(zip(self.classes, next(scores), strict=True)))
+                ahead = ahead or next_batch()
 
     def _prediction(self, path: str | None, answers: dict[str, float]) -> Prediction:
         if self.task is MULTICLASS:
@@ -85,6 +93,7 @@ class Classifier(Network):
 
     def _decoded(self, source: Any) -> Tensor | str:
         try:
+            source = source.content() if isinstance(source, ShardItem) else source
             return decode(source, self.image_size, self.architecture.pixel_range)
         except UnreadableError as error:
             return str(error)
@@ -97,14 +106,17 @@ class Classifier(Network):
 
 
 def each_image(images: Any) -> Iterator[Any]:
-    """One image or many as a stream of images, with each folder replaced by the images in it."""
+    """One image or many as a stream of images, with each folder or shard replaced by the images in it."""
     is_array = isinstance(images, np.ndarray | Tensor)
     is_one = isinstance(images, str | os.PathLike | Image.Image) or (is_array and images.ndim in (2, 3))
     for source in [images] if is_one or not isinstance(images, Iterable) else images:
+        is_shards = names_shards(source)
         if isinstance(source, str | os.PathLike) and Path(source).is_dir():
             yield from filter(looks_like_image, files_under(os.fspath(source)))
-        else:
+        elif not is_shards:
             yield source
+        if is_shards:
+            yield from (image for url in shard_urls(source) for _, image, _ in samples(url) if image)
 
 
 def load(

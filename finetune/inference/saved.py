@@ -50,7 +50,7 @@ class SavedModel:
             raise InputError(f"{start}{path} {problem}. Give the run folder that `finetune fit` wrote.")
         for name in (DESCRIPTION, WEIGHTS):
             if not (self.folder / name).is_file():
-                raise InputError(f"{start}{self.folder} has no {name}. Give the folder of a run that finished.")
+                raise InputError(f"{start}{self.folder} has no {name}. Give a run that finished, or `--resume` it.")
         try:
             stored = json.loads((self.folder / DESCRIPTION).read_bytes())
         except (OSError, ValueError) as error:

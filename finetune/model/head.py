@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from finetune import plugins
+from finetune import plugins, ranks
 from finetune.errors import InputError, did_you_mean
 from finetune.model.pooling import Tap
 from finetune.settings import HeadSettings
@@ -38,7 +38,8 @@ class Standardize(nn.Module):
     of 0 and a deviation of `gain`.
 
     While the backbone learns, its features drift, and augmented small views shift them further. `follows_batch` then
-    has training use each batch's own statistics, as BatchNorm does.
+    has training use each batch's own statistics, as BatchNorm does. Among several ranks, `portion` is this one's
+    share of the whole batch, and that batch's size.
     """
 
     rooted: Tensor
@@ -50,6 +51,7 @@ class Standardize(nn.Module):
     def __init__(self, taps: list[Tap]) -> None:
         super().__init__()
         self.follows_batch = False
+        self.portion: tuple[float, int] | None = None
         self.register_buffer("rooted", torch.cat([torch.full((tap.width,), tap.non_negative) for tap in taps]))
         for name, value in (("mean", 0.0), ("variance", 1.0), ("floor", 1e-5)):
             self.register_buffer(name, torch.full((len(self.rooted),), value))
@@ -61,8 +63,11 @@ class Standardize(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features, mean, variance = self.root(features.to(self.mean.dtype)), self.mean, self.variance
-        if self.training and self.follows_batch and len(features) >= _FEWEST_FOR_BATCH_STATISTICS:
-            variance, mean = torch.var_mean(features, dim=0)
+        share, count = self.portion or (1.0, len(features))
+        if self.training and self.follows_batch and count >= _FEWEST_FOR_BATCH_STATISTICS:
+            total = ranks.summed if self.portion else torch.as_tensor
+            mean = total(features.mean(dim=0) * share)
+            variance = total((features - mean).square().mean(dim=0) * share) * (count / (count - 1))
             self.mean.lerp_(mean.detach(), _MOMENTUM)
             self.variance.lerp_(variance.detach(), _MOMENTUM)
         return (features - mean) * (variance + self.floor).rsqrt() * self.gain

@@ -13,13 +13,13 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from finetune import ranks
 from finetune.console import note, warn
 from finetune.data.decoding import UnreadableError, decode
 from finetune.data.refs import ImageRef, content, safe_threads
 from finetune.model.freezing import evaluating
 from finetune.model.tracing import probe_images
 from finetune.training.feed import Feed
-from finetune.training.loaders import Unaugmented
 from finetune.training.module import TransferLearningModel
 from finetune.units import show_seconds
 
@@ -45,8 +45,20 @@ class TimeBudget(pl.Callback):
         assert self.model.feed
         return self.model.feed
 
-    def batches_for(self, epoch: int, sample: Callable[[], Any], one_pass: int) -> int:
-        trainer, views = self.model.trainer, self.feed.views
+    def plan(self, epoch: int, sample: Callable[[], Any], one_pass: int) -> list[int]:
+        """The batches of every epoch: those that are done as they were, and the rest as the clock now allows."""
+        trainer = self.model.trainer
+        self._plan_from(epoch, sample, one_pass)
+        self.batches, trainer.check_val_every_n_epoch = ranks.gathered((self.batches, trainer.check_val_every_n_epoch))[
+            0
+        ]
+        return [self.batches.get(each, one_pass) for each in range(max(self.batches) + 1)]
+
+    def _batch_size(self, epoch: int) -> int:
+        return self.feed.views.batch_size(epoch) or self.feed.batch_size
+
+    def _plan_from(self, epoch: int, sample: Callable[[], Any], one_pass: int) -> None:
+        trainer = self.model.trainer
         epochs = range(epoch, max(trainer.max_epochs or 0, epoch + 1))
         if self._epoch_ended:
             caching = sum(self.feed.seconds_caching[self._views_cached :])
@@ -55,13 +67,13 @@ class TimeBudget(pl.Callback):
             self._per_image, self._per_decode = self._time_forward(), self._time_decode()
             self._validate_less_often(len(epochs))
         if not self.batches or epoch in self.model.plan.stage_epochs:
-            self._per_pixel = self._time_step(epoch, sample()) / (views.batch_size(epoch) * self._pixels(epoch))
+            self._per_pixel = self._time_step(epoch, sample()) / (self._batch_size(epoch) * self._pixels(epoch))
 
         left = self.deadline - time.perf_counter() - self._reserve(epochs)
         images_each = left / (self._per_pixel * sum(map(self._pixels, epochs)))
-        batches = round(images_each / views.batch_size(epoch))
+        batches = round(images_each / self._batch_size(epoch))
         if batches < 1 and not self.batches:
-            least = self.seconds - left + self._per_pixel * sum(views.batch_size(e) * self._pixels(e) for e in epochs)
+            least = self.seconds - left + self._per_pixel * sum(self._batch_size(e) * self._pixels(e) for e in epochs)
             warn(
                 f"time_budget: this run needs about {show_seconds(least)} even with one batch in each epoch. "
                 "Lower trainer.max_epochs or data.image_size, or choose a smaller backbone."
@@ -71,9 +83,8 @@ class TimeBudget(pl.Callback):
                 note(
                     "time_budget: only a solved head learns, which more time would not improve, so the run ends early."
                 )
-            batches = one_pass
-        self.batches[epoch] = max(1, batches)
-        return self.batches[epoch]
+            images_each = one_pass * self._batch_size(epoch)
+        self.batches |= {each: max(1, round(images_each / self._batch_size(each))) for each in epochs}
 
     def on_train_epoch_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self._started, self._images = time.perf_counter(), 0
@@ -92,7 +103,7 @@ class TimeBudget(pl.Callback):
         """For that many training or validation images to be scored. A frozen backbone's features are stored."""
         if not self.model.plan.ever_changes and self.feed.store:
             return 0.0
-        return images * (self._per_image + (0 if self.feed.pixels.is_stored else self._per_decode))
+        return images * (self._per_image + (0 if self.feed.pixels.is_stored else self._per_decode)) / ranks.count()
 
     def _validation_seconds(self) -> float:
         return self._pass_seconds(len(self.feed.images.val)) * self.model.trainer.enable_validation
@@ -106,7 +117,7 @@ class TimeBudget(pl.Callback):
         extracting = self._pass_seconds(len(feed.images.labels)) if extracts_again else 0.0
         new_views = max(0, min(feed.views.count or 0, epochs.stop) - epochs.start - 1)
         caching = new_views * max(feed.seconds_caching, default=0.0)
-        testing = len(self.test_images) * (self._per_image + self._per_decode)
+        testing = len(self.test_images) * (self._per_image + self._per_decode) / ranks.count()
         checkpoints = (len(epochs) + 1) * self._between_epochs
         return validating + extracting + caching + testing + checkpoints + _SECONDS_TO_SAVE
 
@@ -137,22 +148,16 @@ class TimeBudget(pl.Callback):
         """Forward and backward on a real batch, in eval mode and with no optimizer step, so that nothing changes."""
         model = self.model
         images, labels = model.transfer_batch_to_device(batch, model.device, 0)
-        if isinstance(images, Unaugmented):
-            images = self.feed.views.augmenter(*images)
-        model.freeze_for(epoch)
+        images = self.feed.on_device(images)
 
         def step() -> None:
             with self.feed.precision.context():
                 loss = model.objective.total(model.losses((images, labels)))
-            torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad], allow_unused=True)
+            torch.autograd.grad(loss, learning, allow_unused=True)
             loss.item()
 
-        with evaluating(model):
-            seconds = _fastest(step)
-        if not self.batches:  # Lightning has yet to look for modules in eval mode
-            for module in model.modules():
-                module.training = True
-        return seconds
+        with model.trying(epoch) as learning:
+            return _fastest(step)
 
 
 def _fastest(work: Callable[[], Any]) -> float:

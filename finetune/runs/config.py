@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
+from finetune.errors import InputError
 from finetune.settings import OBJECT_KEY, holds, plain
 from finetune.training.assembly import names_same_backbone
 from finetune.training.datamodule import ImageDataModule
@@ -16,6 +17,11 @@ from finetune.training.module import TransferLearningModel
 
 FORMAT_VERSION = 1
 _PATHS = ("data.train", "data.val", "data.test", "model.pretrained", "model.init_from", "model.distill.teacher")
+
+
+def check_version(version: object) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"This config has format {version}, from a newer finetune. Upgrade.")
 
 
 def separate_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
@@ -30,36 +36,54 @@ def separate_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
     return values, objects
 
 
-def resolved(
-    settings: Mapping[str, Any], objects: Mapping[str, Any], model: TransferLearningModel, data: ImageDataModule
-) -> dict[str, Any]:
-    """The settings that repeat this run from any folder."""
-    assert model.feed
-    config = copy.deepcopy({key: value for key, value in settings.items() if key != "out"})
-    model.feed.route(0)  # which settles `views`
-    views = model.feed.views
-    config["data"] |= plain({split: getattr(data, split) for split in ("train", "val", "test")})
-    config["data"] |= {
-        "task": data.task,
-        "pixel_range": plain(model.feed.pixel_range),
-        "image_size": list(model.feed.size),
-        "image_scale": 1.0,
-    }
-    config["data"] |= {"augment": plain(views.augment), "views": views.count if views.augmenter.is_random else None}
-    config["model"] |= {name: plain(getattr(model.settings, name)) for name in ("backbone", "head", "rates", "cache")}
-    config["trainer"]["max_epochs"] = model.trainer.max_epochs
+def portable(settings: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that start this run from any folder."""
+    config = copy.deepcopy({key: value for key, value in settings.items() if key not in ("out", "resume")})
     for section, given in objects.items():
         config[section] |= plain(given)
-    for key in ("ckpt_path", *_PATHS):
+    for key in ("ckpt_path", "data.table.images", *_PATHS):
         *parents, name = key.split(".")
         holder = config
         for parent in parents:
             holder = holder[parent]
-        if isinstance(holder[name], str):
+        # A folder of images may also be named from the table's own folder.
+        if (
+            isinstance(holder[name], str)
+            and "://" not in holder[name]
+            and (name != "images" or Path(holder[name]).expanduser().is_dir())
+        ):
             holder[name] = os.fspath(Path(holder[name]).expanduser().absolute())
-    if (images := config["data"]["table"]["images"]) and Path(images).expanduser().is_dir():
-        config["data"]["table"]["images"] = os.fspath(Path(images).expanduser().absolute())
     return config
+
+
+def resolved(
+    settings: Mapping[str, Any], objects: Mapping[str, Any], model: TransferLearningModel, data: ImageDataModule
+) -> dict[str, Any]:
+    """With what each `auto` became, so that they repeat the run."""
+    feed, trainer, config = model.feed, model.trainer, copy.deepcopy(dict(settings))
+    assert feed
+    if not feed.is_routed:
+        feed.route(model.first_epoch)  # which settles `views`
+    views = feed.views
+    config["data"] |= plain({split: getattr(data, split) for split in ("train", "val", "test")})
+    config["data"] |= {"task": data.task, "image_size": list(feed.size), "image_scale": 1.0}
+    config["data"] |= {"batch_size": feed.batch_size, "epoch_batches": data.epoch_batches}
+    config["data"] |= {"pixel_range": plain(feed.pixel_range), "augment": plain(views.augment)}
+    config["data"]["views"] = views.count if views.augmenter.is_random else None
+    config["model"] |= {name: plain(getattr(model.settings, name)) for name in ("backbone", "head", "rates", "cache")}
+    config["trainer"] |= {"max_epochs": trainer.max_epochs, "check_val_every_n_epoch": trainer.check_val_every_n_epoch}
+    if config["seed_everything"] is True:
+        config["seed_everything"] = int(os.environ["PL_GLOBAL_SEED"])
+    return portable(config, objects)
+
+
+def reuse_choices(settings: dict[str, Any], stored: Mapping[str, Any]) -> None:
+    """Where the settings of a resumed run say `auto` again, put what it became."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and isinstance(stored.get(name), dict):
+            reuse_choices(value, stored[name])
+        elif value == "auto" and name in stored:
+            settings[name] = stored[name]
 
 
 def to_yaml(config: Mapping[str, Any]) -> str:
@@ -87,21 +111,23 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def flattened(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        key = f"{prefix}.{name}"
+        key = f"{prefix}.{name}" if prefix else name
         flat |= flattened(value, key) if isinstance(value, Mapping) and value else {key: value}
     return flat
 
 
 def differing_keys(given: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:
-    """The keys of flattened model settings that contradict stored ones. The cache's do not shape a model."""
+    """The keys of flattened settings that contradict stored ones. The cache's do not shape a model."""
 
     def agrees(key: str, value: Any) -> bool:
         old = stored.get(key)
         if value in (old, "auto") or key.startswith("model.cache"):
             return True
+        if key == "data.image_size" and isinstance(value, int):
+            return old == [value, value]
         if key == "model.backbone":
             return value is None or names_same_backbone(value, str(old))
         return (

@@ -3,23 +3,29 @@
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from finetune import files
 from finetune.data.listing import Listing
+from finetune.data.shards import samples
 from finetune.errors import InputError
 from finetune.inference.saved import DESCRIPTION, WEIGHTS
 from finetune.model.network import Architecture
+from finetune.runs.config import check_version, from_yaml
 from finetune.tasks import MULTICLASS, TASKS
 from finetune.training.feed import Feed
 
 CONFIG, SUMMARY, METRICS, CHECKPOINTS = "config.yaml", "summary.json", "metrics.csv", "checkpoints"
 IMAGES, SKIPPED = "images.csv", "skipped.csv"
+LAST, BEST = f"{CHECKPOINTS}/last.ckpt", f"{CHECKPOINTS}/best.ckpt"
+_SECONDS_FOR_WORKERS_TO_END = 7  # a killed run's loader workers may hold its lock for five
 _OURS = (CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS)
 
 
@@ -31,41 +37,78 @@ class Run:
     summary: dict[str, Any]
 
 
-def claim(out: str | None, data: object) -> Path:
-    """Make a run folder ours, by being the one that creates its config file."""
-    if out is not None:
-        folder = Path(out).expanduser()
-        if not _claimed(folder):
-            taken = next((name for name in _OURS if (folder / name).exists()), CONFIG)
-            raise InputError(
-                f"out: {out} already holds a run, or a file that one writes ({taken}). Choose another folder."
-            )
-        return folder
+def new_name(data: object) -> Path:
+    """A new, empty folder under runs/."""
     label = re.sub(r"[^\w-]+", "-", _data_name(data))[:40].strip("-")
     name = "-".join(filter(None, [time.strftime("%Y%m%d-%H%M%S"), label]))
-    return next(filter(_claimed, (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))))
+    for folder in (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1)):
+        with _writable(folder), suppress(FileExistsError):
+            folder.parent.mkdir(exist_ok=True)
+            folder.mkdir()
+            return folder
+    raise AssertionError
 
 
-def release(folder: Path) -> None:
-    """Undo `claim` after a run that trained nothing, so that the same `out` can be tried again."""
-    if not any((folder / name).exists() for name in (CHECKPOINTS, WEIGHTS)):
-        for name in (CONFIG, METRICS, IMAGES, SKIPPED):
-            (folder / name).unlink(missing_ok=True)
+@contextmanager
+def claimed(folder: Path, settings: str) -> Iterator[Path]:
+    """Make a folder a run's. If that fails having trained nothing, the same `out` can be tried again."""
+    with _writable(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with _locked(folder):
+            if taken := next((name for name in _OURS if (folder / name).exists()), None):
+                raise InputError(
+                    f"out: {folder} already holds a run, or a file that one writes ({taken}).\n"
+                    "Choose another folder, or go on with --resume."
+                )
+            try:
+                files.write_text(folder / CONFIG, settings)
+                yield folder
+            except Exception:
+                if not any((folder / name).exists() for name in (LAST, WEIGHTS)):
+                    for name in (CONFIG, METRICS, IMAGES, SKIPPED):
+                        (folder / name).unlink(missing_ok=True)
+                    with suppress(OSError):
+                        (folder / CHECKPOINTS).rmdir()
+                raise
+    finally:
         with suppress(OSError):
             folder.rmdir()
 
 
-def _claimed(folder: Path) -> bool:
+@contextmanager
+def reopened(folder: Path) -> Iterator[Path]:
+    with _locked(folder):
+        for each in (folder, folder / CHECKPOINTS):
+            files.remove_temporaries(each)
+        yield folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system holds the lock, so it ends with the process, however that ends."""
+    lock = FileLock(folder / ".lock")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any((folder / name).exists() for name in _OURS):
-            return False
-        with suppress(FileExistsError):
-            (folder / CONFIG).touch(exist_ok=False)
-            return True
+        with _writable(folder):
+            lock.acquire(timeout=_SECONDS_FOR_WORKERS_TO_END if (folder / ".lock").exists() else 0)
+    except InputError as error:
+        if isinstance(error.__cause__, Timeout):
+            raise InputError(f"Another process is writing the run in {folder}. Stop it, or choose another.") from error
+        raise
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / ".lock").unlink()
+        lock.release()
+
+
+@contextmanager
+def _writable(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"out: cannot write in {folder}: {error.strerror}. Choose another folder.") from error
-    return False
 
 
 def _data_name(data: object) -> str:
@@ -76,20 +119,18 @@ def _data_name(data: object) -> str:
     return path.parent.name if name.lower() in ("train", "training", "images", "labels") else name
 
 
-def write_lists(folder: Path, feeds: Iterable[Feed]) -> dict[str, int]:
+def image_rows(feed: Feed) -> Iterator[tuple[str, str, str, str]]:
+    images = feed.images
+    for split in ("train", "val", "test"):
+        for at in getattr(images, split):
+            label = images.task.decode(images.labels[at], images.classes)
+            text = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+            yield str(images.images[at]), text, split, feed.pixels.keys[at].hex()
+
+
+def write_lists(folder: Path, feeds: Sequence[Feed]) -> dict[str, int]:
     """Record which image went where, and what was skipped. Returns a count for each reason to skip."""
-    feeds = list(feeds)
-
-    def used() -> Iterator[tuple[str, str, str, str]]:
-        for feed in feeds:
-            images = feed.images
-            for split in ("train", "val", "test"):
-                for at in getattr(images, split):
-                    label = images.task.decode(images.labels[at], images.classes)
-                    text = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
-                    yield str(images.images[at]), text, split, feed.pixels.keys[at].hex()
-
-    files.write_csv(folder / IMAGES, ["path", "label", "split", "digest"], used())
+    files.write_csv(folder / IMAGES, ["path", "label", "split", "digest"], chain(*map(image_rows, feeds)))
     skipped = [
         (name, why, detail) for feed in feeds for why, each in feed.images.skipped.items() for name, detail in each
     ]
@@ -107,9 +148,28 @@ def held_out_images(folder: Path, architecture: Architecture) -> Listing:
     """The very images that the run validated on, whatever has been added to the data since."""
     task = TASKS[architecture.task]
     listing = Listing(task=task, columns=architecture.classes)
-    for row in listed_images(folder, "val"):
-        listing.add(row["path"], row["label"] if task is MULTICLASS else tuple(json.loads(row["label"])))
+    rows = list(listed_images(folder, "val"))
+    urls = {row["path"].rpartition(".tar#")[0] + ".tar" for row in rows if ".tar#" in row["path"]}
+    in_shards = {str(image): image for url in sorted(urls) for _, image, _ in samples(url) if image}
+    for row in rows:
+        listing.add(
+            in_shards.get(row["path"], row["path"]),
+            row["label"] if task is MULTICLASS else tuple(json.loads(row["label"])),
+        )
     return listing
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    try:
+        stored = from_yaml((folder / CONFIG).read_text(encoding="utf-8"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except Exception as error:
+        raise InputError(f"{folder / CONFIG} is damaged. Copy it again from the original.") from error
+    stored = stored if isinstance(stored, dict) else {}
+    check_version(stored.get("format_version"))
+    return stored
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

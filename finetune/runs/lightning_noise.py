@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from finetune.errors import InputError
+from finetune.errors import InputError, TrainingError
+from finetune.training.devices import is_out_of_memory
 
 # Advice that does not apply to how a run uses Lightning.
 _BESIDE_THE_POINT = (
@@ -17,6 +18,9 @@ _BESIDE_THE_POINT = (
     ".*Consider setting `persistent_workers=True`",
     ".*Total length of `list` across ranks is zero",
     ".*Checkpoint directory .* exists and is not empty",
+    ".*You're resuming from a checkpoint that ended before the epoch ended",
+    ".*find_unused_parameters=True was specified",
+    ".*Be aware that when using `ckpt_path`, callbacks used to create",
     r".*isinstance\(treespec, LeafSpec\)",
 )
 _LEVELS = {
@@ -56,7 +60,12 @@ def honest_exits() -> Iterator[None]:
             raise
         signal.signal(signal.SIGINT, on_interrupt)
         raise KeyboardInterrupt from None
-    except (MisconfigurationException, RuntimeError, ValueError) as error:
+    except (MisconfigurationException, RuntimeError, ValueError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise TrainingError(
+                "Out of memory. Lower data.batch_size (or set it to auto), data.image_size or data.num_workers, or let "
+                "less learn with model.freeze.\ntrainer.accumulate_grad_batches makes up for a smaller batch."
+            ) from error
         if not isinstance(error, MisconfigurationException) and not any(each in str(error) for each in _WRONG_SETTINGS):
             raise
         raise InputError(f"Lightning refuses a setting: {' '.join(str(error).split())}") from error

@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from finetune import plugins
 from finetune.errors import InputError, did_you_mean, first_line
-from finetune.runs.config import FORMAT_VERSION, from_yaml, separate_objects
+from finetune.runs.config import FORMAT_VERSION, check_version, from_yaml, separate_objects
 from finetune.settings import LossTerm, SizeStep, TableSettings, parser_complaint
 from finetune.shipped_files import shipped
 from finetune.training.checks import check_devices
@@ -73,6 +73,7 @@ class FinetuneCLI(LightningCLI):
         parser.add_argument(
             "--time_budget", type=str | float | None, help="Fit the schedule into this time, such as 10m."
         )
+        parser.add_argument("--resume", type=str | None, help="A run folder to go on with. It needs no other option.")
         parser.add_argument("--ckpt_path", type=str | None, help="A Lightning checkpoint to go on from, or to score.")
         parser.add_argument("--format_version", type=int, default=FORMAT_VERSION, help="The version of this config.")
         for section, kind in (("data", ImageDataModule), ("model", TransferLearningModel)):
@@ -97,8 +98,7 @@ class FinetuneCLI(LightningCLI):
             self.config = parser.parse_args([*_configs_first(args), *overrides])
         except ArgumentError as error:
             raise InputError(self._explained(error)) from error
-        if self.config.format_version > FORMAT_VERSION:
-            raise InputError(f"This config has format {self.config.format_version}, from a newer finetune. Upgrade.")
+        check_version(self.config.format_version)
 
     def instantiate_classes(self) -> None:
         """Nothing is built yet, so that each command can refuse bad input in the order that is quickest."""
@@ -109,7 +109,7 @@ class FinetuneCLI(LightningCLI):
         return settings
 
     def section(self, name: str) -> dict[str, Any]:
-        """The arguments for `data` or `model`."""
+        """The arguments for `data`, `model` or `trainer`."""
         return {**self.settings[name], **self.objects.get(name, {})}
 
     def trainer_arguments(self) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class FinetuneCLI(LightningCLI):
                     "Use auto or cpu, or check the driver and that torch is a build for it."
                 ) from error
             raise InputError(f"trainer: {first_line(error)}.") from error
-        check_devices(trainer)  # now, before Lightning starts a process for each
+        check_devices(trainer)
         return trainer
 
     def _explained(self, error: ArgumentError) -> str:
@@ -195,3 +195,4 @@ def _check_yaml(path: Path) -> None:
         raise InputError(f"--config: {where}: {problem}.\nIt must be YAML in UTF-8, indented with spaces.") from error
     if not isinstance(content, dict):
         raise InputError(f"--config: {path} holds no settings. Expected lines such as `data: {{train: photos}}`.")
+    check_version(content.get("format_version"))  # before its newer keys are taken for typing errors

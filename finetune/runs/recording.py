@@ -11,17 +11,20 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import TorchCheckpointIO
 
-from finetune import files
+from finetune import files, ranks
 from finetune.console import Progress, note
-from finetune.runs.folder import CHECKPOINTS, METRICS
+from finetune.runs.folder import METRICS
+from finetune.settings import plain
 
 
 class Curves(Logger):
     """Writes `metrics.csv` with one row for each epoch. The head's start, if it was scored, is epoch -1."""
 
-    def __init__(self, folder: Path) -> None:
+    folder: Path  # known once the run has claimed it
+
+    def __init__(self) -> None:
         super().__init__()
-        self.folder, self.epoch = folder, 0
+        self.epoch = 0
         self.rows: dict[int, dict[str, float]] = {}
         self._unsaved = False
 
@@ -35,18 +38,18 @@ class Curves(Logger):
 
     @property
     def save_dir(self) -> str:
-        return str(self.folder)
+        return str(getattr(self, "folder", ""))
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
         """`config.yaml` holds them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if kept := {name: value for name, value in metrics.items() if name != "epoch" and not name.startswith("test_")}:
-            self.rows.setdefault(int(metrics.get("epoch", self.epoch)), {}).update(kept)
+            self.rows.setdefault(int(metrics.get("epoch", self.epoch)), {}).update(plain(kept))
             self._unsaved = True
 
     def save(self) -> None:
-        if self._unsaved:
+        if self._unsaved and ranks.index() == 0:
             columns = sorted({name for row in self.rows.values() for name in row}, key=_column_order)
             rows = ([epoch, *(_short(row.get(name)) for name in columns)] for epoch, row in self.rows.items())
             files.write_csv(self.folder / METRICS, ["epoch", *columns], rows)
@@ -64,20 +67,28 @@ def _short(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.6g}")
 
 
-class EpochLines(pl.Callback):
-    """Progress within an epoch, if `bars` is on, and one line after it."""
+class EpochLines(Checkpoint):
+    """Progress within an epoch, if `bars` is on, and one line after it.
+
+    It is a Checkpoint only because Lightning calls those last, when the epoch's metrics have been logged.
+    """
 
     def __init__(self, curves: Curves, bars: bool) -> None:
         self.curves, self.bars = curves, bars
         self._progress: Progress | None = None
         self._validated = False
 
+    def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self.curves.epoch = trainer.current_epoch
+
     def on_train_epoch_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self.curves.epoch, self._validated = trainer.current_epoch, False
         batches = trainer.num_training_batches
         self._start(_title(trainer), int(batches) if math.isfinite(batches) else None)
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, _model: Any, _outputs: Any, _batch: Any, index: int) -> None:
+        if self.bars and not self._progress:  # an epoch that was resumed has no start
+            self._start(_title(trainer), int(trainer.num_training_batches) - index)
         if self._progress:
             self._progress.advance()
 
@@ -118,16 +129,6 @@ def _title(trainer: pl.Trainer) -> str:
     """Epochs count from 0 everywhere, as they do in Lightning and in `freeze.stages`."""
     left = (trainer.max_epochs or 0) - trainer.current_epoch - 1
     return f"Epoch {trainer.current_epoch}" + (f" ({left} more)" if left > 0 else "")
-
-
-class LastCheckpoint(Checkpoint):
-    """Saves after every epoch, whether or not it was a good one."""
-
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / CHECKPOINTS / "last.ckpt"
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
-        trainer.save_checkpoint(self.path, weights_only=False)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

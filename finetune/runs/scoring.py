@@ -24,8 +24,19 @@ from finetune.training.datamodule import ImageDataModule
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 
-_ONLY_FOR_TRAINING = {"out", "time_budget"} | {
-    f"data.{name}" for name in ("image_scale", "augment", "flip", "views", "mixup", "cutmix", "progressive", "balance")
+_ONLY_FOR_TRAINING = {"out", "time_budget", "resume"} | {
+    f"data.{name}"
+    for name in (
+        "image_scale",
+        "augment",
+        "flip",
+        "views",
+        "mixup",
+        "cutmix",
+        "progressive",
+        "balance",
+        "epoch_batches",
+    )
 }
 
 
@@ -79,7 +90,7 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
 
 def _sources(cli: FinetuneCLI, run: Path, split: str) -> dict[str, Any]:
     """The data arguments that say what to score: the user's, else the run's own."""
-    given, stored = cli.section("data"), _stored_config(run).get("data", {}).get(split)
+    given, stored = cli.section("data"), folder.read_config(run).get("data", {}).get(split)
     if isinstance(given[split], str | dict):
         return {split: given[split]}
     if isinstance(stored, dict) and not cli.settings["trust_code"]:
@@ -89,7 +100,7 @@ def _sources(cli: FinetuneCLI, run: Path, split: str) -> dict[str, Any]:
 
 def _way_of_reading(cli: FinetuneCLI, scored: _Scored, source: Any) -> dict[str, Any]:
     """Labels are read as they were in training, unless the user says otherwise."""
-    given, stored = cli.settings["data"], _stored_config(scored.run).get("data", {})
+    given, stored = cli.settings["data"], folder.read_config(scored.run).get("data", {})
     defaults = cli.as_plain(cli.parser.get_defaults())["data"]
     table = {name: stored.get("table", {}).get(name) if own is None else own for name, own in given["table"].items()}
     if source not in (stored.get("val"), stored.get("test")):  # another table's images are its own affair
@@ -118,6 +129,12 @@ def _run_trainer(cli: FinetuneCLI, command: str, model: TransferLearningModel, d
     with tempfile.TemporaryDirectory() as elsewhere:
         arguments |= {"enable_progress_bar": own_bar, "logger": arguments["logger"] or False}
         arguments |= {"default_root_dir": arguments["default_root_dir"] or elsewhere}
+        if (arguments["devices"], arguments["num_nodes"]) != (1, 1) and not isinstance(arguments["devices"], list):
+            note(f"`finetune {command}` uses one device.")
+        arguments |= {
+            "devices": arguments["devices"][:1] if isinstance(arguments["devices"], list) else 1,
+            "num_nodes": 1,
+        }
         getattr(cli.new_trainer(arguments), command)(model, data, verbose=False)
 
 
@@ -126,7 +143,7 @@ def _from_run(run: str, cli: FinetuneCLI) -> _Scored:
     architecture = saved.architecture
     _require_trust(cli, architecture, saved.folder)
     shape = {"backbone": architecture.backbone.name, "head": plain(architecture.head)}
-    settings = _stored_config(saved.folder).get("model", shape)
+    settings = folder.read_config(saved.folder).get("model", shape)
     with assembly.restoring(architecture):
         model = TransferLearningModel(
             saved.backbone(), architecture.classes, head=architecture.head, **_cache(cli, settings)
@@ -178,13 +195,3 @@ def _refuse_contradictions(cli: FinetuneCLI, flags: Sequence[str], stored: dict[
     asked = {key: value for key, value in given.items() if key in named or value != defaults.get(key)}
     if changed := config.differing_keys(asked, config.flattened(stored, "model")):
         raise InputError(f"The model was trained with another {some(changed)}, which is fixed now. Leave it out.")
-
-
-def _stored_config(run: Path) -> dict[str, Any]:
-    try:
-        stored = config.from_yaml((run / folder.CONFIG).read_text(encoding="utf-8"))
-    except FileNotFoundError:
-        return {}
-    except Exception as error:
-        raise InputError(f"{run / folder.CONFIG} is damaged. Copy it again from the original.") from error
-    return stored if isinstance(stored, dict) else {}

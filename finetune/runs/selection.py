@@ -13,6 +13,7 @@ from finetune.console import note
 from finetune.model import solver
 from finetune.runs.recording import Curves
 from finetune.tasks import MULTILABEL
+from finetune.training.distributed import on_first_rank
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 from finetune.training.tally import tune_thresholds
@@ -77,12 +78,12 @@ class Selection(pl.Callback):
                     feed.features()  # in one pass, as all of them are needed next
                 self._consider(self._scored(self._last_epoch))
             if solves_again:
-                tuning = solver.solve(model.fc, feed.examples(feed.images.train), feed.seed, unseen=feed.images.val)
+                tuning = self._solve(feed.images.train, None, feed.images.val)
                 self._consider(self._scored(self._last_epoch, tuning))
         if self.leader is None:
             self._consider(self._scored(None))
         assert self.leader
-        model.load_state_dict(self._weights, strict=False)
+        self.restore_leader()
         if model.plan.ever_changes and self.leader.epoch != self._last_epoch:
             feed.forget_features()
         if model.task is MULTILABEL and self.leader.scores:
@@ -90,9 +91,17 @@ class Selection(pl.Callback):
             self.leader.scores = tune_thresholds(model, logits, labels)
         if self.leader.tuning and self._may_join:
             everything = np.union1d(feed.images.train, feed.images.val)
-            solver.solve(model.fc, feed.examples(everything), feed.seed, solver.Tuning(**self.leader.tuning))
+            self._solve(everything, solver.Tuning(**self.leader.tuning), None)
             model.saw_validation = True
         return self.leader
+
+    def restore_leader(self) -> Candidate | None:
+        self.model.load_state_dict(self._weights, strict=False)
+        return self.leader
+
+    def _solve(self, positions: np.ndarray, tuning: solver.Tuning | None, unseen: np.ndarray | None) -> solver.Tuning:
+        head, examples = self.model.fc, self.feed.examples(positions)
+        return on_first_rank(head, lambda: solver.solve(head, examples, self.feed.seed, tuning, unseen))
 
     @property
     def _may_join(self) -> bool:
@@ -119,10 +128,12 @@ class Selection(pl.Callback):
     def _consider(self, candidate: Candidate) -> None:
         if self.leader and self.leader.scores and candidate.scores:
             floor = self.start.scores[self.feed.main_metric] if self.start and self.start.scores else -np.inf
-            if candidate.scores[self.feed.main_metric] < floor or self._merit(candidate) < self._merit(self.leader):
+            if not (
+                candidate.scores[self.feed.main_metric] >= floor and self._merit(candidate) >= self._merit(self.leader)
+            ):
                 return
         self.leader = candidate
-        self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.changing_state().items()}
+        self._weights = self._copy_of_weights()
 
     def _merit(self, candidate: Candidate) -> float:
         assert candidate.scores
@@ -131,13 +142,15 @@ class Selection(pl.Callback):
         return score + metrics.standard_error(score, int(candidate.scores["images"])) if joins else score
 
     def state_dict(self) -> dict[str, Any]:
-        if self.leader is None:
-            return {}
-        start = asdict(self.start) if self.start else None
-        return {"start": start, "leader": asdict(self.leader), "weights": self._weights, "last_epoch": self._last_epoch}
+        start, leader = (asdict(each) if each else None for each in (self.start, self.leader))
+        progress = {"last_epoch": self._last_epoch, "validated_step": self._validated_step}
+        return {"start": start, "leader": leader, "weights": self._weights, **progress}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if "leader" in state_dict:
-            self.start = Candidate(**state_dict["start"]) if state_dict["start"] else None
-            self.leader, self._weights = Candidate(**state_dict["leader"]), state_dict["weights"]
-            self._last_epoch = state_dict["last_epoch"]
+        self.start, self.leader = (state_dict[name] and Candidate(**state_dict[name]) for name in ("start", "leader"))
+        self._last_epoch, self._validated_step = state_dict["last_epoch"], state_dict.get("validated_step")
+        if self.leader:  # a stage that was added since has not changed its tensors yet
+            self._weights = self._copy_of_weights() | state_dict["weights"]
+
+    def _copy_of_weights(self) -> dict[str, Tensor]:
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.model.changing_state().items()}

@@ -1,13 +1,21 @@
 """What `summary.json` says about a run."""
 
 import platform
+import time
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from finetune import files, ranks
 from finetune.console import warn
+from finetune.inference.saved import run_folder_of
 from finetune.machine import usable_cores
+from finetune.runs import folder
+from finetune.runs.selection import Candidate
+from finetune.training.feed import Feed
+from finetune.training.module import TransferLearningModel
 
 FORMAT_VERSION = 1
 _PACKAGES = ("finetune-vision", "torch", "torchvision", "pytorch-lightning", "timm", "transformers", "pillow")
@@ -15,6 +23,70 @@ _PACKAGES = ("finetune-vision", "torch", "torchvision", "pytorch-lightning", "ti
 HELD_OUT = "a held-out fraction of train"
 JOINED = f"{HELD_OUT}, scored before it joined the last solve of the head"
 SEPARATE = "separate images, never trained on"
+
+
+class Summary:
+    """`started` is the `time.perf_counter()` reading from which the run's seconds count."""
+
+    def __init__(self, model: TransferLearningModel, out: Path, started: float) -> None:
+        self.model, self.out, self.started = model, out, started
+        self.content: dict[str, Any] = {}
+
+    def write(self, kept: Candidate, start: Candidate | None, status: str) -> None:
+        self.content = ranks.by_first(lambda: self._written(kept, start, status))
+
+    def withdraw(self) -> None:
+        """An earlier end's summary describes its model until that is replaced, but the run is not finished now."""
+
+        def mark() -> None:
+            if earlier := folder.read_summary(self.out):
+                files.write_json(self.out / folder.SUMMARY, earlier | {"status": "resumed"})
+
+        ranks.by_first(mark)
+
+    def learnt_earlier(self, joined: bool) -> set[str]:
+        """The digests of what reached the model through `init_from`. `joined` lets that run's val images count."""
+        earlier = run_folder_of(self.model.settings.init_from) if self.model.settings.init_from else None
+        return folder.learnt_from(earlier, joined and folder.joined_validation(earlier)) if earlier else set()
+
+    def _written(self, kept: Candidate, start: Candidate | None, status: str) -> dict[str, Any]:
+        model, data, feed = self.model, self.model.data, self.model.feed
+        assert data and feed
+        test = data.feeds.get("test")
+        skipped = folder.write_lists(self.out, [feed, test] if isinstance(test, Feed) else [feed])
+        # Only a head learns from a held-out fraction, so one that was solved afresh carries none of that.
+        inherited = self.learnt_earlier(joined=not (start and start.tuning))
+        content = {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "task": model.task.name,
+            "backbone": model.architecture.backbone.name,
+            "licence": model.architecture.backbone.licence,
+            "classes": len(model.classes),
+            "train": {"images": len(feed.images.train)},
+            "val": self.content.get("val") or (self._validation(kept.scores, inherited) if kept.scores else None),
+            "test": None,
+            "kept": kept.description,
+            "start": start.scores if start else None,
+            "frozen_tensors_verified": model.verified_frozen,
+            "skipped": skipped,
+            **({"batches_per_epoch": data.epoch_batches} if data.epoch_batches else {}),
+            **_environment(model.trainer.strategy.root_device),
+            "seconds": round(time.perf_counter() - self.started, 1),
+        }
+        if isinstance(test, Feed) and "test" in model.scores:
+            seen = test.count_among("test", folder.learnt_from(self.out, model.saw_validation) | inherited)
+            content["test"] = figures("test", model.scores["test"], SEPARATE, seen)
+        files.write_json(self.out / folder.SUMMARY, content)
+        return content
+
+    def _validation(self, scores: dict[str, float], inherited: set[str]) -> dict[str, Any]:
+        feed, joined = self.model.feed, self.model.saw_validation
+        assert feed
+        method = SEPARATE if feed.data.has("val") else JOINED if joined else HELD_OUT
+        seen = feed.count_among("val", folder.learnt_from(self.out, joined=False) | inherited)
+        entry = figures("validation", scores, method, seen) | {"joined": joined}
+        return entry | ({"leaked": feed.images.leaked} if feed.images.leaked else {})
 
 
 def figures(split: str, scores: dict[str, float], method: str, seen: int) -> dict[str, Any]:
@@ -27,12 +99,13 @@ def figures(split: str, scores: dict[str, float], method: str, seen: int) -> dic
     return entry
 
 
-def environment(device: torch.device) -> dict[str, Any]:
+def _environment(device: torch.device) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return {
         "versions": {"python": platform.python_version(), **{package: version(package) for package in _PACKAGES}},
         "hardware": {
             "device": name,
+            "processes": ranks.count(),
             "machine": platform.machine(),
             "system": platform.system(),
             "cores": usable_cores(),

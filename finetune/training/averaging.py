@@ -47,8 +47,11 @@ class WeightAverage(pl.Callback):
             self._swap()
 
     def on_train_end(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
-        self._swap()
-        self._other, self._swapped = {}, False
+        self.model.load_state_dict(self._other, strict=False)
+        self._other = {}
+
+    def on_fit_end(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
+        self.on_train_end(trainer, model)  # for a checkpoint that had no training left to do
 
     def put_into(self, checkpoint: dict[str, Any]) -> None:
         """`state_dict` gets the average, for whoever loads the model. Resuming needs the live weights too.

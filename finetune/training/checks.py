@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from finetune.console import warn
 from finetune.errors import InputError
@@ -87,7 +88,8 @@ def check_data(data: "ImageDataModule", val: Any, task: str, nested: str) -> Non
                 size != "auto" and (len(sides) != 2 or any(isinstance(each, str) or each < 1 for each in sides))
             ),
             "data.image_scale must be above 0.": data.image_scale <= 0,
-            "data.batch_size must be at least 1.": data.batch_size < 1,
+            "data.batch_size must be auto, or at least 1.": data.batch_size != "auto" and int(data.batch_size) < 1,
+            "data.epoch_batches: each count must be at least 1.": min(data.epoch_batches or [1]) < 1,
             "data.num_workers must be auto, or 0 or more.": data.num_workers != "auto" and int(data.num_workers) < 0,
             "data.views must be auto, null, or at least 1.": data.views not in ("auto", None)
             and int(data.views or 0) < 1,
@@ -120,8 +122,8 @@ def check_held_out(model: "TransferLearningModel", feed: "Feed") -> None:
 
 
 def check_devices(trainer: pl.Trainer) -> None:
-    several = trainer.num_devices * trainer.num_nodes > 1
-    _refuse({"Training on several devices at once is not supported. Set trainer.devices to 1.": several})
+    name, known = type(trainer.strategy).__name__, isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
+    _refuse({f"trainer.strategy: {name} is not supported. Use auto or ddp.": not known or "DeepSpeed" in name})
 
 
 def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", trainer: pl.Trainer) -> None:
@@ -151,6 +153,8 @@ def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", tr
             "load_from_checkpoint again, or add trust_code=True for a class_path.": settings.lost,
         }
     )
+    if settings.compile and not plan.ever_changes:
+        warn("model.compile has no effect, as nothing in the backbone learns.")
     rates = settings.rates
     if not plan.ever_changes and (rates.backbone != 1 or rates.layer_decay != 1 or rates.multipliers):
         warn("model.rates for the backbone have no effect, as nothing in it learns. See model.freeze.")

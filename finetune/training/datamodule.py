@@ -6,6 +6,7 @@ from typing import Any, Literal
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
+from finetune import ranks
 from finetune.console import note
 from finetune.data.augment import Augmenter, mix
 from finetune.data.decoding import PixelRange, Size
@@ -19,7 +20,6 @@ from finetune.settings import SizeStep, TableSettings, as_group
 from finetune.training.checks import check_data, check_held_out
 from finetune.training.feed import Feed
 from finetune.training.image_feed import ImageFeed
-from finetune.training.loaders import Unaugmented
 from finetune.training.module import TransferLearningModel
 
 
@@ -40,7 +40,9 @@ class ImageDataModule(pl.LightningDataModule):
         image_size: Pixels a side, or [height, width]. auto gives the backbone's own number of pixels the data's
             usual shape. The whole picture is resized, never cropped.
         image_scale: Makes the automatic size smaller or larger: 0.5 halves each side.
-        batch_size: Images in each step.
+        batch_size: Images in each step, on each device. auto is 32 on a CPU, and on a GPU what fits and suits the
+            size of the data.
+        epoch_batches: How many batches each epoch gets, if not one pass. A time budget records its plan here.
         augment: none, flip, light, medium, strong, or a list of transforms. auto is none while nothing in the
             backbone learns, else light.
         flip: Whether the presets mirror images. Turn it off for text, or where left and right differ.
@@ -66,7 +68,8 @@ class ImageDataModule(pl.LightningDataModule):
         pixel_range: Sequence[float] | Literal["auto"] | None = "auto",
         image_size: int | Sequence[int] | Literal["auto"] = "auto",
         image_scale: float = 1.0,
-        batch_size: int = 32,
+        batch_size: int | Literal["auto"] = 32,
+        epoch_batches: list[int] | None = None,
         augment: Any = "auto",
         flip: bool = True,
         views: int | Literal["auto"] | None = "auto",
@@ -77,7 +80,7 @@ class ImageDataModule(pl.LightningDataModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.balance, self.pixel_range = balance, pixel_range
+        self.balance, self.pixel_range, self.epoch_batches = balance, pixel_range, epoch_batches
         self.image_size, self.image_scale, self.batch_size = image_size, image_scale, batch_size
         self.augment, self.flip, self.views, self.mixup, self.cutmix = augment, flip, views, mixup, cutmix
         self.progressive = [as_group(SizeStep, step, "data.progressive") for step in progressive]
@@ -88,8 +91,8 @@ class ImageDataModule(pl.LightningDataModule):
         given = {"train": train, "val": val, "test": test}
         self.sources = Sources(given, task, as_group(TableSettings, table, "data.table"), nested)
         self.train, self.val, self.test = (self.sources.given[split] for split in given)
-        # Says how many batches an epoch gets, from (the epoch, a way to get a sample batch, the batches in one pass).
-        self.pace: Callable[[int, Callable[[], Any], int], int] | None = None
+        # Plans `epoch_batches` anew before an epoch, from (the epoch, a source of a sample, the batches in a pass).
+        self.pace: Callable[[int, Callable[[], Any], int], list[int]] | None = None
         self.feeds: dict[str, ImageFeed] = {}
 
     @property
@@ -112,13 +115,14 @@ class ImageDataModule(pl.LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         # Scoring waits until its loader is asked for: by then any checkpoint has given the model its size and classes.
         self.feeds.pop(stage or "fit", None)
+        ranks.work_together(self.trainer is not None and self.trainer.world_size > 1)
         if (stage or "fit") == "fit":
             self._feed("fit")
             if self.trainer:  # each epoch has its own order, and may have its own size and route
                 self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def train_dataloader(self) -> DataLoader[Any]:
-        return self._feed("fit").train_loader(self._epoch)
+        return self._feed("fit").train_loader(self._epoch, self._batches_done)
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         validating = self.trainer is not None and self.trainer.state.fn == "validate"
@@ -132,14 +136,12 @@ class ImageDataModule(pl.LightningDataModule):
         return self._feed("predict").scoring_loader("test", 0)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if not (self.trainer and self.trainer.training):
+        if not self.trainer or not (feed := self.feeds.get(str(self.trainer.state.fn.value))):  # type: ignore[union-attr]
             return batch
-        (images, labels), feed = batch, self.feeds["fit"]
-        if isinstance(images, Unaugmented):
-            images = feed.views.augmenter(*images)
-        if not feed.views.mixes:
+        images, labels = feed.on_device(batch[0]), batch[1]
+        if not (self.trainer.training and feed.views.mixes):
             return images, labels
-        step = [feed.seed, self._epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready]
+        step = [feed.seed, self._epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready, ranks.index()]
         images, mixed = mix(images, labels, self.mixup, self.cutmix, step)
         return images, labels, mixed
 
@@ -147,6 +149,14 @@ class ImageDataModule(pl.LightningDataModule):
     def _epoch(self) -> int:
         # Not `current_epoch`, which is one behind when a resumed run asks for its first loader.
         return self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0  # type: ignore[attr-defined]
+
+    @property
+    def _batches_done(self) -> int:
+        """Where a checkpoint was written within an epoch."""
+        loop = self.trainer.fit_loop if self.trainer else None
+        if not (loop and loop.is_resuming and loop.epoch_progress.total.started > loop.epoch_progress.total.processed):  # type: ignore[attr-defined]
+            return 0
+        return int(loop.epoch_loop.batch_progress.current.processed)  # type: ignore[attr-defined]
 
     def _feed(self, stage: str) -> ImageFeed:
         if stage not in self.feeds:

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
+from finetune import ranks
 from finetune.cache.activations import Activations, FrozenPart, Precision
 from finetune.cache.fingerprints import as_ids
 from finetune.cache.store import Store
@@ -20,8 +21,10 @@ from finetune.model.freezing import evaluating
 from finetune.model.network import Frozen
 from finetune.model.solver import Examples
 from finetune.tasks import MULTICLASS
+from finetune.training import devices
 from finetune.training.image_feed import ImageFeed
-from finetune.training.loaders import Fetched, in_order
+from finetune.training.loaders import Fetched, Resident, in_order
+from finetune.training.resident import ResidentFeatures
 from finetune.training.tally import Tally
 from finetune.units import parse_bytes, show_bytes
 
@@ -59,6 +62,25 @@ class Feed(ImageFeed):
         self._routed: tuple[Any, Route] | None = None
         self._promised: tuple[int, int] | None = None
         self._stored_views: dict[int | None, Activations] = {}
+        self._resident = ResidentFeatures()
+
+    @cached_property
+    def batch_size(self) -> int:
+        if self.data.batch_size != "auto" or self.stage != "fit":
+            return super().batch_size
+        images = len(self.images.sources["train"]) // ranks.count()
+        size = min(ranks.gathered(devices.automatic_batch_size(self._trial_step, images, self.model.device)))
+        note(f"data.batch_size: {size}")
+        return size
+
+    def _trial_step(self, count: int) -> None:
+        """As large as the run's largest: at full size, with all that ever learns."""
+        model = self.model
+        images = torch.zeros(count, 3, *self.size, dtype=torch.uint8, device=model.device)
+        with model.trying(max(model.plan.stage_epochs, default=0)) as learning:
+            with self.precision.context():
+                outputs = model(images)
+            torch.autograd.grad(outputs.sum(), learning, allow_unused=True)
 
     def features(self) -> Activations:
         """The pooled features of every image, from the backbone as it is now."""
@@ -77,11 +99,11 @@ class Feed(ImageFeed):
             if store and not self._scratch:
                 note("The features outgrow model.cache_limit, so they are kept for this run only.")
             store = self._scratch = self._scratch or Store.scratch()
-        return part.stored(self.pixels, store, "Extracting features", self.data.batch_size, positions)
+        return part.stored(self.pixels, store, "Extracting features", self.batch_size, positions)
 
     def forget_features(self) -> None:
         """To be called when the backbone has changed."""
-        self._features = None
+        self._features, self._resident = None, ResidentFeatures()
 
     def count_among(self, split: str, digests: set[str]) -> int:
         return sum(key.hex() in digests for key in self.pixels.keys[getattr(self.images, split)])
@@ -114,7 +136,11 @@ class Feed(ImageFeed):
         tally = Tally(self.model)
         for outputs, labels in self.validation_outputs():
             tally.add(outputs, labels)
-        return tally.scores()
+        return ranks.gathered(tally.scores())[0]
+
+    @property
+    def is_routed(self) -> bool:
+        return self._routed is not None
 
     def route(self, epoch: int) -> Route:
         """How this epoch's training batches are made. The cache moves or drops when a stage unfreezes more."""
@@ -123,7 +149,7 @@ class Feed(ImageFeed):
         if self._routed is None or self._routed[0] != key:
             if self.store and self._promised:
                 self.store.release(*self._promised)
-            self._promised, self._stored_views = None, {}
+            self._promised, self._stored_views, self._resident = None, {}, ResidentFeatures()
             before, route = self._routed and self._routed[1], self._chosen_route(still, self.views.size(epoch))
             self._routed = key, route
             if not before and route.why_not and self.data.views == "auto" and self.views.augmenter.is_random:
@@ -165,7 +191,8 @@ class Feed(ImageFeed):
     def _first_pass(self) -> None:
         """The pass that finds unreadable files is one that the run needs anyway."""
         fitting, model = self.stage == "fit", self.model
-        from_features = not fitting or (bool(self.route(0).blocks) and self.route(0).part is None)
+        route = self.route(model.first_epoch) if fitting else None
+        from_features = route is None or (bool(route.blocks) and route.part is None)
         if fitting and (model.plan.ever_changes or not from_features):
             self._store_decoded()
         will_solve = fitting and model.settings.head.solve and model.head_origin in ("new", "inherited")
@@ -186,19 +213,23 @@ class Feed(ImageFeed):
         if not route.blocks:
             return super()._training_batches(epoch)
         assert self.views.count
-        stored = self._view(route.part, epoch % self.views.count) if route.part else self.features()
-        return Fetched(stored.__getitem__, self.images.labels)
+        return self._fetched(self._view(route.part, epoch % self.views.count) if route.part else self.features())
 
-    def scoring_loader(self, split: str, epoch: int) -> DataLoader[Any]:
-        self.prepare()
+    def _scoring_batches(self, epoch: int) -> Any:
         plan, route = self.model.plan, self.route(epoch) if self.stage == "fit" else None
         if self.store and (route is None or len(plan.still_blocks(epoch)) == len(plan.blocks)):
-            stored = self.features()
-        elif route and route.part and route.part.size == self.size:
-            stored = self._view(route.part, None)
-        else:
-            return super().scoring_loader(split, epoch)
-        return self._loader(Fetched(stored.__getitem__, self.images.labels), self._scoring_jobs(split), decodes=False)
+            return self._fetched(self.features())
+        if route and route.part and route.part.size == self.size:
+            return self._fetched(self._view(route.part, None))
+        return super()._scoring_batches(epoch)
+
+    def _fetched(self, stored: Activations) -> Fetched:
+        if stored.layout.cut:
+            return Fetched(stored.__getitem__, self.images.labels, stored.layout.bytes)
+        return Fetched(self._resident.fetcher(stored, self.model.device), self.images.labels)
+
+    def on_device(self, inputs: Any) -> Any:
+        return self._resident[inputs] if isinstance(inputs, Resident) else super().on_device(inputs)
 
     def _view(self, part: FrozenPart, view: int | None) -> Activations:
         """The frozen part's output for one view of the training images, or with None for the validation images."""
@@ -216,7 +247,7 @@ class Feed(ImageFeed):
             )
             how = None if view is None else ([self.views.identity, view], make)
             self._stored_views[view] = part.stored(
-                self.pixels, self.store, f"Caching {title}", self.data.batch_size, positions, how
+                self.pixels, self.store, f"Caching {title}", self.batch_size, positions, how
             )
             self.seconds_caching.append(time.perf_counter() - started)
         return self._stored_views[view]

@@ -24,7 +24,7 @@ class FreezeGuard(pl.Callback):
         # Lightning warns of modules in eval mode, so they take their modes only when the first epoch starts.
         for module in self.model.modules():
             module.training = True
-        self._digests = self._fingerprints(self.model.plan.learning(0))
+        self._digests = self._fingerprints(self.model.plan.learning(self.model.first_epoch))
         self.model.verified_frozen = None
 
     def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:

@@ -11,6 +11,7 @@ import torch
 from finetune.console import Progress, note
 from finetune.model import solver
 from finetune.model.freezing import evaluating
+from finetune.training.distributed import on_first_rank
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
@@ -49,7 +50,7 @@ class HeadStart(pl.Callback):
         if solve:
             self._solve(examples)
         elif model.fc.standardize:
-            solver.standardize(model.fc, examples)
+            on_first_rank(model.fc, lambda: solver.standardize(model.fc, examples))
 
     def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self._follow_backbone(trainer.current_epoch)
@@ -70,7 +71,7 @@ class HeadStart(pl.Callback):
         # An inherited head can only be judged on images that it has not seen.
         can_compare = model.head_origin == "inherited" and feed and len(feed.images.val) and not feed.seen_earlier
         before = feed.score_head()[feed.main_metric] if feed and can_compare else -math.inf
-        tuning = solver.solve(model.fc, examples, feed.seed if feed else 0)
+        tuning = on_first_rank(model.fc, lambda: solver.solve(model.fc, examples, feed.seed if feed else 0))
         if feed and can_compare and feed.score_head()[feed.main_metric] <= before:
             model.fc.load_state_dict(inherited)
             note("init_from: the earlier head validates at least as well as a newly solved one, so it stays.")

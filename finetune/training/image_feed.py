@@ -1,11 +1,13 @@
 """Feeding any model with uint8 images."""
 
+import hashlib
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+import torch
+from torch.utils.data import DataLoader
 
 from finetune.cache.fingerprints import digest
 from finetune.cache.images import ImageSet
@@ -13,7 +15,8 @@ from finetune.cache.store import Store
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.labelled import LabelledImages
 from finetune.machine import usable_cores
-from finetune.training.loaders import Augmented, Fetched, Job, Shuffled, in_order, loader
+from finetune.training import devices
+from finetune.training.loaders import Augmented, Fetched, Shuffled, Unaugmented, loader, own_in_order
 from finetune.training.views import Views
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ class ImageFeed:
         self.data, self.images, self.size, self.stage, self.store = data, images, size, stage, store
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if data.seed is None else data.seed
         self.pixel_range, self.is_prepared = pixel_range, False
+        self.jobs: Shuffled | None = None  # those of the current epoch
         if stage == "fit":
             self.views = Views(data, model, size, self.seed)
 
@@ -53,33 +57,40 @@ class ImageFeed:
             self.is_prepared = True
 
     @cached_property
-    def split_digest(self) -> str:
-        """Of which images train and which validate."""
-        self.prepare()
-        return digest(
-            [np.sort(self.pixels.keys[each]).tobytes().hex() for each in (self.images.train, self.images.val)]
-        ).hex()
+    def batch_size(self) -> int:
+        return 32 if self.data.batch_size == "auto" else int(self.data.batch_size)
 
-    def train_loader(self, epoch: int) -> DataLoader[Any]:
+    @cached_property
+    def split_digest(self) -> str:
+        """Of which images train and which validate, in which order and with which labels."""
         self.prepare()
-        batches = self._training_batches(epoch)
-        jobs = Shuffled(
-            self.images.train, self.views.batch_size(epoch), self.seed, epoch, advances=not self.data.trainer
+        parts = (
+            each[at] for at in (self.images.train, self.images.val) for each in (self.pixels.keys, self.images.labels)
+        )
+        return digest([hashlib.sha256(part.tobytes()).hexdigest() for part in parts]).hex()
+
+    def train_loader(self, epoch: int, skip: int) -> DataLoader[Any]:
+        self.prepare()
+        batches, size = self._training_batches(epoch), self.views.batch_size(epoch) or self.batch_size
+        self.jobs = jobs = Shuffled(
+            self.images.train, size, self.seed, epoch, advances=not self.data.trainer, skip=skip
         )
         if self.data.balance == "sampling":
             strata = self.images.strata[self.images.train]
             jobs.weights = 1 / np.bincount(strata)[strata]
         if self.data.pace:
-            jobs.batches = self.data.pace(epoch, lambda: batches[next(iter(jobs))], jobs.per_lap)
-        decodes = isinstance(batches, Augmented) and (
-            not self.pixels.is_stored or bool(self.views.augmenter.transforms)
-        )
-        return self._loader(batches, jobs, decodes)
+            self.data.epoch_batches = self.data.pace(epoch, lambda: batches[next(iter(jobs))], jobs.per_lap)
+        if planned := self.data.epoch_batches:
+            jobs.batches = planned[min(epoch, len(planned) - 1)]
+        return self._loader(batches, jobs, None)
 
     def scoring_loader(self, split: str, epoch: int) -> DataLoader[Any]:
         self.prepare()
-        batches = Fetched(self.pixels.pixels, self.images.labels)
-        return self._loader(batches, self._scoring_jobs(split), decodes=not self.pixels.is_stored)
+        return self._loader(self._scoring_batches(epoch), *own_in_order(getattr(self.images, split), self.batch_size))
+
+    def on_device(self, inputs: Any) -> Any:
+        """A batch's inputs after the work that was left for the device."""
+        return self.views.augmenter(*inputs) if isinstance(inputs, Unaugmented) else inputs
 
     def _first_pass(self) -> None:
         """Work that decodes every image anyway, and so spares the check."""
@@ -88,12 +99,21 @@ class ImageFeed:
         views, on_device = self.views, self.data.trainer is not None
         return Augmented(self.pixels, self.images.labels, views.augmenter, views.size(epoch), views.count, on_device)
 
-    def _scoring_jobs(self, split: str) -> list[Job]:
-        return in_order(getattr(self.images, split), self.data.batch_size)
+    def _scoring_batches(self, epoch: int) -> Any:
+        return Fetched(self.pixels.pixels, self.images.labels, row_bytes=self.pixels.row_bytes)
 
-    def _loader(self, batches: Dataset[Any], jobs: Any, decodes: bool) -> DataLoader[Any]:
-        workers = self.data.num_workers
+    def _loader(self, batches: Any, jobs: Any, own_images: int | None) -> DataLoader[Any]:
+        trainer, workers = self.data.trainer, self.data.num_workers
+        device, sharing = (trainer.strategy.root_device, trainer.num_devices) if trainer else (torch.device("cpu"), 1)
         if workers == "auto":
-            workers = min(usable_cores() - 1, 8) if decodes and len(jobs) >= _FEWEST_BATCHES_FOR_WORKERS else 0
-        on_cuda = self.data.trainer is not None and self.data.trainer.strategy.root_device.type == "cuda"
-        return loader(batches, jobs, int(workers), pin_memory=on_cuda)
+            is_images = isinstance(batches, Augmented) or batches.fetch == self.pixels.pixels
+            transforms = isinstance(batches, Augmented) and batches.augmenter.transforms
+            # A GPU waits even for stored rows to be copied. On a CPU, only decoding is worth the cores.
+            pays = batches.row_bytes and (
+                devices.is_accelerator(device) or (is_images and not self.pixels.is_stored) or transforms
+            )
+            most = min(usable_cores() // sharing - 1, 12) if pays and len(jobs) >= _FEWEST_BATCHES_FOR_WORKERS else 0
+            workers = max(0, min(most, 4) if self.pixels.is_stored and not transforms else most)
+        size = getattr(jobs, "batch_size", self.batch_size)
+        workers = devices.workers_that_fit(int(workers), max(1, batches.row_bytes) * size * sharing)
+        return loader(batches, jobs, own_images, workers, pin_memory=device.type == "cuda")

@@ -1,5 +1,8 @@
 """DataLoaders that fetch a whole batch at a time, in an order that depends only on the seed and the epoch."""
 
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -8,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from finetune import ranks
 from finetune.cache.fingerprints import as_ids
 from finetune.cache.images import ImageSet
 from finetune.data.augment import Augmenter
@@ -32,15 +36,31 @@ class Unaugmented(NamedTuple):
     size: Size
 
 
+class Resident(NamedTuple):
+    """Rows of a table of features that is kept on the device."""
+
+    positions: Tensor
+    table: int
+
+
 def in_order(positions: np.ndarray, batch_size: int) -> list[Job]:
     return [Job(positions[start : start + batch_size]) for start in range(0, len(positions), batch_size)]
+
+
+def own_in_order(positions: np.ndarray, batch_size: int) -> tuple[list[Job], int]:
+    """This rank's jobs, and how many images are in them. Ranks keep in step, so some end with a job that only fills."""
+    own = positions[ranks.index() :: ranks.count()]
+    jobs, most = in_order(own, batch_size), -(-len(positions) // (ranks.count() * batch_size))
+    return jobs + [Job(positions[:1])] * (most - len(jobs)), len(own)
 
 
 @dataclass
 class Shuffled:
     """An epoch's jobs: one pass over the images, or exactly `batches`. With `advances`, each pass is a new epoch.
 
-    With `weights`, a pass draws as many images as there are, each with a chance in that proportion.
+    With `weights`, a pass draws as many images as there are, each with a chance in that proportion. `batch_size` is
+    for each rank: the ranks' jobs together are the batches that one process would get with that many times the size.
+    The first `skip` jobs were done before a stop.
     """
 
     positions: np.ndarray
@@ -50,11 +70,21 @@ class Shuffled:
     batches: int | None = None
     advances: bool = False
     weights: np.ndarray | None = None
+    skip: int = 0
+
+    def __post_init__(self) -> None:
+        self._rank, self._ranks = ranks.index(), ranks.count()
+        self._whole_batch = self.batch_size * self._ranks
+
+    def portion(self, index: int) -> tuple[float, int]:
+        """This rank's share of a batch, and the size of the whole batch."""
+        size = min(self._whole_batch, len(self.positions) - index % self.per_lap * self._whole_batch)
+        return len(range(self._rank, size, self._ranks)) / size, size
 
     @property
     def per_lap(self) -> int:
         """A lone last image sits the lap out, because BatchNorm cannot train on a batch of one."""
-        full, rest = divmod(len(self.positions), self.batch_size)
+        full, rest = divmod(len(self.positions), self._whole_batch)
         return max(1, full + (rest > 1))
 
     def __len__(self) -> int:
@@ -62,7 +92,7 @@ class Shuffled:
 
     def __iter__(self) -> Iterator[Job]:
         epoch, self.epoch = self.epoch, self.epoch + self.advances
-        yield from islice(self._laps(epoch), len(self))
+        yield from islice(self._laps(epoch), self.skip, len(self))
 
     def _laps(self, epoch: int) -> Iterator[Job]:
         for lap in count():
@@ -71,17 +101,21 @@ class Shuffled:
                 order = rng.permutation(self.positions)
             else:
                 order = rng.choice(self.positions, len(self.positions), p=self.weights / self.weights.sum())
-            for at, job in enumerate(in_order(order, self.batch_size)[: self.per_lap]):
+            for at, job in enumerate(in_order(order, self._whole_batch)[: self.per_lap]):
+                own = job.positions[self._rank :: self._ranks]
+                if self._ranks > 1 and len(own) < min(2, self.batch_size):  # `portion` says how little these count
+                    own = np.resize(own if len(own) else job.positions, 2)
                 # An image that is drawn again should be augmented anew.
-                yield Job(job.positions, epoch, lap if self.weights is None else lap * self.per_lap + at)
+                yield Job(own, epoch, lap if self.weights is None else lap * self.per_lap + at)
 
 
 @dataclass
 class Fetched(Dataset[Any]):
-    """Batches of stored rows, or of images as they are."""
+    """Batches of stored rows, or of images as they are. `row_bytes` is 0 for rows too small to be worth a worker."""
 
     fetch: Callable[[np.ndarray], Any]
     labels: np.ndarray
+    row_bytes: int = 0
 
     def __getitem__(self, job: Job) -> tuple[Any, Tensor]:
         return self.fetch(job.positions), torch.from_numpy(self.labels[job.positions])
@@ -98,6 +132,10 @@ class Augmented(Dataset[Any]):
     views: int | None
     on_device: bool
 
+    @property
+    def row_bytes(self) -> int:
+        return self.images.row_bytes
+
     def __getitem__(self, job: Job) -> tuple[Any, Tensor]:
         view = job.epoch % self.views if self.views else job.epoch + (job.lap << 32)
         pixels, labels = self.images.pixels(job.positions), torch.from_numpy(self.labels[job.positions])
@@ -107,16 +145,45 @@ class Augmented(Dataset[Any]):
         return self.augmenter(pixels, draws, self.size), labels
 
 
-def loader(batches: Dataset[Any], jobs: Any, workers: int, pin_memory: bool) -> DataLoader[Any]:
+class _Jobs(DistributedSampler[Job]):
+    """Lightning would share out any other kind of sampler among the ranks, and these jobs are one rank's already."""
+
+    def __init__(self, jobs: Any, own_images: int | None) -> None:
+        self.jobs, self.own_images = jobs, own_images
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self.jobs)
+
+    def __len__(self) -> int:
+        return len(self.jobs)
+
+
+def loader(batches: Dataset[Any], jobs: Any, own_images: int | None, workers: int, pin_memory: bool) -> DataLoader[Any]:
     return DataLoader(
         batches,
         batch_size=None,
-        sampler=jobs,
+        sampler=_Jobs(jobs, own_images),
+        worker_init_fn=_leave_signals_to_the_parent,
         collate_fn=_as_it_is,
         num_workers=workers,
         pin_memory=pin_memory,
         generator=torch.Generator(),  # or each loader would take a draw from the model's random numbers
     )
+
+
+def _leave_signals_to_the_parent(_worker: int) -> None:
+    """A terminal or a scheduler signals every process. A worker that died of it would keep the run from saving."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _as_it_is(batch: Any) -> Any:

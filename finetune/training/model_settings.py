@@ -47,6 +47,7 @@ class ModelSettings:
     rates: RateSettings
     lora: LoraSettings
     ema: float
+    compile: bool
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> "ModelSettings":

@@ -1,18 +1,22 @@
 """The LightningModule."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import pytorch_lightning as pl
+import torch
 from torch import Tensor
 
+from finetune import ranks
 from finetune.cache.fingerprints import tensor_digest
 from finetune.data.augment import Mixed
 from finetune.errors import InputError
 from finetune.inference.saved import SavedModel
-from finetune.model.freezing import hold
+from finetune.model.freezing import evaluating, frozen, hold
 from finetune.model.lora import Adapters, lora_targets
 from finetune.model.names import check_prefixes
 from finetune.model.network import Architecture, Frozen, Network
@@ -21,14 +25,16 @@ from finetune.model.pooling import Tap
 from finetune.model.solver import Tuning
 from finetune.model.structure import Structure
 from finetune.settings import DistillSettings, FreezeSettings, HeadSettings, LoraSettings, LossTerm, RateSettings, plain
-from finetune.training import assembly, checkpoint_files, checks, optimizers
+from finetune.training import assembly, checkpoint_files, checks, distributed, optimizers
 from finetune.training.averaging import WeightAverage
+from finetune.training.devices import Acceleration
 from finetune.training.feed import Feed
 from finetune.training.freeze_guard import FreezeGuard
 from finetune.training.head_start import HeadStart
 from finetune.training.model_settings import ModelSettings, resolved_head
 from finetune.training.objective import Objective
 from finetune.training.overview import Overview
+from finetune.training.rescheduling import Rescheduling, epochs_finished
 from finetune.training.schedule import RateSchedule, remove_warmup
 from finetune.training.tally import Tally
 from finetune.training.vitals import Vitals
@@ -63,6 +69,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         rates: Warm-up, and how the rate varies over the network.
         lora: Low-rank updates to frozen weights.
         ema: The decay of a moving average of the weights, such as 0.99, which is then validated and saved.
+        compile: Train the backbone through torch.compile. It pays on a GPU, in runs of more than a few minutes.
     """
 
     def __init__(
@@ -89,6 +96,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         rates: RateSettings | Mapping[str, Any] | None = None,
         lora: LoraSettings | Mapping[str, Any] | None = None,
         ema: float = 0.0,
+        compile: bool = False,
     ) -> None:
         settings = ModelSettings.from_arguments(locals())
         checks.check_model(settings)
@@ -132,6 +140,8 @@ class TransferLearningModel(Network, pl.LightningModule):
         self._average: WeightAverage | None = None
         self.verified_frozen: int | None = None
         self.scores: dict[str, dict[str, float]] = {}
+        self.latest_losses: tuple[dict[str, Tensor], int] | None = None  # with the count of images behind them
+        self.first_epoch = 0  # of this fit, which may go on from a checkpoint
         self.freeze_for(0)
         self.save_hyperparameters(plain(settings) | {"classes": classes, "task": task})
 
@@ -144,12 +154,19 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.train()
         self._flags = [each.requires_grad for each in self.feature_extractor.parameters()]
 
+    @contextmanager
+    def trying(self, epoch: int) -> Iterator[list[Tensor]]:
+        """For a step that changes nothing, in eval mode. Yields the parameters that learn in this epoch."""
+        with evaluating(self), frozen(self.feature_extractor), torch.enable_grad():
+            hold(self.feature_extractor, self.plan.learning(epoch))
+            yield [each for each in self.parameters() if each.requires_grad]
+
     def changing_state(self) -> dict[str, Tensor]:
         """The live tensors that training can change."""
-        frozen = {
+        still = {
             f"feature_extractor.{name}" for name in self.feature_extractor.state_dict().keys() - self.plan.ever_learning
         }
-        return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in still}
 
     # ---- the link to the data
 
@@ -187,18 +204,24 @@ class TransferLearningModel(Network, pl.LightningModule):
         return self.trainer.enable_validation and has_images
 
     def count_steps(self) -> int:
-        if self.data and (self.data.pace or any(step.batch_size for step in self.data.progressive)):
+        if self.data and (
+            self.data.pace or self.data.epoch_batches or any(step.batch_size for step in self.data.progressive)
+        ):
             raise InputError(
                 "model.scheduler: OneCycleLR counts steps, which time_budget and a changing batch size leave open.\n"
                 "Use cosine with model.rates.warmup."
             )
-        return int(self.trainer.estimated_stepping_batches)
+        steps = int(self.trainer.estimated_stepping_batches)
+        self.trainer.fit_loop._combined_loader = None  # counting made the first epoch's, and a resume needs another
+        return steps
 
     # ---- Lightning's hooks
 
     def setup(self, stage: str) -> None:
+        ranks.work_together(self.trainer.world_size > 1)
         if stage != "fit":
             return
+        self.first_epoch = 0
         checks.check_fit(self, self.data, self.trainer)
         flags = [each.requires_grad for each in self.feature_extractor.parameters()]
         if flags != self._flags:
@@ -207,6 +230,7 @@ class TransferLearningModel(Network, pl.LightningModule):
             )
         if self.settings.distill.teacher:
             self.objective.learn_from(self.settings.distill, self)
+        distributed.before_wrapping(self)
 
     def configure_callbacks(self) -> list[pl.Callback]:
         if self.trainer.state.fn != "fit":
@@ -214,7 +238,9 @@ class TransferLearningModel(Network, pl.LightningModule):
         schedule = RateSchedule(self.settings.rates.warmup, cosine=self.settings.scheduler == "cosine")
         self._average = WeightAverage(self, self.settings.ema) if self.settings.ema else None
         average = [self._average] if self._average else []
-        return [Overview(self), HeadStart(self), FreezeGuard(self), schedule, *average, Vitals()]
+        shared = [distributed.SameStatistics(self)] if self.trainer.world_size > 1 else []
+        first = [Acceleration(self), Rescheduling(self), Overview(self), HeadStart(self), FreezeGuard(self)]
+        return [*first, schedule, *average, *shared, Vitals(self)]
 
     def configure_optimizers(self) -> Any:
         optimizer = optimizers.make_optimizer(self)
@@ -234,18 +260,23 @@ class TransferLearningModel(Network, pl.LightningModule):
         return losses
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        count = ranks.count()
+        jobs = self.feed.jobs if self.feed else None
+        share, images = jobs.portion(batch_idx) if jobs else (1 / count, len(batch[1]) * count)
+        if self.fc.standardize:
+            self.fc.standardize.portion = (share, images) if count > 1 else None
         losses = self.losses(batch)
+        if share * count != 1:  # DDP takes the ranks' plain mean, and the last batch does not divide evenly
+            losses = {name: loss * (share * count) for name, loss in losses.items()}
         total = self.objective.total(losses)
         terms = {f"train_loss_{name}": loss for name, loss in losses.items() if len(losses) > 1}
-        self.log_dict(
-            {"train_loss": total, **terms}, on_step=False, on_epoch=True, batch_size=len(batch[1]), prog_bar=True
-        )
+        self.latest_losses = {"train_loss": total, **terms}, images
         self.head_origin = "trained"
         if self.data is None:
             self.architecture.image_size = batch[0].shape[-2], batch[0].shape[-1]
         return total
 
-    def on_train_end(self) -> None:
+    def on_fit_end(self) -> None:
         if self.feed and self.plan.ever_changes:
             self.feed.forget_features()
 
@@ -253,10 +284,10 @@ class TransferLearningModel(Network, pl.LightningModule):
         self._tally = Tally(self)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._score("val", batch)
+        self._score(batch)
 
     def on_validation_epoch_end(self) -> None:
-        self._report("val")
+        self._report("val", self.trainer.val_dataloaders)
 
     def on_test_start(self) -> None:
         if tensor_digest(self.fc.parameters()) == self._untrained_head:
@@ -264,26 +295,26 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.on_validation_start()
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._score("test", batch)
+        self._score(batch)
 
     def on_test_epoch_end(self) -> None:
-        self._report("test")
+        self._report("test", self.trainer.test_dataloaders)
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         """The probabilities of the classes, or a regression's values."""
         return self.task.answers(self(batch if isinstance(batch, Tensor) else batch[0]))
 
-    def _score(self, split: str, batch: Any) -> None:
+    def _score(self, batch: Any) -> None:
         images, labels, _ = self.unpacked(batch)
         logits = self(images)
-        self._tally.add(logits, labels)
-        self.log(f"{split}_loss", self.objective(logits, labels)["labels"], batch_size=len(labels))
+        self._tally.add(logits, labels, self.objective(logits, labels)["labels"])
 
-    def _report(self, split: str) -> None:
+    def _report(self, split: str, loader: Any) -> None:
+        self._tally.gather(distributed.unpadded_count(loader))
         if scores := self._tally.scores():
             self.scores[split] = scores
-            for name in list(scores)[1:]:
-                self.log(f"{split}_{name}", scores[name], prog_bar=name == self.task.main_metric)
+            for name, value in {"loss": self._tally.loss, **dict(list(scores.items())[1:])}.items():
+                self.log(f"{split}_{name}", value, prog_bar=name == self.task.main_metric, sync_dist=True)
 
     # ---- checkpoints
 
@@ -303,6 +334,9 @@ class TransferLearningModel(Network, pl.LightningModule):
             self.architecture.thresholds = stored.thresholds
         self.head_origin, self.saw_validation = "trained", checkpoint["saw_validation"]
         self.split_digest = checkpoint["split_digest"]
+        if self._trainer and self.trainer.state.fn == "fit":
+            last = max(0, (self.trainer.max_epochs or 0) - 1) if self.trainer.max_epochs != -1 else math.inf
+            self.first_epoch = int(min(epochs_finished(checkpoint), last))
         if self.settings.lost:
             checkpoint["state_dict"] = {
                 k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("objective.")

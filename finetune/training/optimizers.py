@@ -98,7 +98,7 @@ def make_optimizer(model: "TransferLearningModel") -> torch.optim.Optimizer:
         )
     for group in optimizer.param_groups:
         if group.get("lr") is not None:
-            group["lr"] *= group["multiple"]
+            group["lr"] = group["first_lr"] = group["lr"] * group["multiple"]
     return optimizer
 
 

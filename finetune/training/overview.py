@@ -27,7 +27,7 @@ class Overview(pl.Callback):
             rates.setdefault(group.get("block", ""), set()).add(
                 group.get("max_lr", group.get("initial_lr", group["lr"]))
             )
-        route = model.feed.route(0) if model.feed else None
+        route = model.feed.route(model.first_epoch) if model.feed else None
         cached = {block.name for block in route.blocks} if route else set()
         sizes = {name: each.numel() for name, each in model.feature_extractor.named_parameters()}
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from finetune import metrics
+from finetune import metrics, ranks
 from finetune.model.network import Network
 
 
@@ -12,14 +12,25 @@ class Tally:
         self.network = network
         self._rows: list[Tensor] = []
 
-    def add(self, outputs: Tensor, labels: Tensor) -> None:
-        self._rows.append(self.network.task.outcomes(outputs.detach(), labels))
+    def add(self, outputs: Tensor, labels: Tensor, loss: Tensor | None = None) -> None:
+        outcomes = self.network.task.outcomes(outputs.detach(), labels)
+        losses = outcomes.new_zeros(()) if loss is None else loss.detach().float()
+        self._rows.append(torch.cat([outcomes, losses.expand(len(outcomes), 1)], dim=1))
+
+    def gather(self, own_images: int | None) -> None:
+        """Take every rank's rows. Those of this rank beyond its `own_images` only filled up its batches."""
+        own = [torch.cat(self._rows)[:own_images].cpu()] if self._rows else []
+        self._rows = [rows for each in ranks.gathered(own) for rows in each if len(rows)]
+
+    @property
+    def loss(self) -> float:
+        return float(torch.cat(self._rows)[:, -1].mean())
 
     def scores(self) -> dict[str, float]:
         """The count of `images`, and the task's metrics. Empty if there were none."""
         if not self._rows:
             return {}
-        outcomes = torch.cat(self._rows).cpu()
+        outcomes = torch.cat(self._rows)[:, :-1].cpu()
         return {"images": len(outcomes), **self.network.task.metrics(outcomes, self.network.architecture.thresholds)}
 
 

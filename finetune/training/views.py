@@ -34,11 +34,11 @@ class Views:
         self.identity: Any = [seed, plain(self.augmenter.preset), own and repr(own.steps), tensor_digest([sample])]
 
         epochs = max(model.trainer.max_epochs or 0, 0) if model else 0
-        self._steps: list[tuple[int, Size, int]] = [(0, size, data.batch_size)]
+        self._steps: list[tuple[int, Size, int | None]] = [(0, size, None)]
         for step in data.progressive if model else []:
             assert model is not None
             first = int(step.epoch * epochs + 1e-9) if step.epoch < 1 else int(step.epoch)
-            self._steps.append((first, _scaled(model, size, step.scale), step.batch_size or data.batch_size))
+            self._steps.append((first, _scaled(model, size, step.scale), step.batch_size))
             if first >= epochs > 0:
                 warn(f"data.progressive: epoch {first} never comes, as epochs count from 0 and there are {epochs}.")
         self._steps.sort(key=lambda step: step[0])
@@ -52,10 +52,11 @@ class Views:
     def size(self, epoch: int) -> Size:
         return self._step(epoch)[1]
 
-    def batch_size(self, epoch: int) -> int:
+    def batch_size(self, epoch: int) -> int | None:
+        """Where a step has its own."""
         return self._step(epoch)[2]
 
-    def _step(self, epoch: int) -> tuple[int, Size, int]:
+    def _step(self, epoch: int) -> tuple[int, Size, int | None]:
         return [step for step in self._steps if step[0] <= epoch][-1]
 
     def _automatic_count(self, data: "ImageDataModule", model: "TransferLearningModel | None", epochs: int) -> Any:
@@ -63,7 +64,7 @@ class Views:
         if model is None or not model.settings.cache or model.settings.distill.teacher or self.mixes:
             return None
         still, blocks = len(model.plan.still_blocks(epochs)), len(model.plan.blocks)
-        pays = blocks / 2 <= still < blocks and epochs > _STORED_VIEWS and not data.progressive and not data.pace
+        pays = blocks / 2 <= still < blocks and epochs > _STORED_VIEWS and not (data.progressive or data.pace)
         return _STORED_VIEWS if pays else None
 
 

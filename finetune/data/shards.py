@@ -1,0 +1,145 @@
+"""WebDataset shards: tar files in which the members that share a name up to its first dot are one sample.
+
+The shards are indexed once, and each image is then read by its byte range. So they are split, shuffled, shared among
+ranks and resumed exactly as files are, and never copied to the disk.
+"""
+
+import json
+import os
+import tarfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import Any
+
+import fsspec
+from braceexpand import braceexpand
+
+from finetune import ranks
+from finetune.console import Progress
+from finetune.data.datasets import from_values
+from finetune.data.folders import has_image_suffix
+from finetune.data.listing import Listing
+from finetune.data.refs import ShardItem
+from finetune.errors import InputError, first_line
+from finetune.tasks import Task
+
+_LABEL_MEMBERS = ("cls", "class", "label", "json", "txt")  # in order of preference
+_LABEL_KEYS = ("label", "labels", "cls", "class", "target", "targets")
+_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+
+Sample = tuple[str, ShardItem | None, Any]  # its name, its image and its label
+
+
+def names_shards(source: Any) -> bool:
+    """A tar file, a pattern of them, a URL, or a folder of them."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    text = os.fspath(source)
+    if os.path.isdir(text):  # noqa: PTH112
+        with os.scandir(text) as entries:
+            kinds = {"tar" if each.name.endswith(".tar") else each.is_dir() for each in entries if each.name[0] != "."}
+        return "tar" in kinds and True not in kinds
+    return "://" in text or text.endswith((".tar", *_COMPRESSED))
+
+
+def shard_urls(pattern: str | os.PathLike[str]) -> list[str]:
+    """Braces, as in train-{000..099}.tar, and wildcards are expanded."""
+    urls = []
+    for each in braceexpand(os.fspath(pattern), escape=False):
+        if each.endswith(_COMPRESSED):
+            raise InputError(f"{each} is compressed, so its images cannot be read one by one. Unpack it to a .tar.")
+        try:
+            system, path = fsspec.url_to_fs(each)
+            if not path.endswith(".tar") and "?" not in path:
+                path = f"{path.rstrip('/')}/*.tar"
+            found = sorted(system.glob(path)) if "*" in path else [path]
+        except (ImportError, ValueError, OSError) as error:
+            raise InputError(f"Cannot open {each}: {first_line(error)}.") from error
+        if not found:
+            raise InputError(f"There are no .tar shards at {each}.")
+        urls += [system.unstrip_protocol(one) if "://" in each else one for one in found]
+    return list(dict.fromkeys(urls))
+
+
+def samples(url: str) -> Iterator[Sample]:
+    try:
+        with fsspec.open(url) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+            # Not by iterating over the archive, which would keep every member.
+            members = (
+                each
+                for each in iter(lambda: _next(tar), None)
+                if each.isfile() and not each.name.rpartition("/")[2].startswith(".")
+            )
+            for key, sample in groupby(members, lambda member: _split(member.name)[0]):
+                parts = {_split(member.name)[1].lower(): member for member in sample}
+                image = next((each for each in parts.values() if has_image_suffix(each.name)), None)
+                item = ShardItem(url, image.name, image.offset_data, image.size) if image else None
+                yield f"{url}#{key}", item, _label(tar, parts)
+            file.seek(tar.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a damaged header for the end
+                raise tarfile.ReadError("it is cut short or damaged")
+    except FileNotFoundError as error:
+        raise InputError(f"The shard {url} does not exist.") from error
+    except Exception as error:  # each filesystem has errors of its own
+        raise InputError(
+            f"Cannot read the shard {url}: {first_line(error)}. Copy it again, or leave it out."
+        ) from error
+
+
+def read_shards(pattern: str | os.PathLike[str], key: str, task: Task | None) -> Listing:
+    urls = shard_urls(pattern)
+    own = urls[ranks.index() :: ranks.count()]
+
+    def indexed(url: str) -> list[Sample] | InputError:
+        try:
+            return list(samples(url))
+        except InputError as error:  # raised below, by every rank
+            return error
+
+    found: dict[str, list[Sample] | InputError] = {}
+    with ThreadPoolExecutor(8) as pool, Progress(f"Indexing {key}", len(own)) as progress:
+        for url, outcome in zip(own, pool.map(indexed, own), strict=True):
+            found[url] = outcome
+            progress.advance()
+    found = {url: outcome for share in ranks.gathered(found) for url, outcome in share.items()}
+    images, labels, gaps = [], [], Listing()
+    for outcome in map(found.pop, urls):
+        if isinstance(outcome, InputError):
+            raise InputError(f"{key}: {outcome}")
+        for name, image, label in outcome:
+            if image is None or label is None:
+                gaps.skip("not_an_image" if image is None else "no_label", name)
+            else:
+                images.append(image)
+                labels.append(label)
+    if not images:
+        raise InputError(f"{key}: no sample has both an image and a label, as in 001.jpg beside 001.cls.")
+    listing = from_values(images, labels, [], key, task)
+    listing.skipped = gaps.skipped
+    return listing
+
+
+def _next(tar: tarfile.TarFile) -> tarfile.TarInfo | None:
+    tar.members = []  # type: ignore[attr-defined]
+    return tar.next()
+
+
+def _split(name: str) -> tuple[str, str]:
+    folder, slash, base = name.rpartition("/")
+    stem, _, rest = base.partition(".")
+    return folder + slash + stem, rest
+
+
+def _label(tar: tarfile.TarFile, parts: dict[str, tarfile.TarInfo]) -> Any:
+    for kind in (kind for kind in _LABEL_MEMBERS if kind in parts):
+        file = tar.extractfile(parts[kind])
+        label: Any = file.read().decode("utf-8-sig").strip() if file else ""
+        if kind == "json":
+            label = json.loads(label)
+            label = (
+                next((label[name] for name in _LABEL_KEYS if name in label), None) if isinstance(label, dict) else label
+            )
+        if label not in (None, ""):
+            return label
+    return None

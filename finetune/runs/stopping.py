@@ -1,0 +1,125 @@
+"""Being stopped at any moment: signals, `last.ckpt`, and steps whose randomness needs no saving."""
+
+import random
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+
+from finetune import ranks
+from finetune.runs import lightning_loops
+from finetune.runs.recording import Curves
+from finetune.training import devices
+from finetune.training.module import TransferLearningModel
+from finetune.training.vitals import STEPS_BETWEEN_CHECKS, check_weights
+
+SECONDS_BETWEEN_SAVES = 180
+
+
+class Stopped(SystemExit):
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+
+
+class Signals:
+    """SIGINT and SIGTERM stop the run at once, unless it has `unsaved` steps. Then they are left for it to notice."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.unsaved = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        in_main = threading.current_thread() is threading.main_thread()
+        before = {each: signal.signal(each, self._handle) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, _frame: Any) -> None:
+        # A rank can get one signal twice, from the terminal and from its launcher.
+        first, insists = self.received is None, self.received == number == signal.SIGINT and ranks.count() == 1
+        self.received = self.received or number
+        if insists or (first and not self.unsaved):
+            raise Stopped(number)
+
+
+class LastCheckpoint(pl.Callback):
+    """Saves after every epoch, every few minutes within one, and when a signal has come."""
+
+    def __init__(
+        self, model: TransferLearningModel, path: Path, signals: Signals, curves: Curves, started: float
+    ) -> None:
+        self.model, self.path, self.signals, self.curves, self.started = model, path, signals, curves, started
+        self._saved_at, self._looks, self._saving = time.monotonic(), 0, False
+
+    def attach(self, trainer: pl.Trainer) -> None:
+        lightning_loops.call_between_steps(trainer, self._look, lambda: self._look(due=True))
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self.signals.unsaved = True
+
+    def on_validation_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and lightning_loops.is_between_updates(trainer):
+            self._look()
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, _model: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+        jobs = self.model.feed.jobs if self.model.feed else None
+        checkpoint["run"] = {
+            "curves": self.curves.rows,
+            "seconds": time.perf_counter() - self.started,
+            "stopped_early": trainer.should_stop,
+            "epoch_shape": jobs and [len(jobs), jobs.batch_size * ranks.count(), trainer.accumulate_grad_batches],
+        }
+        if self._saving:
+            lightning_loops.tidy_position(checkpoint, trainer.validating)
+
+    def save(self) -> None:
+        check_weights(self.model)
+        self._saving = True
+        try:
+            self.model.trainer.save_checkpoint(self.path, weights_only=False)
+        finally:
+            self._saving = False
+        self._saved_at, self.signals.unsaved = time.monotonic(), False
+
+    def _look(self, due: bool = False) -> None:
+        """All ranks look at the same moments, and act on what any of them has seen."""
+        self._looks += 1
+        is_fast = ranks.count() > 1 and devices.is_accelerator(self.model.device)
+        if not due and is_fast and self._looks % STEPS_BETWEEN_CHECKS:
+            return
+        due = due or time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
+        due, *received = ranks.anyone(due, *(self.signals.received == each for each in (signal.SIGINT, signal.SIGTERM)))
+        if any(received):
+            self.signals.received = self.signals.received or (signal.SIGINT if received[0] else signal.SIGTERM)
+        if due or any(received):
+            self.save()
+            if self.signals.received:  # also one that came while saving
+                raise Stopped(self.signals.received)
+
+
+class SeededSteps(pl.Callback):
+    """Dropout and the like draw from the seed, the rank and the step's place, so a resumed run draws the same."""
+
+    def __init__(self, model: TransferLearningModel) -> None:
+        self.model = model
+
+    def on_train_batch_start(self, trainer: pl.Trainer, _model: pl.LightningModule, _batch: Any, index: int) -> None:
+        assert self.model.feed
+        place = [self.model.feed.seed, trainer.current_epoch, index, ranks.index()]
+        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.model.device.type != "cpu":
+            torch.get_device_module(self.model.device).manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)

@@ -1,0 +1,204 @@
+"""One process's part in a run: building the model, training it, and saving what is kept."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+
+from finetune import files, ranks
+from finetune.console import note, warn
+from finetune.errors import InputError, TrainingError, some
+from finetune.inference.saved import save_model
+from finetune.runs import config, folder, lightning_loops
+from finetune.runs.budget import TimeBudget
+from finetune.runs.parsing import FinetuneCLI
+from finetune.runs.recording import Curves, EpochLines
+from finetune.runs.resuming import Origin
+from finetune.runs.selection import Candidate, Selection
+from finetune.runs.stopping import LastCheckpoint, SeededSteps, Signals
+from finetune.runs.summary import Summary
+from finetune.training import assembly
+from finetune.training.checkpoint_files import read_checkpoint
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.feed import Feed
+from finetune.training.module import TransferLearningModel
+from finetune.training.vitals import NotFiniteError
+from finetune.units import parse_seconds
+
+_EPOCHS_AFTER_SOLVING = 3
+_EPOCHS_FOR_A_HEAD = 20
+_EPOCHS_FOR_A_BACKBONE = 10
+
+
+class TrainingRun(pl.Callback):
+    """As a callback, it records the run's settings and images as soon as they are known."""
+
+    def __init__(
+        self,
+        cli: FinetuneCLI,
+        changed: Sequence[str],
+        data: ImageDataModule,
+        trainer: pl.Trainer,
+        bars: bool,
+        curves: Curves,
+        signals: Signals,
+        started: float,
+    ) -> None:
+        self.cli, self.data, self.trainer, self.curves, self.out = cli, data, trainer, curves, curves.folder
+        given = cli.settings["time_budget"]
+        seconds = None if given is None else parse_seconds(given, "time_budget")
+        path = self.out / folder.LAST if (self.out / folder.LAST).is_file() else cli.settings["ckpt_path"]
+        self.origin = Origin(Path(path).expanduser(), cli.settings, changed) if path else None
+        self.model = self._model()
+        if self.origin:
+            curves.rows = self.origin.run.get("curves", {})
+        self.summary = Summary(
+            self.model, self.out, started - (self.origin.run.get("seconds", 0) if self.origin else 0)
+        )
+        self.selection = Selection(self.model, curves)
+        self._is_recorded = False
+        self.last: LastCheckpoint | None = None
+        if cli.section("trainer")["enable_checkpointing"] is not False:
+            self.last = LastCheckpoint(self.model, self.out / folder.LAST, signals, curves, self.summary.started)
+            self.last.attach(trainer)
+        own = [self, SeededSteps(self.model), self.selection, EpochLines(curves, bars), *filter(None, [self.last])]
+        epochs = self._automatic_epochs() if cli.section("trainer")["max_epochs"] is None else trainer.max_epochs
+        root = None if cli.section("trainer")["default_root_dir"] else str(self.out)
+        lightning_loops.set_up(trainer, epochs, root, own)
+        if seconds:
+            self._keep_to(seconds, started)
+
+    def run(self) -> folder.Run:
+        model, trainer, out = self.model, self.trainer, self.out
+        if self.origin:
+            self.origin.announce(trainer)
+        try:
+            trainer.fit(model, self.data, ckpt_path=self.origin.path if self.origin else None, weights_only=True)
+        except NotFiniteError as error:
+            raise TrainingError(f"{error}\n{self._rescue()}".strip()) from error
+        finally:
+            lightning_loops.end_workers(trainer)
+        model.to(trainer.strategy.root_device)
+        self._record()
+        if self.last and not self.last.path.exists():
+            self.last.save()
+        kept = self.selection.finish()
+        self._explain(kept)
+        ranks.by_first(lambda: save_model(model, out))
+        if self.last:
+            trainer.save_checkpoint(out / folder.BEST, weights_only=True)
+        # The run is whole before the test images are touched.
+        self.summary.write(kept, self.selection.start, "testing" if self.data.has("test") else "finished")
+        if self.data.has("test"):
+            trainer.test(model, self.data, verbose=False)
+            self.summary.write(kept, self.selection.start, "finished")
+        return folder.Run(out, self.summary.content)
+
+    @property
+    def feed(self) -> Feed:
+        assert self.model.feed
+        return self.model.feed
+
+    def on_load_checkpoint(self, trainer: Any, _model: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.origin:
+            self.origin.adapt(checkpoint, trainer.callbacks)
+
+    def on_fit_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self.feed.learnt_earlier = self.summary.learnt_earlier(joined=True)
+        if self.origin:
+            self.origin.check_data(self.feed)
+        else:
+            self._record_settings()
+
+    def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        if self.origin:
+            self.origin.check_epoch(self.feed, trainer)
+        self._record()
+
+    def _record(self) -> None:
+        """A resumed run's folder stays as it was until nothing more can be refused."""
+        if not self._is_recorded:
+            self.summary.withdraw()
+            self._record_settings()
+            ranks.by_first(lambda: folder.write_lists(self.out, [self.feed]))
+        self._is_recorded = True
+
+    def _record_settings(self) -> None:
+        text = config.to_yaml(config.resolved(self.cli.settings, self.cli.objects, self.model, self.data))
+        ranks.by_first(lambda: files.write_text(self.out / folder.CONFIG, text))
+
+    def _model(self) -> TransferLearningModel:
+        arguments, classes = self.cli.section("model"), self.data.classes
+        if self.origin is None:
+            return TransferLearningModel(classes=classes, **arguments)
+        architecture, stored = self.origin.architecture, self.origin.arguments
+        if set(classes) != set(architecture.classes):
+            odd = some(sorted(set(classes) ^ set(architecture.classes)))
+            raise InputError(f"The data is not what the run was trained on: the classes differ in {odd}.")
+        if arguments["backbone"] is None:  # only code that the user names is imported
+            architecture.require_trust(self.origin.path)
+        arguments["head"] = stored["head"]
+        if isinstance(arguments["rates"], dict) and arguments["rates"]["backbone"] == "auto":
+            arguments["rates"] = arguments["rates"] | {"backbone": stored["rates"]["backbone"]}
+        with assembly.restoring(architecture):
+            return TransferLearningModel(classes=classes, **arguments)
+
+    def _automatic_epochs(self) -> int | None:
+        plan, trainer = self.model.plan, self.trainer
+        if trainer.max_steps != -1:  # as `fast_dev_run` sets it too
+            return trainer.max_epochs
+        epochs = _EPOCHS_AFTER_SOLVING if self.model.settings.head.solve else _EPOCHS_FOR_A_HEAD
+        if plan.ever_changes:
+            epochs = max(_EPOCHS_FOR_A_BACKBONE, max(plan.stage_epochs, default=0) + _EPOCHS_FOR_A_BACKBONE // 2)
+        return max(epochs, trainer.min_epochs or 0)
+
+    def _keep_to(self, seconds: float, started: float) -> None:
+        trainer = self.trainer
+        if self.data.epoch_batches:
+            note("time_budget: following its plan in data.epoch_batches. To plan anew, set that to null.")
+            return
+        if (trainer.max_epochs or 0) < 1 or trainer.max_steps != -1 or trainer.limit_train_batches != 1.0:
+            raise InputError(
+                "time_budget decides how many batches each epoch gets.\n"
+                "It needs trainer.max_epochs above 0, and neither max_steps nor limit_train_batches."
+            )
+        test_images = self.data.sources.listing("test").images if self.data.has("test") else []
+        budget = TimeBudget(self.model, seconds, started, test_images)
+        lightning_loops.set_up(trainer, trainer.max_epochs, None, [budget])
+
+        def pace(*asked: Any) -> list[int]:
+            self.data.epoch_batches = planned = budget.plan(*asked)
+            self._record_settings()
+            return planned
+
+        self.data.pace = pace
+
+    def _rescue(self) -> str:
+        """After a NaN, save the best model from before it, and say what there is."""
+        kept, last = self.selection.restore_leader(), self.out / folder.LAST
+        if kept is None and last.is_file():
+            checkpoint, _ = read_checkpoint(last)
+            self.model.load_state_dict(checkpoint["state_dict"])
+            kept = Candidate(max(0, checkpoint["epoch"] - 1), None)
+        if kept is None:
+            return ""
+        ranks.by_first(lambda: save_model(self.model, self.out))
+        self.summary.write(kept, self.selection.start, "failed")
+        return f"{self.out} keeps the last good model: {kept.description}. `--resume` takes a lower rate."
+
+    def _explain(self, kept: Candidate) -> None:
+        unbeaten = kept.epoch is None and kept.scores and self.trainer.global_step
+        note(f"Keeping {kept.description}{', as no epoch was clearly better on validation' if unbeaten else ''}.")
+        settings, views = self.model.settings, self.feed.views
+        # What a user would expect to shape a head on a frozen backbone, but the solver does not see.
+        given = {
+            "model.loss": settings.loss,
+            "model.label_smoothing": settings.label_smoothing,
+            "model.extra_losses": settings.extra_losses,
+            "model.distill": settings.distill.teacher,
+            "data.augment": views.augmenter.is_random or views.mixes,
+        }
+        idle = [key for key, value in given.items() if value]
+        if unbeaten and kept.tuning and idle and not self.model.plan.ever_changes:
+            warn(f"{some(idle)} shaped only the epochs, not the solved head. For that, set model.head.solve: false.")

@@ -1,0 +1,39 @@
+"""Pooled features kept on the device, so that a step of the head copies only row numbers there."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.cache.activations import Activations
+from finetune.model.closed_forms import chunks
+from finetune.model.network import Frozen
+from finetune.training import devices
+from finetune.training.loaders import Resident
+
+
+class ResidentFeatures:
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[Activations, Tensor]] = {}
+
+    def fetcher(self, stored: Activations, device: torch.device) -> Callable[[np.ndarray], Any]:
+        """What a loader fetches rows by. Where the device has no room, they come from the store."""
+        present, key = stored.rows.present, id(stored)
+        if key not in self._tables:
+            if not devices.has_room_for(4 * len(present) * stored.layout.used, device):
+                return stored.__getitem__
+            table = torch.zeros(len(present), stored.layout.used, device=device)
+            for chunk in chunks(np.flatnonzero(present)):
+                table[chunk] = stored.pooled(chunk).to(device)
+            self._tables[key] = stored, table
+        return partial(_row_numbers, key)
+
+    def __getitem__(self, batch: Resident) -> Frozen:
+        return Frozen(self._tables[batch.table][1][batch.positions])
+
+
+def _row_numbers(table: int, positions: np.ndarray) -> Resident:
+    return Resident(torch.from_numpy(positions.copy()), table)

@@ -1,0 +1,106 @@
+"""WebDataset tar shards."""
+
+import io
+import json
+import os
+import tarfile
+import threading
+from collections import Counter
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from kit import COLOURS, changed, rows, summary, tiny_data
+
+import finetune
+
+
+def write_shard(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+
+
+@pytest.fixture
+def shards(photos, tmp_path):
+    """The photos, in their order, in shards of unequal length."""
+    (tmp_path / "shards").mkdir()
+    paths = sorted(photos.glob("*/*"))
+    for number, part in enumerate([paths[:5], paths[5:30], paths[30:]]):
+        members = []
+        for path in part:
+            key, label = f"{path.parent.name}/{path.stem}", path.parent.name
+            labelled = (f"{key}.json", json.dumps({"label": label})) if number else (f"{key}.cls", label)
+            members += [(f"{key}.png", path.read_bytes()), (labelled[0], labelled[1].encode())]
+        write_shard(tmp_path / f"shards/part-{number:02}.tar", members)
+    return tmp_path / "shards"
+
+
+def test_shards_train_the_very_model_that_their_files_do(fit, cli, shards):
+    flags = ["--model.train_bn=true", "--trainer.max_epochs=1", "--model.head.solve=false", "--model.cache=false"]
+    assert fit(*flags, "--out=files").status == 0
+    done = fit(*flags, "--data.train=shards/part-{00..02}.tar", "--data.num_workers=2")
+    assert done.status == 0, done.err
+    assert not changed(finetune.load("run"), finetune.load("files").state_dict())
+    assert "on 6 images" in cli("validate", "run").out
+    assert cli("predict", "run", shards, "--output=out.csv").status == 0
+    assert [row["path"] for row in rows("out.csv")][:1] == [f"{shards}/part-00.tar#blue/0-0.png"]
+    assert len({row["path"] for row in rows("out.csv")}) == 42
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_has_each_sample_once(workers, shards):
+    loader = tiny_data(shards, val=0, augment="none", num_workers=workers).train_dataloader()
+    images, labels = map(torch.cat, zip(*loader, strict=True))
+    assert (len(images.unique(dim=0)), Counter(labels.tolist())) == (42, {0: 14, 1: 14, 2: 14})
+
+
+def test_shards_by_url(fit, shards):
+    for path in shards.iterdir():
+        fsspec.filesystem("memory").pipe(f"/bucket/{path.name}", path.read_bytes())
+    assert finetune.ImageDataModule("memory://bucket/*.tar").classes == list(COLOURS)
+
+    class Ranges(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            content = Path(self.translate_path(self.path)).read_bytes()
+            start, end = map(int, self.headers.get("Range", f"bytes=0-{len(content)}")[6:].split("-"))
+            self.send_response(206 if "Range" in self.headers else 200)
+            self.send_header("Content-Length", len(content[start : end + 1]))
+            self.end_headers()
+            self.wfile.write(content[start : end + 1])
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Ranges, directory=shards)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/part-{{00..02}}.tar"
+        done = fit(
+            "--data.train",
+            url,
+            "--data.num_workers=1",
+            "--model.train_bn=true",
+            "--trainer.max_epochs=1",
+            "--model.cache=false",
+        )
+        server.shutdown()
+    assert done.status == 0, done.err
+    assert (summary()["train"]["images"], url in Path("run/config.yaml").read_text()) == (36, True)
+
+
+def test_gaps_are_counted_and_a_damaged_shard_is_refused(fit, shards, photos):
+    picture = (photos / "red/0-0.png").read_bytes()
+    write_shard(shards / "odd.tar", [("a.png", picture), ("b.cls", b"red"), ("c.png", picture[:99]), ("c.cls", b"red")])
+    assert fit("--data.train", shards).status == 0
+    assert summary()["skipped"] == {"no_label": 1, "not_an_image": 1, "unreadable": 1}
+    with tarfile.open(shards / "part-01.tar") as tar:
+        os.truncate(shards / "part-01.tar", tar.getmembers()[10].offset)
+    for source, words in [
+        (shards, "part-01.tar: it is cut short"),
+        ("x.tar.gz", "compressed"),
+        ("x.tar", "does not exist"),
+    ]:
+        done = fit("--data.train", source, "--out=other")
+        assert (done.status, words in done.err) == (2, True), done.err
