@@ -186,7 +186,7 @@ class Residual(nn.Module):
 
 
 class OwnBackbone(nn.Module):
-    """Returns a feature map, and counts the images that its first layer sees."""
+    """Returns a feature map, and counts the different images that its first layer sees."""
 
     pretrained_cfg = {"input_size": (3, 32, 32), "mean": (0.5, 0.5, 0.5), "std": (0.25, 0.25, 0.25)}  # noqa: RUF012
     images_seen = 0
@@ -198,7 +198,7 @@ class OwnBackbone(nn.Module):
         self.blocks = nn.Sequential(*(Residual(width) for _ in range(4)))
 
     def forward(self, x):
-        OwnBackbone.images_seen += len(x)
+        OwnBackbone.images_seen += len(x.detach().unique(dim=0))
         return self.blocks(self.stem(x * self.gain))
 
 

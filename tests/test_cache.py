@@ -201,7 +201,7 @@ def test_a_backbone_that_cannot_be_joined_midway_is_not_cached(photos, capsys):
 
 def test_each_photo_is_decoded_once_in_fine_tuning(photos, monkeypatch):
     decoded = []
-    monkeypatch.setattr(image_cache, "decode", lambda path, size: decoded.append(path) or decode(path, size))
+    monkeypatch.setattr(image_cache, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
     for _ in range(2):
         trainer(max_epochs=3).fit(tiny_model(freeze={"trainable": "all"}), tiny_data(photos))
     assert len(decoded) == len(set(decoded)) == 42

@@ -70,6 +70,12 @@ def test_flags_win_wherever_they_stand_and_configs_layer(cli, tmp_path):
     assert [parsed["model"]["optimizer"]["init_args"][name] for name in ("lr", "weight_decay")] == [3e-4, 0.5]
 
 
+def test_another_optimizer_does_not_inherit_the_default_ones_weight_decay(cli):
+    for way in ("--model.optimizer=torch.optim.SGD", "--config={model: {optimizer: {class_path: torch.optim.SGD}}}"):
+        shown = config.from_yaml(cli("fit", way, "--print_config").out)
+        assert shown["model"]["optimizer"]["init_args"]["weight_decay"] == 0
+
+
 def test_callbacks_and_loggers_come_from_yaml_and_nothing_is_written_outside_the_run(fit, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     stop = {"class_path": "EarlyStopping", "init_args": {"monitor": "val_accuracy", "mode": "max", "patience": 1}}

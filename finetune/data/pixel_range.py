@@ -11,7 +11,7 @@ from finetune.data.decoding import PixelRange, UnreadableError, deep_values
 from finetune.data.preprocessing import sample
 from finetune.data.refs import ImageRef, content, safe_threads
 
-_USUAL_WHITES = (255, 1023, 4095, 16383, 65535)
+_USUAL_WHITES = (63, 255, 1023, 4095, 16383, 65535)
 
 
 def automatic_range(images: Sequence[ImageRef]) -> PixelRange | None:

@@ -38,12 +38,12 @@ def fit_run(
             cli, changed = resuming.parse_fit(args, overrides)
             if (done := _already_finished(cli, changed)) is not None:
                 return done
-            _, devices, nodes = trainers.hardware(cli)
+            device, devices, nodes = trainers.hardware(cli)
             if devices * nodes > 1 and not place:
                 return _on_several_devices(cli, args, overrides, devices, nodes)
             stack.enter_context(signals.handled())
             curves = Curves()
-            trainer, bars = trainers.fit_trainer(cli, curves)
+            trainer, bars = trainers.fit_trainer(cli, device, nodes, curves)
             if trainer.world_size > 1:
                 trainer.strategy.setup_environment()
                 stack.enter_context(launchers.together())

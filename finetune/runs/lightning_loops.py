@@ -47,6 +47,7 @@ def tidy_position(checkpoint: dict[str, Any], validating: bool) -> None:
     none = dict.fromkeys(batches["current"], 0)
     epochs["current"] = dict(epochs["total"])
     if epochs["total"]["started"] == epochs["total"]["completed"]:
+        checkpoint["epoch"] = max(0, checkpoint["epoch"] - 1)  # the one that has ended, as Lightning's own say
         batches |= {"current": none, "is_last_batch": False}
     begun = none | {"ready": 1, "started": 1} if validating else none
     loops["epoch_loop.val_loop.batch_progress"] = {"total": begun, "current": dict(none), "is_last_batch": False}

@@ -19,7 +19,7 @@ _BESIDE_THE_POINT = (
     ".*Total length of `list` across ranks is zero",
     ".*Checkpoint directory .* exists and is not empty",
     ".*You're resuming from a checkpoint that ended before the epoch ended",
-    ".*find_unused_parameters=True was specified",
+    "(?s).*(JsonargparseDeprecationWarning|Changing class_path from)",
     ".*Be aware that when using `ckpt_path`, callbacks used to create",
     r".*isinstance\(treespec, LeafSpec\)",
 )

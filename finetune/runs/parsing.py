@@ -94,10 +94,16 @@ class FinetuneCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         overrides = [f"--config={json.dumps(self._overrides, ensure_ascii=False)}"] if self._overrides else []
+        # Parsing starts from the default optimizer without its own arguments, or SGD would inherit AdamW's decay.
+        start = parser.get_defaults()
+        start["model.optimizer"] = Namespace(class_path=DEFAULT_OPTIMIZER)
+        parser.get_defaults = lambda *_, **__: start.clone()  # type: ignore[method-assign]
         try:
             self.config = parser.parse_args([*_configs_first(args), *overrides])
         except ArgumentError as error:
             raise InputError(self._explained(error)) from error
+        finally:
+            del parser.get_defaults
         check_version(self.config.format_version)
 
     def instantiate_classes(self) -> None:

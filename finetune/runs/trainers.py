@@ -23,12 +23,13 @@ def hardware(cli: FinetuneCLI) -> tuple[torch.device, int, int]:
     given = cli.section("trainer")
     if str(given["strategy"]).startswith(("ddp_spawn", "ddp_fork", "ddp_notebook")):
         raise InputError(f"trainer.strategy: {given['strategy']} is not supported. Use auto or ddp.")
-    asked = {name: given[name] for name in ("accelerator", "devices")}
-    if found := launchers.launch():
-        asked["devices"] = asked["devices"] if isinstance(asked["devices"], list) else found.devices
+    found, asked = launchers.launch(), {name: given[name] for name in ("accelerator", "devices")}
     probe = cli.new_trainer(asked | _QUIET)
-    if found and given["devices"] not in (1, "auto", -1, asked["devices"]):
-        note(f"trainer.devices: using the {found.devices} that the launcher started on each node.")
+    if found and probe.num_devices != found.devices:
+        if str(given["devices"]) not in ("1", "auto", "-1"):
+            note(f"trainer.devices: using the {found.devices} that the launcher started on each node.")
+        cli.settings["trainer"]["devices"] = found.devices
+        probe = cli.new_trainer(asked | _QUIET | {"devices": found.devices})
     return probe.strategy.root_device, probe.num_devices, found.nodes if found else given["num_nodes"]
 
 
@@ -44,12 +45,10 @@ def defaults_for(device: torch.device, arguments: Mapping[str, Any]) -> dict[str
     return chosen
 
 
-def fit_trainer(cli: FinetuneCLI, curves: Curves) -> tuple[pl.Trainer, bool]:
+def fit_trainer(cli: FinetuneCLI, device: torch.device, nodes: int, curves: Curves) -> tuple[pl.Trainer, bool]:
     """The Trainer, and whether our own progress bars are wanted. What was chosen goes into `cli.settings`."""
-    arguments, (device, devices, nodes) = cli.trainer_arguments(), hardware(cli)
-    chosen = defaults_for(device, arguments)
-    if launchers.launch():
-        chosen |= {"num_nodes": nodes} | ({} if isinstance(arguments["devices"], list) else {"devices": devices})
+    arguments = cli.trainer_arguments()
+    chosen = defaults_for(device, arguments) | {"devices": cli.settings["trainer"]["devices"], "num_nodes": nodes}
     cli.settings["trainer"] |= chosen
     callbacks, loggers, plugins = (arguments[name] for name in ("callbacks", "logger", "plugins"))
     own_bar = any(isinstance(each, ProgressBar) for each in callbacks)

@@ -180,7 +180,7 @@ class TrainingRun(pl.Callback):
         if kept is None and last.is_file():
             checkpoint, _ = read_checkpoint(last)
             self.model.load_state_dict(checkpoint["state_dict"])
-            kept = Candidate(max(0, checkpoint["epoch"] - 1), None)
+            kept = Candidate(checkpoint["epoch"], None)
         if kept is None:
             return ""
         ranks.by_first(lambda: save_model(self.model, self.out))

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 
 from finetune import ranks
-from finetune.model.freezing import evaluating, hold
 from finetune.model.tracing import probe_images
 
 if TYPE_CHECKING:
@@ -32,23 +31,19 @@ class _TimmSyncBatchNorm(LayerSync):
 
 
 def before_wrapping(model: "TransferLearningModel") -> None:
-    """DDP synchronises only what takes a gradient when it wraps the model, so all that ever learns must do so then."""
     strategy: Any = model.trainer.strategy
     if isinstance(getattr(strategy, "_layer_sync", None), TorchSyncBatchNorm):
         strategy._layer_sync = _TimmSyncBatchNorm()
-    if hasattr(strategy, "_ddp_kwargs") and model.plan.ever_changes:
-        hold(model.feature_extractor, model.plan.ever_learning)
-        if model.plan.stage_epochs or _has_idle_parameters(model):
-            strategy._ddp_kwargs["find_unused_parameters"] = True
+    if hasattr(strategy, "_ddp_kwargs") and model.plan.ever_changes and _has_idle_parameters(model):
+        strategy._ddp_kwargs["find_unused_parameters"] = True
 
 
 def _has_idle_parameters(model: "TransferLearningModel") -> bool:
     """Such as a mask token, which a plain forward pass never touches."""
-    learning = [each for each in model.parameters() if each.requires_grad]
     size = model.architecture.image_size or model.structure.native_size
-    with evaluating(model), torch.enable_grad():
+    with model.trying(max(model.plan.stage_epochs, default=0)) as learning:
         outputs = model(probe_images(1, size).to(learning[0].device))
-    return any(each is None for each in torch.autograd.grad(outputs.sum(), learning, allow_unused=True))
+        return any(each is None for each in torch.autograd.grad(outputs.sum(), learning, allow_unused=True))
 
 
 def on_first_rank(head: nn.Module, work: Callable[[], Value]) -> Value:
@@ -70,14 +65,29 @@ def unpadded_count(loader: Any) -> int | None:
     return None
 
 
-class SameStatistics(pl.Callback):
-    """Each rank's BatchNorm sees other images. All take the first rank's statistics when those come to be used."""
+class RanksInStep(pl.Callback):
+    """DDP synchronises only what took a gradient when it wrapped the model, so each stage gets a new wrapper.
+
+    Each rank's BatchNorm sees other images. All take the first rank's statistics when those come to be used.
+    """
 
     def __init__(self, model: "TransferLearningModel") -> None:
         self.model = model
 
     def on_fit_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        self._wrapped = [each.requires_grad for each in self.model.parameters()]
         trainer.strategy.model.broadcast_buffers = False  # type: ignore[union-attr]
+
+    def on_train_start(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
+        if self._wrapped != [each.requires_grad for each in self.model.parameters()]:
+            strategy: Any = trainer.strategy
+            strategy.model._remove_autograd_hooks()
+            strategy.model = model
+            strategy.configure_ddp()
+            self.on_fit_start(trainer, model)
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
+        self.on_train_start(trainer, model)
 
     def on_validation_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         buffers = dict(self.model.named_buffers())

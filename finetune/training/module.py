@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 
 from finetune import ranks
@@ -238,7 +239,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         schedule = RateSchedule(self.settings.rates.warmup, cosine=self.settings.scheduler == "cosine")
         self._average = WeightAverage(self, self.settings.ema) if self.settings.ema else None
         average = [self._average] if self._average else []
-        shared = [distributed.SameStatistics(self)] if self.trainer.world_size > 1 else []
+        shared = [distributed.RanksInStep(self)] if isinstance(self.trainer.strategy, DDPStrategy) else []
         first = [Acceleration(self), Rescheduling(self), Overview(self), HeadStart(self), FreezeGuard(self)]
         return [*first, schedule, *average, *shared, Vitals(self)]
 
