@@ -258,7 +258,7 @@ def test_several_labels_in_any_notation(columns, arguments, folder):
 
 
 def test_what_only_looks_like_several_labels_is_one(folder):
-    names = ["tench, Tinca tinca", "golden retriever", "retriever"]
+    names = ["tench, Tinca tinca", "golden retriever", "retriever", "R&amp;D"]
     assert listing(folder, with_columns(label=names)).labels == names
     assert listing(folder, with_columns(a="100", b="011")).labels == ["a", "b", "b"]
 

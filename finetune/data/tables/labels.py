@@ -19,6 +19,7 @@ from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION, Task
 
 _LABEL_NAMES = re.compile(r"(label|class|classe|category|categorie|tag|target)s?([_.-]?(name|id)s?)?|y")
 _YES, _NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no"}
+_ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
 _FEWEST_TO_TELL_AN_ID = 10
 
 
@@ -141,7 +142,7 @@ def _as_list(cell: str) -> list[str] | None:
 def _delimiter(cells: set[str], asked: bool) -> str | None:
     """Class names often hold commas and spaces, so those separate labels only if the parts turn up in other cells."""
     for mark in ";|":
-        if any(mark in cell for cell in cells):
+        if any(mark in _ENTITY.sub("", cell).strip(mark) for cell in cells):
             return mark
     for mark in ", ":
         split = [{part.strip() for part in cell.split(mark)} - {""} for cell in cells]
