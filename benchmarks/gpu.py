@@ -92,6 +92,7 @@ def main() -> None:
                 "head": {"solve": False},
             },
             trainer={"max_epochs": EPOCHS, "accelerator": DEVICE.type},
+            report=False,
             out=scratch / "run",
         )
         ours = float(np.mean([float(row["images_per_second"]) for row in epochs(run.path)[1:]]))

@@ -1,4 +1,5 @@
 # The `tuned` peer's recipe, step for step, to compare throughput.
+report: false
 data:
   val: 0
   image_size: 224

@@ -1,6 +1,7 @@
-"""Metrics that need every image at once: average precision, F1 and its thresholds, and R²."""
+"""Metrics that need every image at once: average precision, F1 and its thresholds, R², and intervals."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,6 +10,22 @@ from torch import Tensor
 def standard_error(score: float, images: int) -> float:
     """That of a share of images. For other scores between 0 and 1 it is a rough guide."""
     return math.sqrt(max(score * (1 - score), 1 / images) / images)
+
+
+def wilson_interval(share: float, images: int) -> tuple[float, float]:
+    """At 95%. Unlike twice the standard error, it stays honest near 0 and 1."""
+    spread = 1.96**2 / images
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return max(0.0, (share + spread / 2 - half) / (1 + spread)), min(1.0, (share + spread / 2 + half) / (1 + spread))
+
+
+def bootstrap_interval(rows: Tensor, measure: Callable[[Tensor], float]) -> tuple[float, float]:
+    """At 95%. Many rows are drawn a few thousand at a time, and the interval is narrowed to suit their number."""
+    drawn, generator = min(len(rows), 2000), torch.Generator().manual_seed(0)
+    draws = torch.randint(len(rows), (200 if rows.shape[1] < 100 else 40, drawn), generator=generator)
+    low, high = torch.tensor([measure(rows[each]) for each in draws]).quantile(torch.tensor([0.025, 0.975])).tolist()
+    score, narrowed = measure(rows), math.sqrt(drawn / len(rows))
+    return min(score, score + (low - score) * narrowed), max(score, score + (high - score) * narrowed)
 
 
 def average_precision(scores: Tensor, truth: Tensor) -> float:

@@ -55,14 +55,19 @@ def anyone(*flags: object) -> list[bool]:
 
 
 def by_first(work: Callable[[], Value]) -> Value:
-    """Only the first rank does the work. All get its result, or its complaint."""
+    """Only the first rank does the work, as if it were alone. All get its result, or its complaint."""
     if count() == 1:
         return work()
+    global _group
     outcome: list[Any] = [None, None]
+    is_first, group = index() == 0, _group
     try:
-        outcome[0] = work() if index() == 0 else None
+        _group = None
+        outcome[0] = work() if is_first else None
     except (InputError, TrainingError) as error:
         outcome[1] = error
+    finally:
+        _group = group
     dist.broadcast_object_list(outcome, src=0, group=_group)
     if outcome[1]:
         raise outcome[1]

@@ -54,6 +54,16 @@ class Task(ABC):
     def answers(self, outputs: Tensor) -> Tensor:
         """The network's outputs as probabilities, or as values."""
 
+    @abstractmethod
+    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[Any, Any]:
+        """One image's answers as a label, with the confidence in it where there is one."""
+
+    def interval(self, outcomes: Tensor, metric: str | None = None) -> tuple[float, float]:
+        """The 95% interval of the main metric, or of another."""
+        if (metric or self.main_metric) == "accuracy":
+            return metrics.wilson_interval(self.metrics(outcomes)["accuracy"], len(outcomes))
+        return metrics.bootstrap_interval(outcomes, lambda rows: self.metrics(rows)[metric or self.main_metric])
+
     def outcomes(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """A row for each image, with all that `metrics` needs to know of it."""
         return torch.cat([outputs.float(), labels.float()], dim=1)
@@ -97,6 +107,9 @@ class Multiclass(Task):
 
     def answers(self, outputs: Tensor) -> Tensor:
         return outputs.float().softmax(dim=1)
+
+    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[str, float]:
+        return classes[answers.index(best := max(answers))], best
 
     def outcomes(self, outputs: Tensor, labels: Tensor) -> Tensor:
         columns = [labels, outputs.argmax(dim=1) == labels]
@@ -166,6 +179,11 @@ class Multilabel(Task):
     def answers(self, outputs: Tensor) -> Tensor:
         return outputs.float().sigmoid()
 
+    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[Any, float]:
+        """Its confidence is that of its least sure yes or no."""
+        chosen = np.array(answers) >= (thresholds or 0.5)
+        return self.decode(chosen, classes), float(np.where(chosen, answers, 1 - np.array(answers)).min())
+
     def metrics(self, outcomes: Tensor, thresholds: Sequence[float] | Tensor | None = None) -> dict[str, float]:
         logits, labels = outcomes.chunk(2, dim=1)
         chosen, truth = logits.sigmoid() >= torch.as_tensor(0.5 if thresholds is None else thresholds), labels > 0.5
@@ -206,6 +224,9 @@ class Regression(Task):
 
     def answers(self, outputs: Tensor) -> Tensor:
         return outputs.float()
+
+    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[Any, None]:
+        return self.decode(np.float32(answers), classes), None
 
     def metrics(self, outcomes: Tensor, thresholds: Sequence[float] | Tensor | None = None) -> dict[str, float]:
         predicted, truth = outcomes.double().chunk(2, dim=1)

@@ -1,10 +1,11 @@
 """Running the part of a network that cannot change, and keeping what it gives."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -34,6 +35,15 @@ class Precision:
 
     name: str
     context: Callable[[], AbstractContextManager[Any]]
+
+
+def usual_precision(device: torch.device) -> Precision:
+    """What a run takes unless it is told otherwise, under Lightning's name for it."""
+    if device.type != "cuda":
+        return Precision("32-true", nullcontext)
+    if torch.cuda.get_device_capability(device)[0] >= 8:
+        return Precision("bf16-mixed", partial(torch.autocast, "cuda", torch.bfloat16))
+    return Precision("16-mixed", partial(torch.autocast, "cuda", torch.float16))
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,10 @@ class Activations:
     def pooled(self, positions: np.ndarray) -> Tensor:
         return self[positions].pooled
 
+    def of_every_depth(self) -> "Activations":
+        """With the pooled features that the head leaves out."""
+        return replace(self, layout=replace(self.layout, used=self.layout.pooled))
+
 
 class FrozenPart:
     """The whole backbone as it is now, or with `prefix` only its leading blocks.
@@ -104,6 +118,14 @@ class FrozenPart:
         last = activation.ndim == 4 and activation.is_contiguous(memory_format=torch.channels_last)
         shape = tuple((activation.permute(0, 2, 3, 1) if last else activation).shape[1:])
         return RowLayout(pooled.shape[1], pooled.shape[1], shape, activation.dtype, last, self.cut, self.size)
+
+    def images_per_second(self) -> float:
+        """After a first pass that sets the kernels up."""
+        images = probe_images(4 if self.device.type == "cpu" else 32, self.size)
+        for _ in range(2):
+            started = time.perf_counter()
+            self._run(images).pooled.sum().item()
+        return len(images) / (time.perf_counter() - started)
 
     def resumes_exactly(self) -> bool:
         """Whether going on from the cut gives what one whole pass gives. An unusual forward() may not allow it."""

@@ -26,7 +26,7 @@ Train a classifier. Only --data.train is required.
   --out DIR                          the run folder (a new one under runs/)
   --resume RUN                       go on with a run that was stopped
   --time_budget 10m                  fit the whole schedule into this time
-  --model.backbone NAME              a timm name, torchvision/NAME or hf/NAME (hf/facebook/dinov2-small)
+  --model.backbone NAME              a timm name, torchvision/NAME, hf/NAME or auto (hf/facebook/dinov2-small)
   --model.init_from RUN              start from an earlier run's weights
   --model.freeze.last_blocks N       let the last N blocks learn (0)
   --model.freeze.trainable [A,B]     let these name prefixes learn, or all
@@ -63,13 +63,15 @@ def demo(args: list[str]) -> None:
 
 def _show(run: "Run") -> None:
     from finetune.console import printable
-    from finetune.runs.folder import listed_images
+    from finetune.inference.run_files import REPORT, listed_images
 
     for split in ("val", "test"):
         if run.summary[split]:
             print(figures_line(split, run.summary[split]))
     if skipped := sum(run.summary["skipped"].values()):
         print(printable(f"Skipped {skipped:,}: see {run.path / 'skipped.csv'}"))
+    if (run.path / REPORT).is_file():
+        print(printable(f"Report: {run.path / REPORT}"))
     print(printable(f"Saved in {run.path} after {show_seconds(run.summary['seconds'])}. Next, try:"))
     rows = (row for split in ("test", "val", "train") for row in listed_images(run.path, split))
     example = _example(next(rows)["path"])

@@ -17,6 +17,9 @@ COMMANDS = {
     "test": ("score:test", "RUN [--data.test DIR]", "score a run on test images"),
     "predict": ("predict:predict", "RUN PATH... [--output FILE]", "label files or folders"),
     "check": ("check:check", "DATA [--output FILE]", "audit a data set, and change nothing"),
+    "rank": ("rank:rank", "DATA [--backbones A B ...]", "compare backbones on this data"),
+    "report": ("report:report", "RUN", "write report.html again"),
+    "export": ("export:export", "RUN [--format onnx|pt2]", "write the model as one file, and check it"),
     "layers": ("layers:layers", "BACKBONE", "list the names that prefixes can match"),
 }
 

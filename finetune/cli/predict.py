@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune import files
+from finetune.cli.device_option import add_device_option, chosen_device
 from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import Progress, format_table, note, printable, warn
-from finetune.errors import InputError, first_line
+from finetune.errors import InputError
 
 if TYPE_CHECKING:
     from finetune.inference.classifier import Classifier, Prediction
@@ -27,10 +28,12 @@ def predict(args: list[str]) -> None:
     parser.add_argument("paths", nargs="+", help="Image files, folders to search at any depth, or tar shards.")
     parser.add_argument("--output", type=str | None, help="A .csv or .jsonl file. By default a table on screen.")
     parser.add_argument("--batch_size", type=int, default=16, help="Images in each pass.")
-    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")
-    parser.add_argument(
-        "--trust_code", action="store_true", help="Import a custom backbone or head that the model names."
-    )
+    parser.add_argument("--top_k", type=int, default=1, help="Also give the next likeliest classes, up to this many.")
+    parser.add_argument("--tta", action="store_true", help="Average over up to four views of each image.")
+    parser.add_argument("--min_confidence", type=float, default=0.0, help="Below this, the status is unsure.")
+    parser.add_argument("--unknown", action="store_true", help="Mark images unlike the training set as unknown.")
+    add_device_option(parser)
+    parser.add_trust_option()
     options = parser.parse_args(args)
     output = checked_output(options.output, (".csv", ".jsonl"))
 
@@ -41,23 +44,25 @@ def predict(args: list[str]) -> None:
 
     if missing := [path for path in options.paths if not os.path.lexists(path) and not names_shards(path)]:
         raise InputError(f"{missing[0]} does not exist. Give image files, or folders of them.")
-    place = launchers.launch()
-    device = _device(options.device, place.local_rank if place else None)
-    classifier = load(options.run, device=device, trust_code=options.trust_code)
+    classifier = load(options.run, device=chosen_device(options.device), trust_code=options.trust_code)
+    if options.top_k < 1 or (options.top_k > 1 and classifier.task.name != "multiclass"):
+        raise InputError("--top_k must be at least 1, and is for multiclass: other tasks show every class or target.")
+    layout = _Layout(classifier, options.top_k)
     if next(each_image(options.paths), None) is None:
         raise InputError(f"There are no images in {', '.join(options.paths)}.")
     total = None if any(map(names_shards, options.paths)) else sum(1 for _ in each_image(options.paths))
+    asked = {name: options[name] for name in ("tta", "min_confidence", "unknown")}
     with joining_any_ranks():
-        predictions = shared_stream(classifier, options.paths, options.batch_size)
+        predictions = shared_stream(classifier, options.paths, options.batch_size, **asked)
         if launchers.speaks_for_the_run():
-            _write(predictions, _columns(classifier), total, output)
+            _write(predictions, layout, total, output)
         else:
             deque(predictions, maxlen=0)
 
 
-def _write(predictions: Iterator["Prediction"], columns: list[str], total: int | None, output: Path | None) -> None:
+def _write(predictions: Iterator["Prediction"], layout: "_Layout", total: int | None, output: Path | None) -> None:
     statuses: Counter[str] = Counter()
-    rows = _rows(predictions, total, len(columns), statuses)
+    rows, columns = _rows(predictions, total, layout, statuses), layout.columns
     if output is None:
         _show(columns, rows)
     elif output.suffix.lower() == ".csv":
@@ -67,22 +72,34 @@ def _write(predictions: Iterator["Prediction"], columns: list[str], total: int |
             file.writelines(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
     if output:
         print(printable(f"Wrote {statuses.total():,} predictions to {output}"))
-    if statuses["unreadable"]:
-        note(f"{statuses['unreadable']:,} of {statuses.total():,} images could not be read.")
+    for status in sorted(statuses.keys() - {"ok"}):
+        note(f"{statuses[status]:,} of {statuses.total():,} images are {status}.")
 
 
-def _columns(classifier: "Classifier") -> list[str]:
-    """Beyond multi-class, each class or target has a column. One whose name is taken gets an underscore."""
-    columns = list(COLUMNS)
-    for name in [] if classifier.task.name == "multiclass" else classifier.classes:
-        while name in columns:
-            name += "_"
-        columns.append(name)
-    return columns
+class _Layout:
+    """The usual columns; then the runners-up, or beyond multi-class each class or target; then the error."""
+
+    def __init__(self, classifier: "Classifier", top_k: int) -> None:
+        self.names = [] if classifier.task.name == "multiclass" else classifier.classes
+        self.runners_up = min(top_k, len(classifier.classes)) - 1
+        self.columns = [*COLUMNS, *(f"{kind}_{at + 2}" for at in range(self.runners_up) for kind in COLUMNS[1:3])]
+        for name in self.names:
+            while name in (*self.columns, "error"):
+                name += "_"
+            self.columns.append(name)
+        self.columns.append("error")
+
+    def row(self, each: "Prediction") -> list[Any]:
+        answers = each.values or each.probabilities
+        likeliest = sorted(answers, key=lambda name: -answers[name])[1 : self.runners_up + 1] if self.runners_up else []
+        more = [cell for name in likeliest for cell in (name, _rounded(answers[name]))]
+        more += [_rounded(answers.get(name)) for name in self.names]
+        row = [each.path, each.label, _rounded(each.confidence), each.status, *more]
+        return [*row, *[None] * (len(self.columns) - len(row) - 1), each.error]
 
 
 def _rows(
-    predictions: Iterator["Prediction"], total: int | None, width: int, statuses: Counter[str]
+    predictions: Iterator["Prediction"], total: int | None, layout: _Layout, statuses: Counter[str]
 ) -> Iterator[list[Any]]:
     with Progress("Predicting", total) as progress:
         for each in predictions:
@@ -90,9 +107,7 @@ def _rows(
             if each.error:
                 warn(f"{each.path}: {each.error}")
             progress.advance()
-            answers = (each.values or each.probabilities).values() if width > len(COLUMNS) else []
-            row = [each.path, each.label, _rounded(each.confidence), each.status, *map(_rounded, answers)]
-            yield row + [None] * (width - len(row))
+            yield layout.row(each)
 
 
 def _rounded(value: float | None) -> float | None:
@@ -103,19 +118,7 @@ def _show(columns: list[str], rows: Iterator[list[Any]]) -> None:
     def shown(cell: Any) -> str:
         return f"{cell:.3f}" if isinstance(cell, float) else cell or ""
 
-    numbers = [2, *range(len(COLUMNS), len(columns))]
-    while page := [list(map(shown, row)) for row in islice(rows, _ROWS_ON_A_PAGE)]:
-        print(format_table(columns, page, right=numbers))
-
-
-def _device(name: str, local_rank: int | None) -> Any:
-    import torch
-
-    if name == "auto":
-        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    if name == "cuda" and local_rank is not None:
-        name = f"cuda:{local_rank}"
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"--device: cannot use {name!r} ({first_line(error)}). Try auto or cpu.") from error
+    while page := list(islice(rows, _ROWS_ON_A_PAGE)):
+        width = len(columns) - (not any(row[-1] for row in page))
+        numbers = [at for at in range(width) if any(isinstance(row[at], float) for row in page)]
+        print(format_table(columns[:width], [list(map(shown, row[:width])) for row in page], right=numbers))

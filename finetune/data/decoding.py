@@ -36,8 +36,8 @@ class UnreadableError(Exception):
     """One image cannot be used. The message says why."""
 
 
-def decode(source: Any, size: Size, pixel_range: PixelRange | None = None) -> Tensor:
-    """The whole picture, upright and resized to `size`, as uint8 of shape 3 x height x width."""
+def decode(source: Any, size: Size | None, pixel_range: PixelRange | None = None) -> Tensor:
+    """The whole picture, upright and resized to any `size`, as uint8 of shape 3 x height x width."""
     with _explained():
         if not _is_file(source):
             return _pixels(as_image(source, pixel_range), size, pixel_range)
@@ -45,8 +45,8 @@ def decode(source: Any, size: Size, pixel_range: PixelRange | None = None) -> Te
             if pixel_range and _has_deep_colour(image):
                 return _pixels(as_image(_deep_colour(source), pixel_range), size, None)
             # A JPEG decodes several times faster at a fraction of its size; twice the target keeps it sharp.
-            height, width = size[::-1] if _is_turned(image) else size
-            if image.format in ("JPEG", "MPO"):
+            if size and image.format in ("JPEG", "MPO"):
+                height, width = size[::-1] if _is_turned(image) else size
                 image.draft(None, (2 * width, 2 * height))
             return _pixels(image, size, pixel_range)
 
@@ -190,8 +190,9 @@ def _deep_colour(source: Any) -> np.ndarray:
         )
 
 
-def _pixels(image: Image.Image, size: Size, pixel_range: PixelRange | None) -> Tensor:
-    image = _rgb(ImageOps.exif_transpose(image), pixel_range).resize(size[::-1], Image.Resampling.BILINEAR)
+def _pixels(image: Image.Image, size: Size | None, pixel_range: PixelRange | None) -> Tensor:
+    image = _rgb(ImageOps.exif_transpose(image), pixel_range)
+    image = image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 

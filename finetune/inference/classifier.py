@@ -15,21 +15,22 @@ from torch import Tensor, nn
 
 from finetune.data.decoding import Size, UnreadableError, decode
 from finetune.data.folders import files_under, looks_like_image
+from finetune.data.preprocessing import resize
 from finetune.data.refs import ShardItem, safe_threads
 from finetune.data.shards import names_shards, samples, shard_urls
 from finetune.errors import InputError
 from finetune.inference.saved import SavedModel
 from finetune.model.freezing import evaluating
 from finetune.model.network import Network
-from finetune.tasks import MULTICLASS, MULTILABEL
+from finetune.tasks import REGRESSION
 
 
 @dataclass(frozen=True)
 class Prediction:
     """The answer for one image.
 
-    `status` is `ok` or `unreadable`. Unless it is `ok`, the label is empty, the confidence is None, and `error` says
-    why. `path` is None for an image that was not a file.
+    `status` is `ok`, `unsure`, `unknown` or `unreadable`, and the label is empty unless it is `ok`. An unreadable
+    image has an `error`. `path` is None for an image that was not a file.
 
     Multi-label joins its `labels` with `;`, and its confidence is that of its least sure yes or no. Regression has no
     label and no confidence, but `values` by target.
@@ -53,15 +54,42 @@ class Classifier(Network):
         height, width = self.architecture.image_size or self.architecture.backbone.size
         return height, width
 
-    def predict(self, images: Any, batch_size: int = 16) -> list[Prediction]:
-        """One prediction for each image, in order. Takes paths, folders, shards, PIL images, arrays or tensors."""
-        return list(self.stream(images, batch_size))
+    def predict(self, images: Any, batch_size: int = 16, **options: Any) -> list[Prediction]:
+        """One prediction for each image, in order. Takes paths, folders, shards, PIL images, arrays or tensors.
 
-    def stream(self, images: Any, batch_size: int = 16) -> Iterator[Prediction]:
-        """Like `predict`, but holds only one batch in memory."""
+        The options are those of `stream`.
+        """
+        return list(self.stream(images, batch_size, **options))
+
+    def stream(
+        self,
+        images: Any,
+        batch_size: int = 16,
+        *,
+        tta: bool = False,
+        min_confidence: float = 0.0,
+        unknown: bool = False,
+    ) -> Iterator[Prediction]:
+        """Like `predict`, but holds only a batch or two in memory.
+
+        Args:
+            images: As for `predict`.
+            batch_size: Images in each pass.
+            tta: Average over the picture and a closer view of it, each also mirrored if training allowed that.
+            min_confidence: Below this, the status is `unsure`.
+            unknown: Give the status `unknown` to images unlike the training set.
+        """
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}.")
-        sources = each_image(images)
+        if not 0 <= min_confidence <= 1 or (min_confidence and self.task is REGRESSION):
+            raise InputError("min_confidence is a probability from 0 to 1, such as 0.8, and regression has none.")
+        if unknown and self.novelty is None:
+            raise InputError("This model cannot tell unknown images, as it was fitted with `report: false`.")
+        return self._predictions(each_image(images), batch_size, tta, min_confidence, unknown)
+
+    def _predictions(
+        self, sources: Iterator[Any], batch_size: int, tta: bool, min_confidence: float, unknown: bool
+    ) -> Iterator[Prediction]:
         with ThreadPoolExecutor(safe_threads()) as pool:
 
             def next_batch() -> list[tuple[Any, Future[Tensor | str]]]:
@@ -71,25 +99,23 @@ class Classifier(Network):
             while batch := [(source, future.result()) for source, future in ahead]:
                 is_busy = self.normalize.mean.device.type == "cpu"  # a GPU leaves the cores free to decode meanwhile
                 ahead = [] if is_busy else next_batch()
-                scores = iter(self._answers([each for _, each in batch if isinstance(each, Tensor)]))
+                answered = iter(self._answered([each for _, each in batch if isinstance(each, Tensor)], tta, unknown))
                 for source, outcome in batch:
                     path = str(source) if isinstance(source, str | os.PathLike | ShardItem) else None
                     if isinstance(outcome, str):
                         yield Prediction(path, "", None, "unreadable", error=outcome)
                     else:
-                        yield self._prediction(path, dict(zip(self.classes, next(scores), strict=True)))
+                        yield self._prediction(path, *next(answered), min_confidence)
                 ahead = ahead or next_batch()
 
-    def _prediction(self, path: str | None, answers: dict[str, float]) -> Prediction:
-        if self.task is MULTICLASS:
-            label = max(answers, key=answers.__getitem__)
-            return Prediction(path, label, answers[label], "ok", probabilities=answers, labels=(label,))
-        if self.task is not MULTILABEL:
-            return Prediction(path, "", None, "ok", values=answers)
-        thresholds = self.architecture.thresholds or [0.5] * len(answers)
-        labels = tuple(name for name, least in zip(answers, thresholds, strict=True) if answers[name] >= least)
-        confidence = min(chance if name in labels else 1 - chance for name, chance in answers.items())
-        return Prediction(path, ";".join(labels), confidence, "ok", probabilities=answers, labels=labels)
+    def _prediction(self, path: str | None, answers: list[float], is_unknown: bool, least: float) -> Prediction:
+        by_name = dict(zip(self.classes, answers, strict=True))
+        if self.task is REGRESSION:
+            return Prediction(path, "", None, "unknown" if is_unknown else "ok", values={} if is_unknown else by_name)
+        label, confidence = self.task.decide(answers, self.classes, self.architecture.thresholds)
+        status = "unknown" if is_unknown else "unsure" if confidence < least else "ok"
+        labels = tuple(self.task.names_in(label)) if status == "ok" else ()
+        return Prediction(path, ";".join(labels), confidence, status, probabilities=by_name, labels=labels)
 
     def _decoded(self, source: Any) -> Tensor | str:
         try:
@@ -98,11 +124,20 @@ class Classifier(Network):
         except UnreadableError as error:
             return str(error)
 
-    def _answers(self, images: list[Tensor]) -> list[list[float]]:
+    def _answered(self, images: list[Tensor], tta: bool, unknown: bool) -> list[tuple[list[float], bool]]:
+        """Each image's answers, and whether it is unlike the training set."""
         if not images:
             return []
+        views = [torch.stack(images).to(self.normalize.mean.device)]
+        if tta:
+            top, left = (side // 16 for side in self.image_size)
+            views.append(resize(views[0][..., top : -top or None, left : -left or None], self.image_size))
+            views += [view.flip(-1) for view in views if self.architecture.may_mirror]
         with evaluating(self), torch.no_grad():
-            return self.task.answers(self(torch.stack(images).to(self.normalize.mean.device))).tolist()
+            features = [self.features(view) for view in views]
+            answers = torch.stack([self.answers(self.fc(each)) for each in features]).mean(dim=0)
+        strange = self.novelty.is_unknown(features[0]).tolist() if unknown and self.novelty else [False] * len(images)
+        return list(zip(answers.tolist(), strange, strict=True))
 
 
 def each_image(images: Any) -> Iterator[Any]:
@@ -140,4 +175,5 @@ def load(
     with torch.random.fork_rng(devices=[]):  # building draws random weights, which must not shift the caller's draws
         classifier = Classifier(saved.backbone(backbone), saved.architecture)
     saved.loaded(classifier.fc, saved.head_state)
+    classifier.novelty = saved.novelty
     return classifier.to(device).eval()

@@ -15,9 +15,10 @@ from finetune.errors import InputError, first_line
 from finetune.model.backbones import rebuild_backbone
 from finetune.model.libraries import from_transformers
 from finetune.model.network import Architecture, Network
+from finetune.model.novelty import Novelty
 
 DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
-_BACKBONE, _HEAD = "feature_extractor.", "fc."
+_BACKBONE, _HEAD, _NOVELTY = "feature_extractor.", "fc.", "novelty."
 
 
 def save_model(network: Network, folder: Path) -> None:
@@ -25,6 +26,7 @@ def save_model(network: Network, folder: Path) -> None:
     if network.architecture.backbone.library == "transformers":
         state = from_transformers.published_state(network.feature_extractor, state)
     named = {_BACKBONE + name: tensor for name, tensor in state.items()} | network.fc.state_dict(prefix=_HEAD)
+    named |= {_NOVELTY + name: tensor for name, tensor in vars(network.novelty).items()} if network.novelty else {}
     # Cloned, because safetensors refuses tensors that share memory, as tied weights do.
     content = save({name: tensor.detach().cpu().contiguous().clone() for name, tensor in named.items()})
     with files.replacing(folder / WEIGHTS) as temporary:
@@ -78,6 +80,10 @@ class SavedModel:
     @property
     def head_state(self) -> dict[str, Tensor]:
         return self._under(_HEAD)
+
+    @property
+    def novelty(self) -> Novelty | None:
+        return Novelty(**state) if (state := self._under(_NOVELTY)) else None
 
     def loaded(self, module: nn.Module, state: dict[str, Tensor]) -> nn.Module:
         try:

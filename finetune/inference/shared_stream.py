@@ -29,12 +29,12 @@ def joining_any_ranks() -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def shared_stream(classifier: Classifier, images: Any, batch_size: int) -> Iterator[Prediction]:
+def shared_stream(classifier: Classifier, images: Any, batch_size: int, **options: Any) -> Iterator[Prediction]:
     """Each rank predicts its share of each round, and every rank yields them all."""
     if ranks.count() == 1:
-        yield from classifier.stream(images, batch_size)
+        yield from classifier.stream(images, batch_size, **options)
         return
     sources, count = each_image(images), ranks.count()
     while round_ := list(islice(sources, max(1, batch_size) * _BATCHES_PER_ROUND * count)):
-        shares = ranks.gathered(classifier.predict(round_[ranks.index() :: count], batch_size))
+        shares = ranks.gathered(classifier.predict(round_[ranks.index() :: count], batch_size, **options))
         yield from (shares[at % count][at // count] for at in range(len(round_)))

@@ -16,6 +16,7 @@ from finetune.errors import InputError
 from finetune.model.backbones import BackboneInfo
 from finetune.model.head import Head
 from finetune.model.lora import Adapters
+from finetune.model.novelty import Novelty
 from finetune.model.pooling import OUTPUT, Tap
 from finetune.model.tracing import first_tensor
 from finetune.settings import HeadSettings, holds, plain
@@ -30,6 +31,7 @@ class Architecture:
     """Everything about a model but its weights: what `model.json` holds, and a checkpoint too.
 
     For regression, `classes` are the targets. `thresholds` are a multi-label model's, if they were tuned.
+    Logits are divided by `temperature` to give calibrated probabilities.
     """
 
     backbone: BackboneInfo
@@ -41,6 +43,8 @@ class Architecture:
     task: str = MULTICLASS.name
     pixel_range: PixelRange | None = None
     thresholds: list[float] | None = None
+    temperature: float = 1.0
+    may_mirror: bool = True
 
     def to_plain(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **plain(self)}
@@ -64,6 +68,8 @@ class Architecture:
                 TASKS[stored["task"]].name,
                 (span[0], span[1]) if span else None,
                 stored.get("thresholds"),
+                stored.get("temperature", 1.0),
+                stored.get("may_mirror", True),
             )
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(f"{where} is damaged, or was not written by finetune ({error!r}).") from error
@@ -120,6 +126,7 @@ class Network(nn.Module):
             architecture.head, architecture.taps, len(architecture.classes), architecture.standardized, self.task
         )
         self.adapters: Adapters | None = None
+        self.novelty: Novelty | None = None
         for module in backbone.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
@@ -136,6 +143,10 @@ class Network(nn.Module):
         """Logits, or a regression's values. uint8 images are normalised here, and float ones taken as normalised."""
         logits: Tensor = self.fc(self.features(images))
         return logits
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """The outputs as calibrated probabilities, or a regression's values."""
+        return self.task.answers(outputs / self.architecture.temperature)
 
     def features(self, images: Tensor | Frozen) -> Tensor:
         """The pooled features that `fc` takes."""

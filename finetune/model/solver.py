@@ -4,6 +4,7 @@ The closed forms' scores are not logits as they come: a discriminant is too sure
 nothing of probabilities. So they are multiplied by a `sharpness`, which held-out rows choose along with the shrinkage.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ from finetune.tasks import MULTICLASS, MULTILABEL
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1500  # rows; more would not change the choice
-_FEWEST_UNSEEN = 50
+_FEWEST_UNSEEN, _MANY_ROWS = 50, 50_000
 _VARIANCE_FLOOR = 1e-3  # as a share of the mean variance at the same depth
 # The solved weights are stored this large, and the features that much smaller. The function is the same, but an
 # optimizer step of the usual size now adjusts the solution, where it would otherwise write over it.
@@ -102,6 +103,35 @@ def solve(
 
 
 @torch.no_grad()
+def out_of_fold(
+    head: Head,
+    examples: Examples,
+    seed: int,
+    tuning: Tuning | None = None,
+    everything: bool = True,
+    also: np.ndarray | None = None,
+) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Positions with the outputs of heads like this one that had not seen them. `head` itself is left as it is.
+
+    Without `everything`, only enough to judge by. The positions in `also` are predicted, and never learnt from.
+    """
+    head = copy.deepcopy(head).float().cpu()
+    assert head.standardize is not None
+    if head.scale:
+        head.scale.fit(torch.from_numpy(examples.labels[examples.positions]))
+    standardize(head, examples)
+    head.standardize.gain.fill_(1)
+    problem = _Problem(head, examples)
+    tuning = tuning or problem.tuned(problem.cross_validation(seed))
+    for form, held in problem.cross_validation(seed, everything):
+        weight, bias = problem.layer(form, tuning)
+        for chunk in chunks(held if also is None else np.concatenate([held, also])):
+            outputs = functional.linear(problem.rows(chunk), weight, bias)
+            yield chunk, head.scale(outputs) if head.scale else outputs
+        also = None
+
+
+@torch.no_grad()
 def loosen(head: Head) -> None:
     """Ready a solved head for training a backbone under it. Any other head is left as it is.
 
@@ -151,13 +181,15 @@ class _Problem:
         shifts = torch.tensor(tuning.shift) if tuning.shift else -slopes / 2
         return weight * slopes[:, None], (bias + form.offsets) * slopes + shifts
 
-    def cross_validation(self, seed: int) -> Iterator[tuple[_Form, np.ndarray]]:
-        """Each fold's model and the positions that it has not seen, until enough have been held out."""
+    def cross_validation(self, seed: int, everything: bool = False) -> Iterator[tuple[_Form, np.ndarray]]:
+        """Each fold's model and the positions that it has not seen, until enough (or all) have been held out."""
         examples, positions = self.examples, self.examples.positions
         count = max(_FOLDS, len(positions) // _ENOUGH_HELD_OUT)
+        if everything:  # each fold is a whole solve, and half of very many rows is plenty to learn from
+            count = _FOLDS if len(positions) < _MANY_ROWS else 2
         fold_of = folds(examples.groups[positions], self.head.task.strata(examples.labels[positions]), count, seed)
         for fold in np.unique(fold_of):
-            if (fold_of < fold).sum() >= _ENOUGH_HELD_OUT:
+            if (fold_of < fold).sum() >= _ENOUGH_HELD_OUT and not everything:
                 return
             if (fold_of != fold).any():
                 yield self.form(positions[fold_of != fold]), positions[fold_of == fold]

@@ -45,7 +45,8 @@ class Structure:
             raise InputError(f"model.head.pooling: {pooling} needs a {lacks}, and {info.name} has none. Use auto.")
 
         ends = {block.end: block for block in self.blocks if block.end and is_spatial(calls[block.end].output)}
-        inner = [found for end in ends if (found := tap(end))]
+        self.spatial = {end: found for end in ends if (found := tap(end))}  # blocks' ends that still have places
+        inner = list(self.spatial.values())
         # A transformer's stem is a linear map of the pixels with a constant class token: nothing to learn from.
         inner = [each for each in inner if not (each.layout == "tokens" and ends[each.module].name == STEM)]
         final = last.pool(calls[last.module].output)

@@ -23,7 +23,7 @@ from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 from finetune.units import show_seconds
 
-_SECONDS_TO_SAVE = 1.5  # solving, writing the model, and the process's own end
+_SECONDS_TO_SAVE = 2.5  # solving, writing the model and the report, and the process's own end
 _MOST_SPENT_VALIDATING = 0.1
 
 

@@ -14,6 +14,7 @@ from finetune import launchers, ranks
 from finetune.console import fall_silent, note
 from finetune.data.labelled import LabelledImages
 from finetune.errors import InputError, TrainingError
+from finetune.inference import run_files
 from finetune.runs import config, folder, resuming, trainers
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
@@ -76,12 +77,12 @@ def _opened(cli: FinetuneCLI, data: ImageDataModule) -> Any:
 
 def _already_finished(cli: FinetuneCLI, changed: Sequence[str]) -> folder.Run | None:
     run = Path(cli.settings["resume"]).expanduser() if cli.settings["resume"] else None
-    if run is None or (summary := folder.read_summary(run)).get("status") != "finished":
+    if run is None or (summary := run_files.read_summary(run)).get("status") != "finished":
         return None
     if not changed:
         note(f"{run} has finished already. To train on, add --trainer.max_epochs.")
         return folder.Run(run, summary)
-    if not (run / folder.LAST).is_file():
+    if not (run / run_files.LAST).is_file():
         raise InputError(f"{run} has finished, and has no checkpoint to go on from. Use it as model.init_from.")
     return None
 
@@ -96,7 +97,7 @@ def _on_several_devices(
     given = cli.settings["resume"] or cli.settings["out"]
     out = Path(given or folder.new_name(cli.settings["data"]["train"])).expanduser()
     launchers.supervise(["fit", *args, *extra, f"--out={out}"], devices, nodes)
-    return folder.Run(out, folder.read_summary(out))
+    return folder.Run(out, run_files.read_summary(out))
 
 
 def _say_how_to_go_on(out: Path, error: BaseException | None) -> None:

@@ -14,19 +14,47 @@ from filelock import FileLock, Timeout
 
 from finetune import files
 from finetune.data.listing import Listing
-from finetune.data.shards import samples
 from finetune.errors import InputError
+from finetune.inference.run_files import (
+    BATCH,
+    CHECKPOINTS,
+    CONFIG,
+    IMAGES,
+    LAST,
+    METRICS,
+    MISTAKES,
+    REPORT,
+    SCORED,
+    SKIPPED,
+    SUMMARY,
+    SUSPECTS,
+    images_named,
+    label_text,
+    listed_images,
+    read_summary,
+)
 from finetune.inference.saved import DESCRIPTION, WEIGHTS
 from finetune.model.network import Architecture
 from finetune.runs.config import check_version, from_yaml
 from finetune.tasks import MULTICLASS, TASKS
 from finetune.training.feed import Feed
 
-CONFIG, SUMMARY, METRICS, CHECKPOINTS = "config.yaml", "summary.json", "metrics.csv", "checkpoints"
-IMAGES, SKIPPED = "images.csv", "skipped.csv"
-LAST, BEST = f"{CHECKPOINTS}/last.ckpt", f"{CHECKPOINTS}/best.ckpt"
 _SECONDS_FOR_WORKERS_TO_END = 7  # a killed run's loader workers may hold its lock for five
-_OURS = (CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS)
+_OURS = (
+    CONFIG,
+    SUMMARY,
+    METRICS,
+    CHECKPOINTS,
+    IMAGES,
+    SKIPPED,
+    DESCRIPTION,
+    WEIGHTS,
+    SCORED,
+    MISTAKES,
+    SUSPECTS,
+    BATCH,
+    REPORT,
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +94,7 @@ def claimed(folder: Path, settings: str) -> Iterator[Path]:
                 yield folder
             except Exception:
                 if not any((folder / name).exists() for name in (LAST, WEIGHTS)):
-                    for name in (CONFIG, METRICS, IMAGES, SKIPPED):
+                    for name in (CONFIG, METRICS, IMAGES, SKIPPED, SUSPECTS):
                         (folder / name).unlink(missing_ok=True)
                     with suppress(OSError):
                         (folder / CHECKPOINTS).rmdir()
@@ -123,8 +151,7 @@ def image_rows(feed: Feed) -> Iterator[tuple[str, str, str, str]]:
     images = feed.images
     for split in ("train", "val", "test"):
         for at in getattr(images, split):
-            label = images.task.decode(images.labels[at], images.classes)
-            text = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+            text = label_text(images.task.decode(images.labels[at], images.classes))
             yield str(images.images[at]), text, split, feed.pixels.keys[at].hex()
 
 
@@ -139,23 +166,13 @@ def write_lists(folder: Path, feeds: Sequence[Feed]) -> dict[str, int]:
     return {why: sum(row[1] == why for row in skipped) for why in dict.fromkeys(row[1] for row in skipped)}
 
 
-def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
-    rows = files.read_csv(folder / IMAGES) if (folder / IMAGES).is_file() else []
-    return (row for row in rows if row["split"] in splits)
-
-
 def held_out_images(folder: Path, architecture: Architecture) -> Listing:
     """The very images that the run validated on, whatever has been added to the data since."""
     task = TASKS[architecture.task]
     listing = Listing(task=task, columns=architecture.classes)
     rows = list(listed_images(folder, "val"))
-    urls = {row["path"].rpartition(".tar#")[0] + ".tar" for row in rows if ".tar#" in row["path"]}
-    in_shards = {str(image): image for url in sorted(urls) for _, image, _ in samples(url) if image}
-    for row in rows:
-        listing.add(
-            in_shards.get(row["path"], row["path"]),
-            row["label"] if task is MULTICLASS else tuple(json.loads(row["label"])),
-        )
+    for image, row in zip(images_named(row["path"] for row in rows), rows, strict=True):
+        listing.add(image, row["label"] if task is MULTICLASS else tuple(json.loads(row["label"])))
     return listing
 
 
@@ -170,17 +187,6 @@ def read_config(folder: Path) -> dict[str, Any]:
     stored = stored if isinstance(stored, dict) else {}
     check_version(stored.get("format_version"))
     return stored
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty for a run that did not finish."""
-    try:
-        summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder / SUMMARY} is damaged. Copy it again from the original.") from error
-    return summary
 
 
 def joined_validation(folder: Path) -> bool:

@@ -74,6 +74,9 @@ class FinetuneCLI(LightningCLI):
             "--time_budget", type=str | float | None, help="Fit the schedule into this time, such as 10m."
         )
         parser.add_argument("--resume", type=str | None, help="A run folder to go on with. It needs no other option.")
+        parser.add_argument(
+            "--report", type=bool, default=True, help="Write the report and its lists, and prepare `predict --unknown`."
+        )
         parser.add_argument("--ckpt_path", type=str | None, help="A Lightning checkpoint to go on from, or to score.")
         parser.add_argument("--format_version", type=int, default=FORMAT_VERSION, help="The version of this config.")
         for section, kind in (("data", ImageDataModule), ("model", TransferLearningModel)):

@@ -13,7 +13,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 
 from finetune import files, ranks
 from finetune.console import Progress, note
-from finetune.runs.folder import METRICS
+from finetune.inference.run_files import METRICS
 from finetune.settings import plain
 
 

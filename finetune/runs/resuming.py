@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from finetune import ranks
 from finetune.console import note
 from finetune.errors import InputError, some
+from finetune.inference import run_files
 from finetune.runs import config, folder, lightning_loops
 from finetune.runs.parsing import FinetuneCLI
 from finetune.settings import OBJECT_KEY, holds
@@ -17,7 +18,7 @@ from finetune.training.feed import Feed
 from finetune.training.rescheduling import epochs_begun, epochs_finished
 
 _MAY_CHANGE = (
-    *("trainer", "model.optimizer.init_args", "model.scheduler"),
+    *("trainer", "report", "model.optimizer.init_args", "model.scheduler"),
     *("model.scheduler_interval", "model.rates", "model.freeze.stages", "model.compile"),
     # Where the images are may change. That they are the same ones is checked once they have been read.
     *("data.train", "data.val", "data.test", "data.table", "data.nested", "data.image_scale"),
@@ -103,7 +104,7 @@ class Origin:
         if self.split_digest in (None, feed.split_digest):
             return
         now = {row[0]: row[1:] for row in folder.image_rows(feed)}
-        listed = folder.listed_images(self.path.parent.parent, "train", "val")
+        listed = run_files.listed_images(self.path.parent.parent, "train", "val")
         then = {row["path"]: (row["label"], row["split"], row["digest"]) for row in listed}
         both = [path for path in then if path in now]
         changes = {

@@ -11,6 +11,7 @@ from pytorch_lightning.cli import LightningArgumentParser
 
 from finetune.console import note
 from finetune.errors import InputError, some
+from finetune.inference import run_files
 from finetune.inference.saved import SavedModel
 from finetune.model.network import Architecture
 from finetune.runs import config, folder, summary
@@ -24,7 +25,7 @@ from finetune.training.datamodule import ImageDataModule
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 
-_ONLY_FOR_TRAINING = {"out", "time_budget", "resume"} | {
+_ONLY_FOR_TRAINING = {"out", "time_budget", "resume", "report"} | {
     f"data.{name}"
     for name in (
         "image_scale",
@@ -68,7 +69,7 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
         _refuse_contradictions(cli, flags, scored.settings)
         model, sources = scored.model, _sources(cli, scored.run, split)
         held_out = split == "val" and not isinstance(sources["val"], str | dict)
-        if held_out and next(folder.listed_images(scored.run, "val"), None):
+        if held_out and next(run_files.listed_images(scored.run, "val"), None):
             _refuse_flags(flags, {"data.train", "data.val", "data.seed"}, "the run's own held-out images are used")
         if held_out and model.saw_validation:
             return _figure_from_before(scored.run)
@@ -116,7 +117,7 @@ def _way_of_reading(cli: FinetuneCLI, scored: _Scored, source: Any) -> dict[str,
 
 def _figure_from_before(run: Path) -> dict[str, Any]:
     reason = "The held-out images joined the head's last solve, so they cannot be scored again."
-    if not (figures := folder.read_summary(run).get("val")):
+    if not (figures := run_files.read_summary(run).get("val")):
         raise InputError(f"{reason} Give --data.val FOLDER.")
     note(f"{reason}\nThis is the figure from before that. To score other images, give --data.val FOLDER.")
     return dict(figures)

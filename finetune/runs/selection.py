@@ -8,11 +8,12 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from finetune import metrics
+from finetune import metrics, ranks
+from finetune.analysis.calibration import best_temperature
 from finetune.console import note
 from finetune.model import solver
 from finetune.runs.recording import Curves
-from finetune.tasks import MULTILABEL
+from finetune.tasks import MULTILABEL, REGRESSION
 from finetune.training.distributed import on_first_rank
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
@@ -45,6 +46,7 @@ class Selection(pl.Callback):
         self.model, self.curves = model, curves
         self.start: Candidate | None = None
         self.leader: Candidate | None = None
+        self.val_outputs: Tensor | None = None  # the kept model's, from before it saw those images
         self._weights: dict[str, Tensor] = {}
         self._validated_step: int | None = None
         self._last_epoch: int | None = None
@@ -86,14 +88,35 @@ class Selection(pl.Callback):
         self.restore_leader()
         if model.plan.ever_changes and self.leader.epoch != self._last_epoch:
             feed.forget_features()
-        if model.task is MULTILABEL and self.leader.scores:
-            logits, labels = map(torch.cat, zip(*feed.validation_outputs(), strict=True))
-            self.leader.scores = tune_thresholds(model, logits, labels)
+        self.val_outputs = feed.outputs("val") if len(feed.images.val) else None
+        if model.task is not REGRESSION:
+            self._calibrate(self.leader)
+        if model.task is MULTILABEL and self.val_outputs is not None:
+            labels = torch.from_numpy(feed.images.labels[feed.images.val])
+            self.leader.scores = tune_thresholds(model, self.val_outputs / model.architecture.temperature, labels)
         if self.leader.tuning and self._may_join:
             everything = np.union1d(feed.images.train, feed.images.val)
             self._solve(everything, solver.Tuning(**self.leader.tuning), None)
             model.saw_validation = True
         return self.leader
+
+    def _calibrate(self, kept: Candidate) -> None:
+        """A head that was solved on an untouched backbone can be judged out of fold, on far more images than val."""
+        model, feed = self.model, self.feed
+        examples = feed.examples(feed.images.train) if kept.tuning and kept.epoch is None else None
+
+        def temperature() -> float:
+            held = [] if self.val_outputs is None else [(feed.images.val, self.val_outputs)]
+            if examples and kept.tuning:
+                held += solver.out_of_fold(
+                    model.fc, examples, feed.seed, solver.Tuning(**kept.tuning), everything=False
+                )
+            if not held:
+                return 1.0
+            labels = torch.from_numpy(feed.images.labels[np.concatenate([positions for positions, _ in held])])
+            return best_temperature(model.task, torch.cat([logits for _, logits in held]), labels)
+
+        model.architecture.temperature = ranks.by_first(temperature)
 
     def restore_leader(self) -> Candidate | None:
         self.model.load_state_dict(self._weights, strict=False)

@@ -10,6 +10,7 @@ import torch
 
 from finetune import files, ranks
 from finetune.console import warn
+from finetune.inference import run_files
 from finetune.inference.saved import run_folder_of
 from finetune.machine import usable_cores
 from finetune.runs import folder
@@ -26,11 +27,25 @@ SEPARATE = "separate images, never trained on"
 
 
 class Summary:
-    """`started` is the `time.perf_counter()` reading from which the run's seconds count."""
+    """`started` is the `time.perf_counter()` reading from which seconds count, and `earlier` those before a stop."""
 
-    def __init__(self, model: TransferLearningModel, out: Path, started: float) -> None:
+    def __init__(self, model: TransferLearningModel, out: Path, started: float, earlier: float) -> None:
         self.model, self.out, self.started = model, out, started
         self.content: dict[str, Any] = {}
+        self._phases, self._phase_began = {"before it was resumed": earlier} if earlier else {}, started
+        self.started -= earlier
+
+    def end_phase(self, name: str) -> None:
+        now = time.perf_counter()
+        self._phases[name], self._phase_began = self._phases.get(name, 0.0) + now - self._phase_began, now
+
+    def finish(self) -> None:
+        self.content |= {"status": "finished", **self._times()}
+        ranks.by_first(lambda: files.write_json(self.out / run_files.SUMMARY, self.content))
+
+    def _times(self) -> dict[str, Any]:
+        phases = {name: round(seconds, 1) for name, seconds in self._phases.items()}
+        return {"seconds": round(time.perf_counter() - self.started, 1), "phases": phases}
 
     def write(self, kept: Candidate, start: Candidate | None, status: str) -> None:
         self.content = ranks.by_first(lambda: self._written(kept, start, status))
@@ -39,8 +54,8 @@ class Summary:
         """An earlier end's summary describes its model until that is replaced, but the run is not finished now."""
 
         def mark() -> None:
-            if earlier := folder.read_summary(self.out):
-                files.write_json(self.out / folder.SUMMARY, earlier | {"status": "resumed"})
+            if earlier := run_files.read_summary(self.out):
+                files.write_json(self.out / run_files.SUMMARY, earlier | {"status": "resumed"})
 
         ranks.by_first(mark)
 
@@ -60,6 +75,7 @@ class Summary:
             "format_version": FORMAT_VERSION,
             "status": status,
             "task": model.task.name,
+            "metric": feed.main_metric,
             "backbone": model.architecture.backbone.name,
             "licence": model.architecture.backbone.licence,
             "classes": len(model.classes),
@@ -69,15 +85,18 @@ class Summary:
             "kept": kept.description,
             "start": start.scores if start else None,
             "frozen_tensors_verified": model.verified_frozen,
+            "temperature": model.architecture.temperature,
+            "blocks": model.block_table,
+            "unfreezes": model.plan.stage_epochs,
             "skipped": skipped,
             **({"batches_per_epoch": data.epoch_batches} if data.epoch_batches else {}),
-            **_environment(model.trainer.strategy.root_device),
-            "seconds": round(time.perf_counter() - self.started, 1),
+            **_environment(model),
+            **self._times(),
         }
         if isinstance(test, Feed) and "test" in model.scores:
             seen = test.count_among("test", folder.learnt_from(self.out, model.saw_validation) | inherited)
             content["test"] = figures("test", model.scores["test"], SEPARATE, seen)
-        files.write_json(self.out / folder.SUMMARY, content)
+        files.write_json(self.out / run_files.SUMMARY, content)
         return content
 
     def _validation(self, scores: dict[str, float], inherited: set[str]) -> dict[str, Any]:
@@ -99,13 +118,14 @@ def figures(split: str, scores: dict[str, float], method: str, seen: int) -> dic
     return entry
 
 
-def _environment(device: torch.device) -> dict[str, Any]:
+def _environment(model: TransferLearningModel) -> dict[str, Any]:
+    device = model.trainer.strategy.root_device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return {
         "versions": {"python": platform.python_version(), **{package: version(package) for package in _PACKAGES}},
         "hardware": {
             "device": name,
-            "processes": ranks.count(),
+            "processes": model.trainer.world_size,
             "machine": platform.machine(),
             "system": platform.system(),
             "cores": usable_cores(),

@@ -9,6 +9,7 @@ from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.plugins import CheckpointIO, Precision
 
 from finetune import launchers
+from finetune.cache.activations import usual_precision
 from finetune.console import note
 from finetune.errors import InputError
 from finetune.runs import lightning_loops
@@ -39,7 +40,7 @@ def defaults_for(device: torch.device, arguments: Mapping[str, Any]) -> dict[str
         return {}
     chosen: dict[str, Any] = {}
     if arguments["precision"] is None and not any(isinstance(each, Precision) for each in arguments["plugins"]):
-        chosen["precision"] = "bf16-mixed" if torch.cuda.get_device_capability(device)[0] >= 8 else "16-mixed"
+        chosen["precision"] = usual_precision(device).name
     if arguments["benchmark"] is None and not arguments["deterministic"]:
         chosen["benchmark"] = True
     return chosen

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+from torch import Tensor
 
 from finetune import files, ranks
 from finetune.console import note, warn
 from finetune.errors import InputError, TrainingError, some
+from finetune.inference import run_files
 from finetune.inference.saved import save_model
-from finetune.runs import config, folder, lightning_loops
+from finetune.runs import config, evidence, folder, lightning_loops
+from finetune.runs.auto_backbone import best_backbone
 from finetune.runs.budget import TimeBudget
 from finetune.runs.parsing import FinetuneCLI
 from finetune.runs.recording import Curves, EpochLines
@@ -48,19 +51,25 @@ class TrainingRun(pl.Callback):
         self.cli, self.data, self.trainer, self.curves, self.out = cli, data, trainer, curves, curves.folder
         given = cli.settings["time_budget"]
         seconds = None if given is None else parse_seconds(given, "time_budget")
-        path = self.out / folder.LAST if (self.out / folder.LAST).is_file() else cli.settings["ckpt_path"]
+        path = self.out / run_files.LAST if (self.out / run_files.LAST).is_file() else cli.settings["ckpt_path"]
         self.origin = Origin(Path(path).expanduser(), cli.settings, changed) if path else None
+        if cli.section("model")["backbone"] == "auto":
+            chosen = (
+                self.origin.architecture.backbone.name if self.origin else best_backbone(cli, data, trainer, seconds)
+            )
+            cli.settings["model"]["backbone"] = chosen
+            pl.seed_everything(verbose=False)  # as if it had been named
         self.model = self._model()
         if self.origin:
             curves.rows = self.origin.run.get("curves", {})
-        self.summary = Summary(
-            self.model, self.out, started - (self.origin.run.get("seconds", 0) if self.origin else 0)
-        )
+        self.summary = Summary(self.model, self.out, started, self.origin.run.get("seconds", 0) if self.origin else 0)
+        self.summary.end_phase("starting")
+        self.reports = cli.settings["report"]
         self.selection = Selection(self.model, curves)
         self._is_recorded = False
         self.last: LastCheckpoint | None = None
         if cli.section("trainer")["enable_checkpointing"] is not False:
-            self.last = LastCheckpoint(self.model, self.out / folder.LAST, signals, curves, self.summary.started)
+            self.last = LastCheckpoint(self.model, self.out / run_files.LAST, signals, curves, self.summary.started)
             self.last.attach(trainer)
         own = [self, SeededSteps(self.model), self.selection, EpochLines(curves, bars), *filter(None, [self.last])]
         epochs = self._automatic_epochs() if cli.section("trainer")["max_epochs"] is None else trainer.max_epochs
@@ -83,17 +92,41 @@ class TrainingRun(pl.Callback):
         self._record()
         if self.last and not self.last.path.exists():
             self.last.save()
+        self.summary.end_phase("epochs")
         kept = self.selection.finish()
         self._explain(kept)
+        if self.reports:
+            evidence.learn_what_is_known(self.feed)
         ranks.by_first(lambda: save_model(model, out))
         if self.last:
-            trainer.save_checkpoint(out / folder.BEST, weights_only=True)
-        # The run is whole before the test images are touched.
-        self.summary.write(kept, self.selection.start, "testing" if self.data.has("test") else "finished")
+            trainer.save_checkpoint(out / run_files.BEST, weights_only=True)
+        self.summary.end_phase("solving and saving")
+        self.summary.write(kept, self.selection.start, "testing")  # the run is whole before the test images are touched
+        scored = {} if self.selection.val_outputs is None else {"val": (self.feed, self.selection.val_outputs)}
         if self.data.has("test"):
             trainer.test(model, self.data, verbose=False)
-            self.summary.write(kept, self.selection.start, "finished")
+            model.to(trainer.strategy.root_device)
+            test = self.data.feeds["test"]
+            assert isinstance(test, Feed)
+            scored["test"] = test, test.outputs("test")
+            self.summary.end_phase("testing")
+            self.summary.write(kept, self.selection.start, "testing")
+        if self.reports:
+            self._report(scored)
+        self.summary.finish()
         return folder.Run(out, self.summary.content)
+
+    def _report(self, scored: dict[str, tuple[Feed, Tensor]]) -> None:
+        if not self.model.plan.ever_changes:
+            evidence.write_suspects(self.out, self.feed)
+
+        def write() -> None:
+            evidence.write_scored(self.out, scored)
+            evidence.write_batch(self.out, self.feed)
+            evidence.write_page(self.out, [self.feed, *(feed for feed, _ in scored.values())])
+
+        ranks.by_first(write)
+        self.summary.end_phase("the report")
 
     @property
     def feed(self) -> Feed:
@@ -115,6 +148,9 @@ class TrainingRun(pl.Callback):
         if self.origin:
             self.origin.check_epoch(self.feed, trainer)
         self._record()
+        if self.reports and self.model.plan.ever_changes and not self.origin:
+            evidence.write_suspects(self.out, self.feed)
+        self.summary.end_phase("reading images and features")
 
     def _record(self) -> None:
         """A resumed run's folder stays as it was until nothing more can be refused."""
@@ -126,7 +162,7 @@ class TrainingRun(pl.Callback):
 
     def _record_settings(self) -> None:
         text = config.to_yaml(config.resolved(self.cli.settings, self.cli.objects, self.model, self.data))
-        ranks.by_first(lambda: files.write_text(self.out / folder.CONFIG, text))
+        ranks.by_first(lambda: files.write_text(self.out / run_files.CONFIG, text))
 
     def _model(self) -> TransferLearningModel:
         arguments, classes = self.cli.section("model"), self.data.classes
@@ -176,7 +212,7 @@ class TrainingRun(pl.Callback):
 
     def _rescue(self) -> str:
         """After a NaN, save the best model from before it, and say what there is."""
-        kept, last = self.selection.restore_leader(), self.out / folder.LAST
+        kept, last = self.selection.restore_leader(), self.out / run_files.LAST
         if kept is None and last.is_file():
             checkpoint, _ = read_checkpoint(last)
             self.model.load_state_dict(checkpoint["state_dict"])

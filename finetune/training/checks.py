@@ -37,6 +37,9 @@ def check_model(settings: ModelSettings) -> None:
             "model.head: a class_path replaces hidden, activation, dropout and norm. Put them in its init_args.": (
                 head.class_path and layers != (default.hidden, default.activation, default.dropout, default.norm)
             ),
+            "backbone: auto needs the data. Use `finetune.fit`, or name the winner of `finetune rank`.": (
+                settings.backbone == "auto"
+            ),
             "model.head.init_args needs model.head.class_path.": head.init_args and not head.class_path,
             "model.head.hidden: each width must be at least 1.": any(width < 1 for width in head.hidden),
             "model.head.dropout must be at least 0 and below 1.": not 0 <= head.dropout < 1,

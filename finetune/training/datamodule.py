@@ -1,5 +1,6 @@
 """The LightningDataModule."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -105,6 +106,10 @@ class ImageDataModule(pl.LightningDataModule):
         return self.sources.task.name
 
     @property
+    def chosen_seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+
+    @property
     def val_fraction(self) -> float:
         return float(self.val) if isinstance(self.val, int | float) else 0.0
 
@@ -171,20 +176,21 @@ class ImageDataModule(pl.LightningDataModule):
         listings = {split: self.sources.listing(split) for split in (splits[-1:] if stage == "validate" else splits)}
         if not isinstance(model, TransferLearningModel):
             images = self.sources.listing("train").images
-            size = self._given_size or shaped((224 * self.image_scale) ** 2, median_aspect(images), 16)
+            size = self.given_size or shaped((224 * self.image_scale) ** 2, median_aspect(images), 16)
             labelled = LabelledImages(listings, self.classes, self.sources.task)
-            return ImageFeed(self, labelled, size, self._range_for(None, "fit"), stage)
+            return ImageFeed(self, labelled, size, self.range_for(None, "fit"), stage)
         if stage == "fit":
             model.name_classes(self.classes)
+            model.architecture.may_mirror = self.flip and isinstance(self.augment, str)
         labelled, architecture = LabelledImages(listings, model.classes, model.task), model.architecture
         architecture.image_size = self._size_for(model, stage, listings)
-        architecture.pixel_range = self._range_for(architecture.pixel_range, stage)
+        architecture.pixel_range = self.range_for(architecture.pixel_range, stage)
         feed = Feed(self, labelled, architecture.image_size, stage, model)
         if stage == "validate" and self.val_fraction:
             check_held_out(model, feed)
         return feed
 
-    def _range_for(self, own: PixelRange | None, stage: str) -> PixelRange | None:
+    def range_for(self, own: PixelRange | None, stage: str) -> PixelRange | None:
         """A trained model owns its range, and one that starts from it keeps that."""
         if isinstance(self.pixel_range, str):
             return own if own or stage != "fit" else automatic_range(self.sources.listing("train").images)
@@ -194,7 +200,7 @@ class ImageDataModule(pl.LightningDataModule):
         return given
 
     @property
-    def _given_size(self) -> Size | None:
+    def given_size(self) -> Size | None:
         size: Any = self.image_size
         if isinstance(size, str):
             return None
@@ -204,15 +210,15 @@ class ImageDataModule(pl.LightningDataModule):
     def _size_for(self, model: TransferLearningModel, stage: str, listings: Mapping[str, Listing]) -> Size:
         """The one place where the size is decided. A trained model owns its size."""
         own, net = model.architecture.image_size, model.feature_extractor
-        if self._given_size is None:
+        if self.given_size is None:
             if own and (stage != "fit" or self.image_scale == 1):
                 return own
             aspect = median_aspect(next(iter(listings.values())).images)
             return model.structure.automatic_size(net, aspect, self.image_scale)
-        size = model.structure.fitted_size(net, self._given_size, "data.image_size")
+        size = model.structure.fitted_size(net, self.given_size, "data.image_size")
         if own and size != own and stage != "fit":
             raise InputError(f"data.image_size: the model was trained at {list(own)}, not {list(size)}. Leave it out.")
-        if size != self._given_size:
+        if size != self.given_size:
             note(
                 f"data.image_size: using {list(size)}, as the backbone takes patches of {model.structure.patch} pixels."
             )

@@ -1,7 +1,6 @@
 """Feeding a model: from stored features, from stored activations, or from images, whichever is exact and cheapest."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,13 +16,14 @@ from finetune.cache.store import Store
 from finetune.console import note
 from finetune.data.decoding import Size
 from finetune.model.blocks import Block
+from finetune.model.closed_forms import chunks
 from finetune.model.freezing import evaluating
 from finetune.model.network import Frozen
 from finetune.model.solver import Examples
 from finetune.tasks import MULTICLASS
 from finetune.training import devices
 from finetune.training.image_feed import ImageFeed
-from finetune.training.loaders import Fetched, Resident, in_order
+from finetune.training.loaders import Fetched, Resident
 from finetune.training.resident import ResidentFeatures
 from finetune.training.tally import Tally
 from finetune.units import parse_bytes, show_bytes
@@ -124,18 +124,25 @@ class Feed(ImageFeed):
         balanced = self.data.balance != "none" and self.model.task is MULTICLASS
         return "balanced_accuracy" if balanced else self.model.task.main_metric
 
-    def validation_outputs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Batches of the model's outputs for the validation images, from their features, with their labels."""
-        features = self._features or self._extracted(self.images.val)
-        for job in in_order(self.images.val, 256):
-            with evaluating(self.model), torch.no_grad():
-                outputs = self.model(Frozen(features.pooled(job.positions).to(self.model.device)))
-            yield outputs.float().cpu(), torch.from_numpy(self.images.labels[job.positions])
+    @property
+    def has_features(self) -> bool:
+        return self._features is not None
+
+    def features_of(self, positions: np.ndarray) -> Activations:
+        """Without a pass over the other images, unless that has been made."""
+        return self._features or self._extracted(positions)
+
+    def outputs(self, split: str) -> Tensor:
+        """The model's, from the features of a split's images."""
+        positions, device = getattr(self.images, split), self.model.device
+        features = self.features_of(positions)
+        with evaluating(self.model), torch.no_grad():
+            parts = [self.model(Frozen(features.pooled(chunk).to(device))).float().cpu() for chunk in chunks(positions)]
+        return torch.cat(parts)
 
     def score_head(self) -> dict[str, float]:
         tally = Tally(self.model)
-        for outputs, labels in self.validation_outputs():
-            tally.add(outputs, labels)
+        tally.add(self.outputs("val"), torch.from_numpy(self.images.labels[self.images.val]))
         return ranks.gathered(tally.scores())[0]
 
     @property
@@ -196,7 +203,7 @@ class Feed(ImageFeed):
         if fitting and (model.plan.ever_changes or not from_features):
             self._store_decoded()
         will_solve = fitting and model.settings.head.solve and model.head_origin in ("new", "inherited")
-        if will_solve or (from_features and self.store):
+        if will_solve or not fitting or (from_features and self.store):
             self.features()
 
     def _store_decoded(self) -> None:
@@ -217,9 +224,9 @@ class Feed(ImageFeed):
 
     def _scoring_batches(self, epoch: int) -> Any:
         plan, route = self.model.plan, self.route(epoch) if self.stage == "fit" else None
-        if self.store and (route is None or len(plan.still_blocks(epoch)) == len(plan.blocks)):
+        if route is None or (self.store and len(plan.still_blocks(epoch)) == len(plan.blocks)):
             return self._fetched(self.features())
-        if route and route.part and route.part.size == self.size:
+        if route.part and route.part.size == self.size:
             return self._fetched(self._view(route.part, None))
         return super()._scoring_batches(epoch)
 

@@ -1,7 +1,6 @@
 """Feeding any model with uint8 images."""
 
 import hashlib
-import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +37,7 @@ class ImageFeed:
         store: Store | None = None,
     ) -> None:
         self.data, self.images, self.size, self.stage, self.store = data, images, size, stage, store
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if data.seed is None else data.seed
+        self.seed = data.chosen_seed
         self.pixel_range, self.is_prepared = pixel_range, False
         self.jobs: Shuffled | None = None  # those of the current epoch
         if stage == "fit":

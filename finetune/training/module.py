@@ -48,8 +48,8 @@ class TransferLearningModel(Network, pl.LightningModule):
     """A pretrained `feature_extractor`, frozen unless a setting says otherwise, and a new head `fc`.
 
     Args:
-        backbone: A timm name, torchvision/<name>, hf/<name>, or a class_path. By default that of `init_from`, else
-            hf/facebook/dinov2-small.
+        backbone: A timm name, torchvision/<name>, hf/<name>, a class_path, or (for `fit`) auto. By default that of
+            `init_from`, else hf/facebook/dinov2-small.
         classes: The names of the classes or targets, or how many there are.
         task: multiclass, multilabel or regression. auto is that of `data.classes`, else multiclass.
         pretrained: true downloads the weights, false starts from random ones, and a path loads that file.
@@ -142,6 +142,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.verified_frozen: int | None = None
         self.scores: dict[str, dict[str, float]] = {}
         self.latest_losses: tuple[dict[str, Tensor], int] | None = None  # with the count of images behind them
+        self.block_table: list[dict[str, str]] = []  # as it is shown before training
         self.first_epoch = 0  # of this fit, which may go on from a checkpoint
         self.freeze_for(0)
         self.save_hyperparameters(plain(settings) | {"classes": classes, "task": task})
@@ -222,7 +223,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         ranks.work_together(self.trainer.world_size > 1)
         if stage != "fit":
             return
-        self.first_epoch = 0
+        self.first_epoch, self.architecture.temperature, self.architecture.thresholds = 0, 1.0, None
         checks.check_fit(self, self.data, self.trainer)
         flags = [each.requires_grad for each in self.feature_extractor.parameters()]
         if flags != self._flags:
@@ -303,7 +304,7 @@ class TransferLearningModel(Network, pl.LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         """The probabilities of the classes, or a regression's values."""
-        return self.task.answers(self(batch if isinstance(batch, Tensor) else batch[0]))
+        return self.answers(self(batch if isinstance(batch, Tensor) else batch[0]))
 
     def _score(self, batch: Any) -> None:
         images, labels, _ = self.unpacked(batch)
@@ -332,7 +333,7 @@ class TransferLearningModel(Network, pl.LightningModule):
             raise InputError("The checkpoint has other classes than this model. To start from it, use model.init_from.")
         if not (self._trainer and self.trainer.state.fn == "fit" and self.feed):  # a fit has chosen its size already
             self.architecture.image_size, self.architecture.pixel_range = stored.image_size, stored.pixel_range
-            self.architecture.thresholds = stored.thresholds
+            self.architecture.thresholds, self.architecture.temperature = stored.thresholds, stored.temperature
         self.head_origin, self.saw_validation = "trained", checkpoint["saw_validation"]
         self.split_digest = checkpoint["split_digest"]
         if self._trainer and self.trainer.state.fn == "fit":

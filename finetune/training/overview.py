@@ -48,7 +48,9 @@ class Overview(pl.Callback):
 
         size = model.architecture.image_size if model.feed else None
         note(model.architecture.backbone.name + (f" at {size[0]} x {size[1]}" if size else ""))
-        note(format_table(["block", "parameters", "trains", "rate", "cached"], rows, right=[1]))
+        header = ["block", "parameters", "trains", "rate", "cached"]
+        model.block_table = [dict(zip(header, row, strict=True)) for row in rows]
+        note(format_table(header, rows, right=[1]))
         if route is None:
             note("Not cached: your own loader's batches go through the whole backbone.")
         elif route.why_not:

@@ -13,7 +13,7 @@ class Tally:
         self._rows: list[Tensor] = []
 
     def add(self, outputs: Tensor, labels: Tensor, loss: Tensor | None = None) -> None:
-        outcomes = self.network.task.outcomes(outputs.detach(), labels)
+        outcomes = self.network.task.outcomes(outputs.detach() / self.network.architecture.temperature, labels)
         losses = outcomes.new_zeros(()) if loss is None else loss.detach().float()
         self._rows.append(torch.cat([outcomes, losses.expand(len(outcomes), 1)], dim=1))
 

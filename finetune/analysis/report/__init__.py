@@ -1,0 +1,1 @@
+"""`report.html`, from what a run folder holds."""

@@ -1,0 +1,194 @@
+"""Putting the page together."""
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from torch import Tensor
+
+from finetune import files
+from finetune.analysis.calibration import calibration_error
+from finetune.analysis.heatmaps import heatmaps
+from finetune.analysis.report import charts, pictures
+from finetune.analysis.report.cautions import cautions
+from finetune.analysis.report.scores import Scores
+from finetune.console import warn
+from finetune.data.decoding import UnreadableError, decode
+from finetune.data.refs import ImageRef, content
+from finetune.errors import InputError, first_line
+from finetune.inference import run_files
+from finetune.model.network import Network
+from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
+from finetune.units import show_seconds
+
+_MISTAKES, _SUSPECTS, _PAIRS = 9, 12, 10
+_MOST_ROWS, _LARGEST_TABLE, _MOST_DOTS, _MOST_TARGETS = 1000, 16, 600, 6
+
+Finder = Callable[[Iterable[str]], Sequence[ImageRef]]
+
+
+def write_report(folder: Path, network: Network, find: Finder = run_files.images_named) -> Path:
+    """`find` turns the paths in the run's lists into images. Those that are gone are shown by name only."""
+    if not (summary := run_files.read_summary(folder)):
+        raise InputError(f"{folder} has no {run_files.SUMMARY}. Give a run that finished, or `--resume` it.")
+    task, metric = network.task, summary.get("metric", network.task.main_metric)
+    splits = (Scores(folder, split, network.architecture) for split in ("test", "val") if summary[split])
+    scored = {each.split: each for each in splits if each.paths}
+    scores = next(iter(scored.values()), None)
+    curves = [
+        {name: float(cell) for name, cell in row.items() if cell} for row in run_files.rows(folder, run_files.METRICS)
+    ]
+    suspects = [row for row in islice(run_files.rows(folder, run_files.SUSPECTS), _SUSPECTS) if float(row["score"]) > 0]
+    batch, config = folder / run_files.BATCH, folder / run_files.CONFIG
+    shown = {
+        "name": folder.resolve().name,
+        "summary": summary,
+        "task": task.name,
+        "metric": metric,
+        "size": network.architecture.image_size,
+        "verdicts": [
+            (split, summary[split], scored[split].interval(metric) if split in scored else None)
+            for split in ("test", "val")
+            if summary[split]
+        ],
+        "cautions": list(cautions(summary, curves, _class_counts(folder, network), metric)),
+        "curves": _curves(curves, summary, metric),
+        "scores": scores,
+        **(_by_class(scores) if scores else {}),
+        "mistakes": _mistakes(scores, network, find) if scores else [],
+        "suspects": list(
+            zip(suspects, map(_shown, _decoded([row["path"] for row in suspects], network, find)), strict=True)
+        ),
+        "has_suspects": (folder / run_files.SUSPECTS).is_file(),
+        "batch": base64.b64encode(batch.read_bytes()).decode() if batch.is_file() else None,
+        "config": config.read_text(encoding="utf-8") if config.is_file() else "",
+    }
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    templates.filters |= {"seconds": show_seconds, "file_name": lambda path: Path(path).name}
+    templates.filters["label"] = lambda text: text if task is MULTICLASS else ", ".join(json.loads(text)) or "none"
+    files.write_text(folder / run_files.REPORT, templates.get_template("page.html").render(shown, box=charts))
+    return folder / run_files.REPORT
+
+
+def _class_counts(folder: Path, network: Network) -> dict[str, int]:
+    if network.task is REGRESSION:
+        return {}
+    counts = Counter(dict.fromkeys(network.classes, 0))
+    for label, count in Counter(row["label"] for row in run_files.listed_images(folder, "train")).items():
+        counts.update(dict.fromkeys([label] if network.task is MULTICLASS else json.loads(label), count))
+    return counts
+
+
+def _curves(rows: list[dict[str, float]], summary: dict[str, Any], metric: str) -> list[charts.Chart]:
+    def points(name: str) -> list[charts.Point]:
+        return [(row["epoch"], row[name]) for row in rows if name in row]
+
+    marks = {epoch - 0.5: "unfreeze" for epoch in summary.get("unfreezes", [])}
+    losses = {"training": points("train_loss"), "validation": points("val_loss")}
+    title, percent = f"Validation {metric.replace('_', ' ')}", "y" if "accuracy" in metric else ""
+    drawn = [
+        charts.chart("Loss", "epoch", losses, marks=marks),
+        charts.chart(title, "epoch", {"validation": points(f"val_{metric}")}, marks=marks, percent=percent),
+    ]
+    return [each for each in drawn if each]
+
+
+def _by_class(scores: Scores) -> dict[str, Any]:
+    if scores.task is REGRESSION:
+        step = -(-len(scores.paths) // _MOST_DOTS)
+        dots = (
+            list(zip(scores.truth[::step, at], scores.predicted[::step, at], strict=True))
+            for at in range(len(scores.classes))
+        )
+        drawn = [
+            charts.chart(f"{name}: predicted against true", "true value", {name: points}, scatter=True)
+            for name, points in zip(scores.classes[:_MOST_TARGETS], dots, strict=False)
+        ]
+        return {"targets": scores.by_target()[:_MOST_ROWS], "scatters": drawn}
+    coverage = scores.coverage()
+    shown: dict[str, Any] = {
+        "classes": scores.by_class()[:_MOST_ROWS],
+        "coverage": charts.chart(
+            "Accuracy against coverage", "share of images answered", {"": [each[:2] for each in coverage]}, percent="xy"
+        ),
+        "cutoffs": [
+            (least, float(sure.mean()), float(scores.right[sure].mean()))
+            for least in (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
+            if (sure := scores.confidence >= least).any()
+        ],
+    }
+    if scores.task is MULTILABEL:
+        return shown | {"calibration_error": None}
+    confusions, names = scores.confusions(), scores.classes
+    sizes = Counter(scores.truth.tolist())
+    pairs = [(names[a], names[b], count, count / sizes[a]) for (a, b), count in confusions.most_common() if a != b]
+    is_small = len(names) <= _LARGEST_TABLE
+    table = [
+        [(confusions[a, b], confusions[a, b] / max(1, sizes[a])) for b in range(len(names))]
+        for a in range(len(names) * is_small)
+    ]
+    return shown | {
+        "calibration_error": calibration_error(scores.confidence, scores.right),
+        "pairs": pairs[:_PAIRS],
+        "matrix": table,
+        "matrix_picture": None if is_small else pictures.matrix(confusions, len(names)),
+    }
+
+
+def _decoded(paths: list[str], network: Network, find: Finder) -> list[Tensor | None]:
+    architecture = network.architecture
+    found: list[Tensor | None] = [None] * len(paths)
+    with suppress(InputError):  # a shard that is gone
+        for at, image in enumerate(find(paths)):
+            with suppress(UnreadableError):
+                found[at] = decode(content(image), architecture.image_size, architecture.pixel_range)
+    return found
+
+
+def _shown(pixels: Tensor | None, heat: Tensor | None = None) -> str | None:
+    return None if pixels is None else pictures.photo(pixels, heat)
+
+
+def _mistakes(scores: Scores, network: Network, find: Finder) -> list[dict[str, Any]]:
+    worst, task = scores.worst(_MISTAKES), scores.task
+    decoded = dict(zip(worst, _decoded([scores.paths[at] for at in worst], network, find), strict=True))
+    readable = {at: pixels for at, pixels in decoded.items() if pixels is not None}
+    heat: dict[int, Tensor] = {}
+    if readable:
+        # What speaks for the model's answer, against the label.
+        truth, predicted = (torch.from_numpy(each[list(readable)]) for each in (scores.truth, scores.predicted))
+        if task is MULTICLASS:
+            truth, predicted = (torch.nn.functional.one_hot(each, len(scores.classes)) for each in (truth, predicted))
+        try:
+            maps = heatmaps(network, torch.stack(list(readable.values())), (predicted - truth).float())
+            heat = {} if maps is None else dict(zip(readable, maps, strict=True))
+        except (RuntimeError, InputError) as error:  # the page is worth having without them
+            warn(f"The report has no heatmaps: {first_line(error)}.")
+
+    def text(label: np.ndarray) -> str:
+        value = task.decode(label, scores.classes)
+        if task is REGRESSION:
+            return ", ".join(f"{each:.4g}" for each in value)
+        return value if task is MULTICLASS else ", ".join(value) or "none"
+
+    return [
+        {
+            "path": scores.paths[at],
+            "label": text(scores.truth[at]),
+            "predicted": text(scores.predicted[at]),
+            "confidence": scores.confidence[at] if task is MULTICLASS else None,
+            "photo": _shown(decoded[at]),
+            "heat": _shown(decoded[at], heat[at]) if at in heat else None,
+        }
+        for at in worst
+    ]

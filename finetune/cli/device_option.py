@@ -1,0 +1,28 @@
+"""`--device`, for the commands that have no Trainer."""
+
+from typing import TYPE_CHECKING
+
+from finetune.cli.plain_parser import PlainParser
+from finetune.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_device_option(parser: PlainParser) -> None:
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")
+
+
+def chosen_device(name: str) -> "torch.device":
+    import torch
+
+    from finetune import launchers
+
+    if name == "auto":
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if name == "cuda" and (place := launchers.launch()):
+        name = f"cuda:{place.local_rank}"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"--device: cannot use {name!r} ({first_line(error)}). Try auto or cpu.") from error

@@ -1,0 +1,18 @@
+"""`finetune report`."""
+
+from finetune.cli.plain_parser import PlainParser
+from finetune.console import printable
+
+
+def report(args: list[str]) -> None:
+    parser = PlainParser(prog="finetune report", description="Write a run's report.html again.")
+    parser.add_argument("run", help="The run folder.")
+    parser.add_trust_option()
+    options = parser.parse_args(args)
+
+    from finetune.analysis.report.page import write_report
+    from finetune.inference.classifier import load
+    from finetune.inference.saved import run_folder_of
+
+    classifier = load(options.run, trust_code=options.trust_code)
+    print(printable(f"Wrote {write_report(run_folder_of(options.run), classifier)}"))
