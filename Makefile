@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/finetune fit --config configs/demo.yaml
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .

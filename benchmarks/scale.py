@@ -138,7 +138,8 @@ MEASURES = {each.__name__: each for each in (rows, files, audit, duplicates, sol
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_argument("measures", nargs="+", choices=MEASURES)
-    for name in options.parse_args().measures:
+    # A child's peak memory is at least its parent's, so the one measure that works in this process goes last.
+    for name in sorted(options.parse_args().measures, key="duplicates".__eq__):
         with tempfile.TemporaryDirectory() as scratch:
             MEASURES[name](Path(scratch))
         sys.stdout.flush()

@@ -45,9 +45,13 @@ def launch() -> Launch | None:
     return found if found.nodes * found.devices > 1 else None
 
 
+def is_supervised() -> bool:
+    return _PARENT in os.environ
+
+
 def speaks_for_the_run() -> bool:
     """Whether this process should print a command's results."""
-    return _PARENT not in os.environ and ((found := launch()) is None or found.rank == 0)
+    return not is_supervised() and ((found := launch()) is None or found.rank == 0)
 
 
 def supervise(args: Sequence[str], devices: int, nodes: int) -> None:

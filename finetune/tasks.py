@@ -24,6 +24,10 @@ class Task(ABC):
     label_dtype = torch.float32
     loosening: float  # what a solved head's outputs are multiplied by before a backbone trains under it
 
+    def __reduce__(self) -> str:
+        """There is one of each, also in a copied or pickled model."""
+        return self.name.upper()
+
     @abstractmethod
     def encode(self, labels: Sequence[Any], classes: list[str]) -> np.ndarray: ...
 
@@ -226,7 +230,7 @@ class Regression(Task):
         return outputs.float()
 
     def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[Any, None]:
-        return self.decode(np.float32(answers), classes), None
+        return self.decode(np.array(answers, np.float32), classes), None
 
     def metrics(self, outcomes: Tensor, thresholds: Sequence[float] | Tensor | None = None) -> dict[str, float]:
         predicted, truth = outcomes.double().chunk(2, dim=1)

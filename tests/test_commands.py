@@ -24,6 +24,7 @@ def test_the_run_folder_holds_what_it_promises(run):
     names = {path.relative_to(run.path).as_posix() for path in run.path.rglob("*") if path.is_file()}
     assert names == {
         *("config.yaml", "model.json", "model.safetensors", "metrics.csv", "summary.json", "images.csv"),
+        *("report.html", "scored.csv", "mistakes.csv", "suspect_labels.csv", "training_batch.jpg"),
         *("checkpoints/last.ckpt", "checkpoints/best.ckpt"),
     }
     assert summary(run.path) == run.summary
@@ -105,7 +106,7 @@ def test_a_class_path_finds_a_module_in_the_working_folder(photos, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
     assert "Tip" not in done.stderr
-    assert [line.split()[0] for line in done.stdout.splitlines()[:2]] == ["Validation", "Saved"]
+    assert [line.split()[0] for line in done.stdout.splitlines()[:3]] == ["Validation", "Report:", "Saved"]
 
 
 def test_the_table_shows_each_block(fit):
@@ -143,7 +144,7 @@ def test_predict_gives_every_file_a_row(run, cli, other_photos, tmp_path):
     (tmp_path / "bad.jpg").write_text("no")
     done = cli("predict", run.path, "bad.jpg", other_photos, "--output=deep/out.csv", "--batch_size=4")
     bad, *good = rows("deep/out.csv")
-    assert bad == {"path": "bad.jpg", "label": "", "confidence": "", "status": "unreadable"}
+    assert list(bad.values()) == ["bad.jpg", "", "", "unreadable", "not an image in a known format"]
     assert [(row["label"], row["status"]) for row in good] == [(name, "ok") for name in COLOURS for _ in range(5)]
     assert "bad.jpg: not an image" in done.err
     assert cli("predict", run.path, other_photos / "red/1-0.png").out.split()[:4] == [

@@ -120,3 +120,16 @@ def test_a_test_folder_without_labels_is_left_out_and_named(tmp_path, capsys):
     make_photos(tmp_path / "set", {"test_set": (9, 9, 9)}, each=1)
     data = finetune.ImageDataModule("set")
     assert (data.classes, data.test, "test_set is not used" in capsys.readouterr().err) == (list(COLOURS), None, True)
+
+
+@pytest.mark.parametrize("names", [["train", "test"], ["scans_images_part_1", "scans_images_part_2"]])
+def test_folders_that_are_plainly_no_classes_are_refused(names, tmp_path):
+    make_photos(tmp_path / "set", dict.fromkeys(names, (9, 9, 9)), each=1)
+    with pytest.raises(finetune.InputError, match="look like splits or parts"):
+        finetune.ImageDataModule("set").sources.listing("train")
+
+
+def test_splits_that_were_unpacked_into_folders_of_their_own_name(tmp_path):
+    for split in ("seg_train", "seg_test"):
+        make_photos(tmp_path / "set" / split / split, each=1)
+    assert set(finetune.ImageDataModule("set").sources.listing("test").labels) == set(COLOURS)

@@ -75,7 +75,7 @@ def test_two_ranks_stop_together_resume_and_equal_one_process(cli, args):
     died = two("fit", "--resume=run", INTERRUPT="step 4 9 0")
     assert (died.returncode, "killed by SIGKILL" in died.stderr) == (1, True), died.stderr
     assert "Going on from epoch 1, batch 1" in died.stderr
-    done = two("fit", "--resume=run", WEIGHTS="weights")
+    done = two("fit", "--resume=run", WEIGHTS="weights", SLURM_NTASKS="1", SLURM_PROCID="0", SLURM_JOB_NAME="job")
     assert done.returncode == 0, done.stderr
     assert (done.stdout.count("Saved in"), done.stderr.count("Keeping"), "Warning" in done.stderr) == (1, 1, False)
     assert summary()["hardware"]["processes"] == 2

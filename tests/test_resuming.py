@@ -296,6 +296,45 @@ def test_what_cannot_change_is_refused_by_name_and_the_run_stays_as_it_was(stopp
     resume(cli, f"--data.train={photos}")  # the same images, somewhere else
 
 
+def test_another_batch_size_within_an_epoch_takes_that_epoch_again_when_asked(stopped, cli):
+    stopped("step", 7)
+    assert "--restart_epoch true" in cli("fit", "--resume=run", "--data.batch_size=auto").err
+    assert "Going on from epoch 1." in resume(cli, "--data.batch_size=16", "--restart_epoch=true").err
+    assert ending("run")["optimizer 0.step"] == 7 + 3 * 2
+
+
+def test_training_on_never_loses_a_better_model_or_records_a_rate_that_was_not_used(fit, cli):
+    assert fit("--model.head.solve=false", "--trainer.max_epochs=1").status == 0
+    assert "epochs are done" in cli("fit", "--resume=run", "--model.optimizer.lr=0.5").err.partition("error:")[2]
+    before = Path("run/model.safetensors").read_bytes()
+    assert (
+        "from when it finished" in cli("fit", "--resume=run", "--model.optimizer.lr=1e38", "--trainer.max_epochs=4").err
+    )
+    assert Path("run/model.safetensors").read_bytes() == before
+    Path("run/summary.json").write_text(json.dumps(summary() | {"val": {"accuracy": 2.0}}))
+    assert "earlier-1" in resume(cli, "--model.optimizer.lr=1e-3").err
+    assert (Path("run/earlier-1/model.safetensors").read_bytes(), len(finetune.load("run/earlier-1").classes)) == (
+        before,
+        3,
+    )
+
+
+def test_a_run_that_fails_through_no_fault_of_its_settings_stays_to_be_resumed(fit, cli, monkeypatch):
+    def lost(*_):
+        raise finetune.TrainingError("Another of the run's processes has ended.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store.Store, "fill", lost)
+        assert fit().status == 1
+    resume(cli)
+
+
+def test_one_process_in_a_slurm_job_of_several_tasks(fit, monkeypatch):
+    for name, value in {"NTASKS": "8", "JOB_NAME": "job", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert fit().status == 0
+
+
 def test_python_objects_must_be_given_again(photos):
     model = TINY | {"loss": nn.CrossEntropyLoss()}
     finetune.fit(photos, model=model, data={"image_size": 32}, trainer={"max_epochs": 1}, out="run")

@@ -89,6 +89,7 @@ SAVED = {
     "row names from R": text([CLEAN[0][::-1], *((f"r{at}", *row[::-1]) for at, row in enumerate(CLEAN[1:]))]),
     "a note of two lines": text([(*CLEAN[0], "note"), *((*row, "seen,\ntwice") for row in CLEAN[1:])]),
     "header repeated": text([*CLEAN[:5], CLEAN[0], *CLEAN[5:]]),
+    "an unnamed column of notes": text([("specimen", "label", ""), *((*row, "seen") for row in CLEAN[1:])]),
     "trailing separators": text(end=",,\n"),
 }
 
@@ -191,6 +192,12 @@ def test_the_choice_is_printed_and_an_unclear_one_lists_the_columns(folder, caps
         (with_columns(a="110", b="011"), {"task": "multiclass"}, "line 3 has several labels"),
         (text(), {"table": {"path": "nowhere"}}, "no column 'nowhere'"),
         (text(), {"table": {"group": 5}}, "data.table.group"),
+        (with_columns(label="abab", split=["train", "test", "holdout", "train"]), {}, "holds 'holdout'"),
+        (with_columns(label="abab", split=["", "test", "", ""]), {}, "in every row"),
+        (with_columns(n="123", target=["1", "<0.5", "2"]), {"task": "regression"}, "line 3 has '<0.5'"),
+        (with_columns(x="123", y="456"), {"task": "regression"}, "not clear which column"),
+        (with_columns(a="0101", b="0110", c="01?0"), {"task": "multilabel"}, r"line 4 has '\?'"),
+        ("id;kg\n1;950\n2;1.200\n3;12.500", {"task": "regression"}, "point may mark decimals or thousands"),
         ("", {}, "no rows"),
         ("\n".join(NAMES), {}, "only one column"),
     ],
@@ -247,6 +254,7 @@ def test_decimal_marks(cells, separator, expected, header, folder):
         ({"labels": ["a b", "a", "", "b"]}, {"task": "multilabel"}),
         ({"labels": ["a+b", "a", "", "b"]}, {"table": {"delimiter": "+"}}),
         ({"labels": ['["a", "b"]', "['a']", "[]", '["b"]']}, {}),
+        ({"labels": ["['a' 'b']", "['a']", "[]", "['b']"]}, {}),
         ({"a": "1100", "b": ["TRUE", "FALSE", "FALSE", "TRUE"]}, {}),
         ({"a": ["x", "x", "", ""], "b": ["x", "", "", "x"]}, {}),
         ({"stress": "0123", "a": "1100", "b": "1001", "severity": "3210"}, {"task": "multilabel"}),
@@ -261,6 +269,33 @@ def test_what_only_looks_like_several_labels_is_one(folder):
     names = ["tench, Tinca tinca", "golden retriever", "retriever", "R&amp;D"]
     assert listing(folder, with_columns(label=names)).labels == names
     assert listing(folder, with_columns(a="100", b="011")).labels == ["a", "b", "b"]
+
+
+def test_a_flag_called_label_is_one_among_the_others_and_a_list_of_flags_is_no_list_of_names(folder):
+    assert listing(folder, with_columns(label="110", logo="011")).columns == ["label", "logo"]
+    assert listing(folder, with_columns(label=["[1, 0, 1]", "[0 1 0]"])).labels == [("0", "2"), ("1",)]
+
+
+def test_two_labels_for_one_file_and_empty_groups_are_reported(folder, capsys):
+    listing(folder, "path,label,patient\n1.jpg,a,p\n1.jpg,b,\n2.jpg,b,", table={"group": "patient"})
+    said = capsys.readouterr().err
+    assert ("1 files more than one label" in said, "2 rows of labels.csv have no group" in said) == (True, True)
+
+
+def test_a_second_sheet_of_images_is_not_dropped_in_silence(folder):
+    book = openpyxl.Workbook()
+    for sheet, part in ((book.active, CLEAN), (book.create_sheet("more"), CLEAN[:3])):
+        for row in part:
+            sheet.append(row)
+    book.save(folder / "t.xlsx")
+    with pytest.raises(finetune.InputError, match="Sheet, more all name images"):
+        listing(folder, None, "t.xlsx")
+
+
+def test_tables_without_a_header_serve_as_train_and_val(folder):
+    (folder / "val.txt").write_text("3.jpg 1.5\n4.jpg 2")
+    found = listing(folder, "1.jpg 0.5\n2.jpg 7", "train.txt", "val", val=folder / "val.txt", task="regression")
+    assert found.labels == [(1.5,), (2.0,)]
 
 
 def test_an_images_labels_may_take_a_row_each(folder):

@@ -50,7 +50,7 @@ def test_multilabel(way, fit, cli, table, other_table):
     cli("predict", "run", other_table.parent, "--output=out.csv")
     predicted, truth = pd.read_csv("out.csv", keep_default_na=False), pd.read_csv(other_table)
     thresholds = json.loads(Path("run/model.json").read_text())["thresholds"]
-    assert list(predicted) == ["path", "label", "confidence", "status", *FLAGS]
+    assert list(predicted) == ["path", "label", "confidence", "status", *FLAGS, "error"]
     chosen = predicted[FLAGS] >= thresholds
     assert predicted["label"].tolist() == [";".join(row.index[row]) for _, row in chosen.iterrows()]
     assert {"", "red;blue"} <= set(predicted["label"])

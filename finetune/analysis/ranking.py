@@ -20,7 +20,7 @@ from finetune.data.decoding import PixelRange, Size
 from finetune.data.labelled import LabelledImages
 from finetune.data.preprocessing import median_aspect
 from finetune.data.sources import Sources
-from finetune.errors import InputError, first_line
+from finetune.errors import InputError, TrainingError, first_line
 from finetune.model import solver
 from finetune.model.backbones import load_backbone
 from finetune.model.network import Architecture, Network
@@ -108,7 +108,8 @@ def rank(
     pool, order = _pool(sources, setting, store, seed)
     aspect, entries = median_aspect(sources.listing("train").images), [Entry(name) for name in dict.fromkeys(backbones)]
     count = min(len(order), max(_FIRST_SAMPLE, 4 * len(pool.classes) if pool.task is MULTICLASS else 0))
-    first_round_ends, running = deadline - seconds * (1 - _SHARE_FOR_THE_FIRST_ROUND), []
+    first_round_ends = deadline - seconds * (1 - _SHARE_FOR_THE_FIRST_ROUND)
+    running: list[_Runner] = []
     for entry in entries:
         is_needed = len(running) < 2  # for any comparison at all
         if running and time.perf_counter() > (deadline if is_needed else first_round_ends):
@@ -116,17 +117,21 @@ def rank(
             continue
         try:
             runner = _Runner(entry, pool, aspect, setting, store)
-        except InputError as error:
+            while not running and count > _FIRST_SAMPLE and runner.seconds_for(count) > seconds / 4:
+                count = max(_FIRST_SAMPLE, count * 3 // 4)  # many classes must not take the whole time
+            if running and time.perf_counter() + runner.seconds_for(count) > (
+                deadline if is_needed else first_round_ends
+            ):
+                entry.note = "too slow for the time budget"
+                continue
+            runner.score(pool, np.sort(order[:count]), seed)
+        except (InputError, TrainingError, torch.OutOfMemoryError) as error:
             entry.note = f"skipped: {first_line(error).removeprefix('model.backbone: ')}"
             note(f"{entry.backbone} is {entry.note}.")
             continue
-        if running and time.perf_counter() + runner.seconds_for(count) > (deadline if is_needed else first_round_ends):
-            entry.note = "too slow for the time budget"
-            continue
-        runner.score(pool, np.sort(order[:count]), seed)
         running.append(runner)
     if not running:
-        raise InputError("None of the backbones could be loaded. Check their names and the network.")
+        raise InputError("None of the backbones could be compared, for the reasons above.")
 
     while len(running) > 1 and count < len(order):
         running.sort(key=lambda runner: -(runner.entry.score or 0))

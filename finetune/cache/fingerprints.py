@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from finetune.data.decoding import UnreadableError, as_array
-from finetune.data.refs import ImageRef, content
+from finetune.data.refs import ImageRef, ShardItem, content
 
 KEY = np.dtype("S16")
 
@@ -61,6 +61,8 @@ def stat_digest(image: ImageRef) -> bytes:
 
     The change time is part of it because, unlike the modification time, no program can set it back.
     """
+    if isinstance(image, ShardItem) and image.version:
+        return digest(image.url, image.version, image.offset)
     try:
         if isinstance(image, str):
             stat = Path(image).stat()

@@ -125,8 +125,9 @@ class ImageSet:
                 yield found, np.frombuffer(b"".join(digests), np.uint8).reshape(len(found), -1)
 
         keys = np.zeros(len(self.images), dtype=KEY)
-        # Nothing tells whether a Dataset's item has changed but reading it.
-        store = self._notes if isinstance(self.images[0], str) else Store.scratch()
+        # Nothing tells whether a Dataset's item, or a shard without a version, has changed but reading it.
+        first = self.images[0]
+        store = self._notes if isinstance(first, str) or getattr(first, "version", None) else Store.scratch()
         stats = np.fromiter(map(stat_digest, self.images), KEY, len(self.images))
         rows = store.fill("content digests", stats, KEY.itemsize, make)
         keys[rows.present] = rows[np.flatnonzero(rows.present)].view(KEY)[:, 0]

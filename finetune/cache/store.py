@@ -27,6 +27,7 @@ from finetune.cache.sharing import from_the_others, own_share
 from finetune.console import warn
 from finetune.errors import TrainingError
 from finetune.files import temporary_sibling
+from finetune.machine import allow_many_open_files
 
 FORMAT_VERSION = 1
 _SHARD_BYTES = 256 * 2**20
@@ -89,6 +90,7 @@ class Store:
         self.folder, self.limit = folder, limit
         self._in_use: set[Path] = set()
         self._promised = 0
+        allow_many_open_files()  # each mapped shard holds one
 
     @classmethod
     def shared(cls, limit: int) -> "Store":

@@ -28,7 +28,7 @@ def predict(args: list[str]) -> None:
     parser.add_argument("paths", nargs="+", help="Image files, folders to search at any depth, or tar shards.")
     parser.add_argument("--output", type=str | None, help="A .csv or .jsonl file. By default a table on screen.")
     parser.add_argument("--batch_size", type=int, default=16, help="Images in each pass.")
-    parser.add_argument("--top_k", type=int, default=1, help="Also give the next likeliest classes, up to this many.")
+    parser.add_argument("--top_k", type=int, default=1, help="Also give this many of the likeliest classes.")
     parser.add_argument("--tta", action="store_true", help="Average over up to four views of each image.")
     parser.add_argument("--min_confidence", type=float, default=0.0, help="Below this, the status is unsure.")
     parser.add_argument("--unknown", action="store_true", help="Mark images unlike the training set as unknown.")
@@ -77,12 +77,12 @@ def _write(predictions: Iterator["Prediction"], layout: "_Layout", total: int | 
 
 
 class _Layout:
-    """The usual columns; then the runners-up, or beyond multi-class each class or target; then the error."""
+    """The usual columns; then the likeliest classes, or beyond multi-class each class or target; then the error."""
 
     def __init__(self, classifier: "Classifier", top_k: int) -> None:
         self.names = [] if classifier.task.name == "multiclass" else classifier.classes
-        self.runners_up = min(top_k, len(classifier.classes)) - 1
-        self.columns = [*COLUMNS, *(f"{kind}_{at + 2}" for at in range(self.runners_up) for kind in COLUMNS[1:3])]
+        self.top_k = min(top_k, len(classifier.classes)) if top_k > 1 else 0
+        self.columns = [*COLUMNS, *(f"{kind}_{at + 1}" for at in range(self.top_k) for kind in COLUMNS[1:3])]
         for name in self.names:
             while name in (*self.columns, "error"):
                 name += "_"
@@ -91,7 +91,7 @@ class _Layout:
 
     def row(self, each: "Prediction") -> list[Any]:
         answers = each.values or each.probabilities
-        likeliest = sorted(answers, key=lambda name: -answers[name])[1 : self.runners_up + 1] if self.runners_up else []
+        likeliest = sorted(answers, key=lambda name: -answers[name])[: self.top_k] if self.top_k else []
         more = [cell for name in likeliest for cell in (name, _rounded(answers[name]))]
         more += [_rounded(answers.get(name)) for name in self.names]
         row = [each.path, each.label, _rounded(each.confidence), each.status, *more]

@@ -1,5 +1,6 @@
 """`finetune rank`."""
 
+import json
 import shlex
 from dataclasses import asdict
 
@@ -42,4 +43,7 @@ def rank(args: list[str]) -> None:
         files.write_json(output, {"metric": sources.task.main_metric, "backbones": list(map(asdict, entries))})
     print(ranking.ranking_table(entries, sources.task.main_metric))
     best = ["finetune", "fit", "--data.train", options.source, "--model.backbone", entries[0].backbone]
+    given, defaults = options.data.as_flat(), vars(parser.get_defaults().data.as_flat())
+    for name, value in vars(given).items():
+        best += [f"--data.{name}", value if isinstance(value, str) else json.dumps(value)] * (value != defaults[name])
     print(printable(f"\nCross-validated with a frozen backbone. To use the first:\n  {shlex.join(best)}"))

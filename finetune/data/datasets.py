@@ -24,7 +24,13 @@ def read_dataset(dataset: Any, key: str, task: Task | None) -> Listing:
             labels.append(item[1].tolist() if hasattr(item[1], "tolist") else item[1])
             progress.advance()
     names = [str(name) for name in getattr(dataset, "classes", [])]
-    return from_values([DatasetItem(dataset, index) for index in range(len(labels))], labels, names, key, task)
+    return from_values(
+        [DatasetItem(dataset, index, key.removeprefix("data.")) for index in range(len(labels))],
+        labels,
+        names,
+        key,
+        task,
+    )
 
 
 def from_values(images: list[Any], labels: list[Any], names: list[str], key: str, task: Task | None) -> Listing:

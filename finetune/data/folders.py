@@ -8,22 +8,27 @@ from pathlib import Path
 from finetune.console import note
 from finetune.data.decoding import SUFFIXES, upright_size
 from finetune.data.listing import Listing
-from finetune.errors import InputError
+from finetune.errors import InputError, some
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val")
-_AROUND_A_SPLITS_NAME = re.compile(r"^seg[_-]|[ _-]?(set|data|images|imgs|labels|split|\d{4})$")
+_PART = re.compile(r"images?[_-]?(part[_-]?)?\d+$", re.IGNORECASE)
+_AROUND_A_SPLITS_NAME = re.compile(r"^seg[_-]|[ _-]?(set|data|images|imgs|labels|split|\d{4}|1)$")
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, in order of name, without hidden files and what operating systems leave behind."""
+    """What a folder holds, in order of name."""
+    return sorted(unsorted_entries(folder), key=lambda each: each.name)
+
+
+def unsorted_entries(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Without hidden files and what operating systems leave behind."""
     try:
         with os.scandir(folder) as found:
-            kept = [each for each in found if not each.name.startswith(".") and each.name.lower() not in _CLUTTER]
+            yield from (each for each in found if not each.name.startswith(".") and each.name.lower() not in _CLUTTER)
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-    return sorted(kept, key=lambda each: each.name)
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
@@ -72,7 +77,7 @@ def split_folders(folder: Path) -> dict[str, Path]:
     for path in inside:
         if path not in found.values() or not _holds_folders(path):
             note(f"{path} is not used, as it is not a split with class folders.")
-    return {split: path for split, path in found.items() if _holds_folders(path)}
+    return {split: unwrapped(path) for split, path in found.items() if _holds_folders(path)}
 
 
 def unwrapped(folder: Path) -> Path:
@@ -80,7 +85,9 @@ def unwrapped(folder: Path) -> Path:
     inside = [entry for entry in entries(folder) if is_folder(entry) or has_image_suffix(entry.name)]
     if len(inside) == 1 and is_folder(inside[0]) and not inside[0].is_symlink():
         deeper = entries(inside[0].path)
-        if any(map(is_folder, deeper)) and not any(has_image_suffix(entry.name) for entry in deeper):
+        # A split may hold one class, with folders inside it. An archive's wrapper repeats its name, or is the top.
+        is_wrapper = not split_named(folder.name) or split_named(inside[0].name)
+        if is_wrapper and any(map(is_folder, deeper)) and not any(has_image_suffix(entry.name) for entry in deeper):
             return unwrapped(Path(inside[0].path))
     return folder
 
@@ -88,6 +95,12 @@ def unwrapped(folder: Path) -> Path:
 def class_folders(root: Path, key: str, nested: str) -> Listing:
     """With `nested` as path, an image's class is its whole folder path, and not only the top folder."""
     listing, has_nested = Listing(), False
+    names = [entry.name for entry in entries(root) if is_folder(entry)]
+    if len(names) > 1 and all(split_named(name.rstrip("0123456789")) or _PART.search(name) for name in names):
+        raise InputError(
+            f"{key}: {some(names)} in {root} look like splits or parts, and not like classes.\n"
+            "Give the table that labels the images, or the folder that holds the class folders."
+        )
     for entry in entries(root):
         if not is_folder(entry):
             listing.skip("no_label" if looks_like_image(entry.path) else "not_an_image", entry.path)

@@ -65,6 +65,7 @@ def shard_urls(pattern: str | os.PathLike[str]) -> list[str]:
 def samples(url: str) -> Iterator[Sample]:
     try:
         with fsspec.open(url) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+            version = _version(url)
             # Not by iterating over the archive, which would keep every member.
             members = (
                 each
@@ -74,7 +75,7 @@ def samples(url: str) -> Iterator[Sample]:
             for key, sample in groupby(members, lambda member: _split(member.name)[0]):
                 parts = {_split(member.name)[1].lower(): member for member in sample}
                 image = next((each for each in parts.values() if has_image_suffix(each.name)), None)
-                item = ShardItem(url, image.name, image.offset_data, image.size) if image else None
+                item = ShardItem(url, image.name, image.offset_data, image.size, version) if image else None
                 yield f"{url}#{key}", item, _label(tar, parts)
             file.seek(tar.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a damaged header for the end
@@ -118,6 +119,13 @@ def read_shards(pattern: str | os.PathLike[str], key: str, task: Task | None) ->
     listing = from_values(images, labels, [], key, task)
     listing.skipped = gaps.skipped
     return listing
+
+
+def _version(url: str) -> str | None:
+    system, path = fsspec.url_to_fs(url)
+    info = system.info(path)
+    marks = [str(info[name]) for name in ("ETag", "etag", "generation", "mtime", "created") if info.get(name)]
+    return " ".join([*marks, str(info.get("size"))]) if marks else None
 
 
 def _next(tar: tarfile.TarFile) -> tarfile.TarInfo | None:

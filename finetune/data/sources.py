@@ -97,7 +97,8 @@ class Sources:
         if isinstance(source, str | os.PathLike):
             source = _existing(source, key)
             if source.is_dir() and split != "train":
-                source = Path(self._splits_within(source).get(split, source))
+                inside = self._splits_within(source)
+                source = Path(inside.get(split) or (inside["train"] if len(inside) == 1 else source))
         if _is_table(source):
             sides = self._table(source, key, task)
             if len(sides) > 1 and split not in sides:
@@ -114,9 +115,14 @@ class Sources:
         if known not in self._tables:
             settings = self.table
             if key != "data.train" and settings.label is None and self.has("train"):
-                settings = replace(settings, label=self.listing("train").columns)  # type: ignore[arg-type]
+                settings = replace(settings, label=self._label_columns())
             self._tables[known] = read_table(source, key, settings, task)
         return self._tables[known]
+
+    def _label_columns(self) -> Any:
+        """Those that train's labels came from, where each class or target has one."""
+        columns = self.listing("train").columns
+        return columns if columns and columns != [str(at) for at in range(len(columns))] else None
 
     def _splits_within(self, source: Any) -> dict[str, Any]:
         if names_shards(source):

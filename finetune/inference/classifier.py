@@ -84,7 +84,7 @@ class Classifier(Network):
         if not 0 <= min_confidence <= 1 or (min_confidence and self.task is REGRESSION):
             raise InputError("min_confidence is a probability from 0 to 1, such as 0.8, and regression has none.")
         if unknown and self.novelty is None:
-            raise InputError("This model cannot tell unknown images, as it was fitted with `report: false`.")
+            raise InputError("This model cannot tell unknown images, as its run failed or had `report: false`.")
         return self._predictions(each_image(images), batch_size, tta, min_confidence, unknown)
 
     def _predictions(

@@ -106,7 +106,7 @@ def _write_pt2(model: _Whole, path: Path, metadata: dict[str, str]) -> Runner:
 
 def _answers(run: Runner, images: Sequence[Any], classifier: Classifier) -> np.ndarray:
     """As a consumer would get them: from each picture at its own size. The first also shows that a batch can grow."""
-    answers = []
+    answers: list[np.ndarray] = []
     with Progress("Checking the export", len(images)) as progress:
         for image in images:
             source = image.content() if isinstance(image, ShardItem) else image

@@ -63,7 +63,7 @@ class Standardize(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features, mean, variance = self.root(features.to(self.mean.dtype)), self.mean, self.variance
-        share, count = self.portion or (1.0, len(features))
+        share, count = self.portion or (1.0, features.shape[0])
         if self.training and self.follows_batch and count >= _FEWEST_FOR_BATCH_STATISTICS:
             total = ranks.summed if self.portion else torch.as_tensor
             mean = total(features.mean(dim=0) * share)

@@ -19,6 +19,7 @@ from finetune.data.decoding import UnreadableError, decode
 from finetune.data.refs import ImageRef, content, safe_threads
 from finetune.model.freezing import evaluating
 from finetune.model.tracing import probe_images
+from finetune.runs.evidence import KNOWN_IF_COSTLY
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 from finetune.units import show_seconds
@@ -29,9 +30,15 @@ _MOST_SPENT_VALIDATING = 0.1
 
 class TimeBudget(pl.Callback):
     def __init__(
-        self, model: TransferLearningModel, seconds: float, started: float, test_images: Sequence[ImageRef]
+        self,
+        model: TransferLearningModel,
+        seconds: float,
+        started: float,
+        test_images: Sequence[ImageRef],
+        reports: bool,
     ) -> None:
         self.model, self.seconds, self.deadline, self.test_images = model, seconds, started + seconds, test_images
+        self.reports = reports
         self.batches: dict[int, int] = {}
         self._per_image = 0.0  # seconds for a forward pass at full size
         self._per_pixel = 0.0  # seconds of training for each pixel, with what learns at present
@@ -112,9 +119,9 @@ class TimeBudget(pl.Callback):
         """The time that the rest of the run needs besides its training steps."""
         model, feed, every = self.model, self.feed, self.model.trainer.check_val_every_n_epoch or 1
         validating = sum((epoch + 1) % every == 0 for epoch in epochs) * self._validation_seconds()
-        ends_unscored = len(feed.images.val) and (epochs.stop % every or not model.trainer.enable_validation)
-        extracts_again = model.plan.ever_changes and (model.settings.head.solve or ends_unscored)
-        extracting = self._pass_seconds(len(feed.images.labels)) if extracts_again else 0.0
+        extracts_again = model.plan.ever_changes and model.settings.head.solve
+        some = min(KNOWN_IF_COSTLY, len(feed.images.train)) * self.reports + len(feed.images.val)
+        extracting = self._pass_seconds(len(feed.images.labels) if extracts_again else some)
         new_views = max(0, min(feed.views.count or 0, epochs.stop) - epochs.start - 1)
         caching = new_views * max(feed.seconds_caching, default=0.0)
         testing = len(self.test_images) * (self._per_image + self._per_decode) / ranks.count()

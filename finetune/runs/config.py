@@ -38,7 +38,9 @@ def separate_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
 
 def portable(settings: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that start this run from any folder."""
-    config = copy.deepcopy({key: value for key, value in settings.items() if key not in ("out", "resume")})
+    config = copy.deepcopy(
+        {key: value for key, value in settings.items() if key not in ("out", "resume", "restart_epoch")}
+    )
     for section, given in objects.items():
         config[section] |= plain(given)
     for key in ("ckpt_path", "data.table.images", *_PATHS):

@@ -1,6 +1,7 @@
 """What a run keeps for judging its model: held-out predictions, suspect labels, and a batch as it was seen."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from finetune.settings import HeadSettings
 from finetune.tasks import MULTILABEL, REGRESSION
 from finetune.training.feed import Feed
 
-_KNOWN_EXAMPLES, _KNOWN_IF_COSTLY = 2048, 512
+_KNOWN_EXAMPLES, KNOWN_IF_COSTLY = 2048, 512
 _BATCH_SHOWN, _BATCH_WIDTH = 16, 984
 
 
@@ -62,10 +63,17 @@ def write_suspects(folder: Path, feed: Feed) -> None:
     ranks.by_first(write)
 
 
+def inherit_suspects(folder: Path, earlier: Path) -> None:
+    """A run that goes on in a new folder no longer has the untouched backbone to find them with."""
+    if (earlier / run_files.SUSPECTS).is_file() and not (folder / run_files.SUSPECTS).exists():
+        with files.replacing(folder / run_files.SUSPECTS) as temporary:
+            shutil.copyfile(earlier / run_files.SUSPECTS, temporary)
+
+
 def learn_what_is_known(feed: Feed) -> None:
     """Give the model examples of its training images, for `predict --unknown`."""
     train = feed.images.train
-    count = _KNOWN_EXAMPLES if feed.has_features or not feed.model.plan.ever_changes else _KNOWN_IF_COSTLY
+    count = _KNOWN_EXAMPLES if feed.has_features or not feed.model.plan.ever_changes else KNOWN_IF_COSTLY
     chosen = np.sort(train[np.argsort(as_ids(feed.pixels.keys[train]), kind="stable")[:count]])
     features = feed.features_of(chosen).pooled(chosen)[:, -feed.model.fc.taps[-1].width :]
     feed.model.novelty = Novelty.fitted(features, torch.from_numpy(feed.images.groups[chosen].astype(np.int64)))

@@ -52,7 +52,8 @@ def fit_run(
             curves.folder = out = ranks.by_first(lambda: stack.enter_context(_opened(cli, data)))
             stack.push(lambda _kind, error, _trace: _say_how_to_go_on(out, error))
             return TrainingRun(cli, changed, data, trainer, bars, curves, signals, started).run()
-    except (Stopped, TrainingError) as error:
+    except (Stopped, Exception) as error:
+        # A signal may also end a loader worker or another rank, and that is no failure of its own.
         if not signals.received or (isinstance(error, TrainingError) and not place):
             raise
         if signals.received == signal.SIGINT:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -37,6 +38,7 @@ from finetune.inference.saved import DESCRIPTION, WEIGHTS
 from finetune.model.network import Architecture
 from finetune.runs.config import check_version, from_yaml
 from finetune.tasks import MULTICLASS, TASKS
+from finetune.training.devices import is_out_of_memory
 from finetune.training.feed import Feed
 
 _SECONDS_FOR_WORKERS_TO_END = 7  # a killed run's loader workers may hold its lock for five
@@ -79,7 +81,7 @@ def new_name(data: object) -> Path:
 
 @contextmanager
 def claimed(folder: Path, settings: str) -> Iterator[Path]:
-    """Make a folder a run's. If that fails having trained nothing, the same `out` can be tried again."""
+    """Make a folder a run's. If it is refused having trained nothing, the same `out` can be tried again."""
     with _writable(folder):
         folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -92,8 +94,10 @@ def claimed(folder: Path, settings: str) -> Iterator[Path]:
             try:
                 files.write_text(folder / CONFIG, settings)
                 yield folder
-            except Exception:
-                if not any((folder / name).exists() for name in (LAST, WEIGHTS)):
+            except Exception as error:
+                # Other settings are needed after these. After a lost rank or a full disk, the same run can go on.
+                is_final = isinstance(error, InputError) or is_out_of_memory(error) or not (folder / CONFIG).exists()
+                if is_final and not any((folder / name).exists() for name in (LAST, WEIGHTS)):
                     for name in (CONFIG, METRICS, IMAGES, SKIPPED, SUSPECTS):
                         (folder / name).unlink(missing_ok=True)
                     with suppress(OSError):
@@ -145,6 +149,15 @@ def _data_name(data: object) -> str:
     path = Path(data).absolute()
     name = path.stem if path.is_file() else path.name
     return path.parent.name if name.lower() in ("train", "training", "images", "labels") else name
+
+
+def set_aside(folder: Path) -> Path:
+    """Copy a finished run's model and figures into a folder inside it, which loads like a run."""
+    aside = next(each for each in (folder / f"earlier-{n}" for n in count(1)) if not (each / DESCRIPTION).exists())
+    for name in (SUMMARY, IMAGES, WEIGHTS, DESCRIPTION):
+        with files.replacing(aside / name) as temporary:
+            shutil.copyfile(folder / name, temporary)
+    return aside
 
 
 def image_rows(feed: Feed) -> Iterator[tuple[str, str, str, str]]:

@@ -53,6 +53,13 @@ def tidy_position(checkpoint: dict[str, Any], validating: bool) -> None:
     loops["epoch_loop.val_loop.batch_progress"] = {"total": begun, "current": dict(none), "is_last_batch": False}
 
 
+def rewind_epoch(checkpoint: dict[str, Any]) -> None:
+    """Go back to the first batch of the epoch that was under way. The weights and the count of steps stay."""
+    totals = checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]
+    totals |= dict.fromkeys(totals, totals["completed"])
+    tidy_position(checkpoint, validating=False)
+
+
 def batches_done(checkpoint: dict[str, Any]) -> int:
     """Within the epoch that was under way, if one was."""
     loops = checkpoint["loops"]["fit_loop"]

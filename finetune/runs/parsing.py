@@ -13,12 +13,13 @@ import pytorch_lightning as pl
 import yaml
 from jsonargparse import Namespace
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from finetune import plugins
+from finetune import launchers, plugins
 from finetune.errors import InputError, did_you_mean, first_line
 from finetune.runs.config import FORMAT_VERSION, check_version, from_yaml, separate_objects
 from finetune.settings import LossTerm, SizeStep, TableSettings, parser_complaint
@@ -74,6 +75,9 @@ class FinetuneCLI(LightningCLI):
             "--time_budget", type=str | float | None, help="Fit the schedule into this time, such as 10m."
         )
         parser.add_argument("--resume", type=str | None, help="A run folder to go on with. It needs no other option.")
+        parser.add_argument(
+            "--restart_epoch", type=bool, default=False, help="When going on, take the stopped epoch from its start."
+        )
         parser.add_argument(
             "--report", type=bool, default=True, help="Write the report and its lists, and prepare `predict --unknown`."
         )
@@ -131,8 +135,15 @@ class FinetuneCLI(LightningCLI):
         return arguments | {name: _listed(arguments[name]) for name in ("callbacks", "logger", "plugins")}
 
     def new_trainer(self, arguments: Mapping[str, Any]) -> pl.Trainer:
+        added, place = list(arguments.get("plugins") or []), launchers.launch()
+        if place and not launchers.is_supervised():
+            if "SLURM_NTASKS" in os.environ:  # Lightning insists on it, and `srun -n 4` leaves it out
+                os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(place.devices))
+        elif not any(isinstance(each, ClusterEnvironment) for each in added):
+            # Inside a SLURM job, Lightning would take every process for the job's own first task.
+            added.append(LightningEnvironment())
         try:
-            trainer = self.trainer_class(**arguments)
+            trainer = self.trainer_class(**{**arguments, "plugins": added})
         except (MisconfigurationException, ValueError, TypeError) as error:
             accelerator = arguments.get("accelerator")
             if accelerator in ("gpu", "cuda", "mps", "tpu") and re.search("gpu|accelerator", str(error), re.IGNORECASE):

@@ -24,7 +24,7 @@ _MAY_CHANGE = (
     *("data.train", "data.val", "data.test", "data.table", "data.nested", "data.image_scale"),
     *("data.num_workers", "data.batch_size", "data.epoch_batches"),
 )
-_ADVICE = "To change that, start a new run from this one with model.init_from."
+_ADVICE = "To change that, start a new run. Once this one has finished, it can be that run's model.init_from."
 
 
 def parse_fit(args: Sequence[str], overrides: Mapping[str, Any]) -> tuple[FinetuneCLI, list[str]]:
@@ -49,10 +49,20 @@ def parse_fit(args: Sequence[str], overrides: Mapping[str, Any]) -> tuple[Finetu
         raise InputError(f"out: a resumed run stays in {run}. To go on in another folder, use --ckpt_path.")
     if cli.settings["ckpt_path"] != stored["ckpt_path"]:
         raise InputError("ckpt_path: a resumed run goes on from its own last.ckpt. Leave it out.")
-    config.reuse_choices(cli.settings, stored)
+    config.reuse_choices(cli.settings["model"], stored["model"])
+    asks_anew = any(flag.startswith("--data.batch_size") for flag in flags)  # as after running out of memory
+    config.reuse_choices(
+        cli.settings["data"], {k: v for k, v in stored["data"].items() if k != "batch_size" or not asks_anew}
+    )
     objects = tuple(f"{section}.{name}" for section, names in cli.objects.items() for name in names)
     given, before = config.flattened(config.portable(cli.settings, {})), config.flattened(stored)
-    return cli, [key for key in config.differing_keys(given, before) if not key.startswith(objects)]
+    anew = [key for key, value in given.items() if value == "auto" != before.get(key)]
+    return cli, [key for key in (*config.differing_keys(given, before), *anew) if not key.startswith(objects)]
+
+
+def asked_of_trainer(settings: Mapping[str, Any], trainer: pl.Trainer) -> dict[str, Any]:
+    """What decides when training ends."""
+    return {"callbacks": settings["trainer"]["callbacks"], "ends": [trainer.max_epochs, trainer.max_steps]}
 
 
 class Origin:
@@ -64,8 +74,11 @@ class Origin:
         if "optimizer_states" not in checkpoint or checkpoint["saw_validation"]:
             raise InputError(f"ckpt_path: {path} is a finished model. Go on from last.ckpt, or use model.init_from.")
         self.arguments, self.run = checkpoint["hyper_parameters"], checkpoint.get("run", {})
+        self._asked_of_trainer, self._has_new_callbacks = checkpoint.get("trainer_settings"), False
         self.split_digest, self.steps = checkpoint["split_digest"], checkpoint["global_step"]
         self.epochs, self.batches = epochs_finished(checkpoint), lightning_loops.batches_done(checkpoint)
+        self._restarts_epoch = bool(self.batches and settings["restart_epoch"])
+        self.batches *= not self._restarts_epoch
 
         given, stored = (config.flattened(each, "model") for each in (settings["model"], self.arguments))
         lost = tuple(f"model.{name}" for name, value in self.arguments.items() if holds(value, OBJECT_KEY))
@@ -87,15 +100,21 @@ class Origin:
                 f"model.freeze.stages: only those from epoch {epochs_begun(checkpoint)} on can still change.\n{_ADVICE}"
             )
 
-    def announce(self, trainer: pl.Trainer) -> None:
+    def announce(self, settings: Mapping[str, Any], trainer: pl.Trainer) -> None:
         """Also keeps Lightning from preparing an epoch that will never come."""
-        goes_further = any(key.startswith(("trainer.max_", "trainer.callbacks")) for key in self.changed)
+        asked = asked_of_trainer(settings, trainer)
+        before = self._asked_of_trainer or asked
+        self._has_new_callbacks = asked["callbacks"] != before["callbacks"]
         ended = self.epochs == trainer.max_epochs or 0 <= trainer.max_steps <= self.steps
-        if (ended and not self.batches) or (self.run.get("stopped_early") and not self.batches and not goes_further):
-            trainer.limit_train_batches = 0
-            note("The epochs are done. Finishing the run.")
-        else:
+        if self.batches or not (ended or (self.run.get("stopped_early") and asked == before)):
             note(f"Going on from epoch {self.epochs}{f', batch {self.batches:,}' if self.batches else ''}.")
+            return
+        if idle := [key for key in self.changed if key.startswith(("model.", "data.batch_size", "data.epoch_batches"))]:
+            raise InputError(
+                f"{some(idle)} would have no effect, as the epochs are done. Raise trainer.max_epochs too."
+            )
+        trainer.limit_train_batches = 0
+        note("The epochs are done. Finishing the run.")
 
     def check_data(self, feed: Feed) -> None:
         architecture = self.architecture
@@ -124,12 +143,15 @@ class Origin:
         if self.batches and self.run.get("epoch_shape") not in (None, shape):
             raise InputError(
                 f"The run stopped within an epoch of {self.run['epoch_shape'][1]} images a step, so "
-                "data.batch_size times trainer.devices, and trainer.accumulate_grad_batches, cannot change now."
+                "data.batch_size times trainer.devices, and trainer.accumulate_grad_batches, cannot change now.\n"
+                "To take that epoch again from its first batch, add --restart_epoch true."
             )
 
     def adapt(self, checkpoint: dict[str, Any], own: Sequence[pl.Callback]) -> None:
         """Lightning's callbacks restore some of their arguments, such as a patience, over what was asked for."""
-        if any(key.startswith("trainer.callbacks") for key in self.changed):
+        if self._restarts_epoch:
+            lightning_loops.rewind_epoch(checkpoint)
+        if self._has_new_callbacks:
             ours = {each.state_key for each in own if type(each).__module__.startswith("finetune.")}
             checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if key in ours}
             note("trainer.callbacks have changed, so they start afresh.")

@@ -25,7 +25,7 @@ from finetune.training.datamodule import ImageDataModule
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 
-_ONLY_FOR_TRAINING = {"out", "time_budget", "resume", "report"} | {
+_ONLY_FOR_TRAINING = {"out", "time_budget", "resume", "restart_epoch", "report"} | {
     f"data.{name}"
     for name in (
         "image_scale",

@@ -19,6 +19,8 @@ from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 from finetune.training.tally import tune_thresholds
 
+_SMALL_CLASS, _ENOUGH_TO_CALIBRATE = 20, 50
+
 
 @dataclass
 class Candidate:
@@ -50,6 +52,7 @@ class Selection(pl.Callback):
         self._weights: dict[str, Tensor] = {}
         self._validated_step: int | None = None
         self._last_epoch: int | None = None
+        self._leader_step: int | None = None
 
     @property
     def feed(self) -> Feed:
@@ -86,7 +89,7 @@ class Selection(pl.Callback):
             self._consider(self._scored(None))
         assert self.leader
         self.restore_leader()
-        if model.plan.ever_changes and self.leader.epoch != self._last_epoch:
+        if model.plan.ever_changes and self._leader_step != model.trainer.global_step:
             feed.forget_features()
         self.val_outputs = feed.outputs("val") if len(feed.images.val) else None
         if model.task is not REGRESSION:
@@ -101,9 +104,17 @@ class Selection(pl.Callback):
         return self.leader
 
     def _calibrate(self, kept: Candidate) -> None:
-        """A head that was solved on an untouched backbone can be judged out of fold, on far more images than val."""
+        """A head that was solved on an untouched backbone can be judged out of fold, on far more images than val.
+
+        Not where classes are so small that a fold takes much of one away, which makes its heads too unsure.
+        """
         model, feed = self.model, self.feed
-        examples = feed.examples(feed.images.train) if kept.tuning and kept.epoch is None else None
+        is_untouched = kept.tuning and kept.epoch is None and not feed.count_among("train", feed.learnt_earlier)
+        val_will_do = len(feed.images.val) >= _ENOUGH_TO_CALIBRATE
+        has_small_classes = np.median(feed.images.counts(feed.images.train)) < _SMALL_CLASS
+        examples = (
+            feed.examples(feed.images.train) if is_untouched and not (has_small_classes and val_will_do) else None
+        )
 
         def temperature() -> float:
             held = [] if self.val_outputs is None else [(feed.images.val, self.val_outputs)]
@@ -155,7 +166,7 @@ class Selection(pl.Callback):
                 candidate.scores[self.feed.main_metric] >= floor and self._merit(candidate) >= self._merit(self.leader)
             ):
                 return
-        self.leader = candidate
+        self.leader, self._leader_step = candidate, self.model.trainer.global_step
         self._weights = self._copy_of_weights()
 
     def _merit(self, candidate: Candidate) -> float:

@@ -1,5 +1,6 @@
 """Being stopped at any moment: signals, `last.ckpt`, and steps whose randomness needs no saving."""
 
+import os
 import random
 import signal
 import threading
@@ -34,6 +35,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         self.unsaved = False
+        self._process = os.getpid()
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -46,6 +48,8 @@ class Signals:
                 signal.signal(number, handler)
 
     def _handle(self, number: int, _frame: Any) -> None:
+        if os.getpid() != self._process:  # a loader worker that has only just been forked
+            return
         # A rank can get one signal twice, from the terminal and from its launcher.
         first, insists = self.received is None, self.received == number == signal.SIGINT and ranks.count() == 1
         self.received = self.received or number

@@ -32,6 +32,7 @@ class Summary:
     def __init__(self, model: TransferLearningModel, out: Path, started: float, earlier: float) -> None:
         self.model, self.out, self.started = model, out, started
         self.content: dict[str, Any] = {}
+        self.earlier: dict[str, Any] = {}  # the summary of a run that had finished, and trains on
         self._phases, self._phase_began = {"before it was resumed": earlier} if earlier else {}, started
         self.started -= earlier
 
@@ -53,11 +54,14 @@ class Summary:
     def withdraw(self) -> None:
         """An earlier end's summary describes its model until that is replaced, but the run is not finished now."""
 
-        def mark() -> None:
-            if earlier := run_files.read_summary(self.out):
-                files.write_json(self.out / run_files.SUMMARY, earlier | {"status": "resumed"})
+        def mark() -> dict[str, Any]:
+            earlier = run_files.read_summary(self.out)
+            if earlier.get("status") not in ("finished", "resumed"):
+                return {}
+            files.write_json(self.out / run_files.SUMMARY, earlier | {"status": "resumed"})
+            return earlier
 
-        ranks.by_first(mark)
+        self.earlier = ranks.by_first(mark)
 
     def learnt_earlier(self, joined: bool) -> set[str]:
         """The digests of what reached the model through `init_from`. `joined` lets that run's val images count."""

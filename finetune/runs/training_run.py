@@ -1,5 +1,6 @@
 """One process's part in a run: building the model, training it, and saving what is kept."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from finetune.runs.auto_backbone import best_backbone
 from finetune.runs.budget import TimeBudget
 from finetune.runs.parsing import FinetuneCLI
 from finetune.runs.recording import Curves, EpochLines
-from finetune.runs.resuming import Origin
+from finetune.runs.resuming import Origin, asked_of_trainer
 from finetune.runs.selection import Candidate, Selection
 from finetune.runs.stopping import LastCheckpoint, SeededSteps, Signals
 from finetune.runs.summary import Summary
@@ -51,7 +52,11 @@ class TrainingRun(pl.Callback):
         self.cli, self.data, self.trainer, self.curves, self.out = cli, data, trainer, curves, curves.folder
         given = cli.settings["time_budget"]
         seconds = None if given is None else parse_seconds(given, "time_budget")
-        path = self.out / run_files.LAST if (self.out / run_files.LAST).is_file() else cli.settings["ckpt_path"]
+        path = (
+            self.out / run_files.LAST
+            if ranks.by_first((self.out / run_files.LAST).is_file)
+            else cli.settings["ckpt_path"]
+        )
         self.origin = Origin(Path(path).expanduser(), cli.settings, changed) if path else None
         if cli.section("model")["backbone"] == "auto":
             chosen = (
@@ -81,7 +86,7 @@ class TrainingRun(pl.Callback):
     def run(self) -> folder.Run:
         model, trainer, out = self.model, self.trainer, self.out
         if self.origin:
-            self.origin.announce(trainer)
+            self.origin.announce(self.cli.settings, trainer)
         try:
             trainer.fit(model, self.data, ckpt_path=self.origin.path if self.origin else None, weights_only=True)
         except NotFiniteError as error:
@@ -90,14 +95,15 @@ class TrainingRun(pl.Callback):
             lightning_loops.end_workers(trainer)
         model.to(trainer.strategy.root_device)
         self._record()
-        if self.last and not self.last.path.exists():
+        if self.last and not ranks.by_first(self.last.path.exists):
             self.last.save()
         self.summary.end_phase("epochs")
         kept = self.selection.finish()
         self._explain(kept)
+        self._keep_a_better_earlier_model(kept)
         if self.reports:
             evidence.learn_what_is_known(self.feed)
-        ranks.by_first(lambda: save_model(model, out))
+        self._save_model()
         if self.last:
             trainer.save_checkpoint(out / run_files.BEST, weights_only=True)
         self.summary.end_phase("solving and saving")
@@ -106,9 +112,9 @@ class TrainingRun(pl.Callback):
         if self.data.has("test"):
             trainer.test(model, self.data, verbose=False)
             model.to(trainer.strategy.root_device)
-            test = self.data.feeds["test"]
-            assert isinstance(test, Feed)
-            scored["test"] = test, test.outputs("test")
+            test = self.data.feeds.get("test")
+            if isinstance(test, Feed) and model.scores.get("test", {}).get("images") == len(test.images.test):
+                scored["test"] = test, test.outputs("test")
             self.summary.end_phase("testing")
             self.summary.write(kept, self.selection.start, "testing")
         if self.reports:
@@ -116,11 +122,21 @@ class TrainingRun(pl.Callback):
         self.summary.finish()
         return folder.Run(out, self.summary.content)
 
+    def _save_model(self) -> None:
+        def save() -> None:
+            for name in (run_files.REPORT, run_files.SCORED, run_files.MISTAKES):  # they would be an earlier model's
+                (self.out / name).unlink(missing_ok=True)
+            save_model(self.model, self.out)
+
+        ranks.by_first(save)
+
     def _report(self, scored: dict[str, tuple[Feed, Tensor]]) -> None:
-        if not self.model.plan.ever_changes:
+        if not (self.model.plan.ever_changes and self.trainer.global_step):
             evidence.write_suspects(self.out, self.feed)
 
         def write() -> None:
+            if self.origin:
+                evidence.inherit_suspects(self.out, self.origin.path.parent.parent)
             evidence.write_scored(self.out, scored)
             evidence.write_batch(self.out, self.feed)
             evidence.write_page(self.out, [self.feed, *(feed for feed, _ in scored.values())])
@@ -136,6 +152,9 @@ class TrainingRun(pl.Callback):
     def on_load_checkpoint(self, trainer: Any, _model: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.origin:
             self.origin.adapt(checkpoint, trainer.callbacks)
+
+    def on_save_checkpoint(self, _trainer: Any, _model: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["trainer_settings"] = asked_of_trainer(self.cli.settings, self.trainer)
 
     def on_fit_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self.feed.learnt_earlier = self.summary.learnt_earlier(joined=True)
@@ -200,7 +219,7 @@ class TrainingRun(pl.Callback):
                 "It needs trainer.max_epochs above 0, and neither max_steps nor limit_train_batches."
             )
         test_images = self.data.sources.listing("test").images if self.data.has("test") else []
-        budget = TimeBudget(self.model, seconds, started, test_images)
+        budget = TimeBudget(self.model, seconds, started, test_images, self.reports)
         lightning_loops.set_up(trainer, trainer.max_epochs, None, [budget])
 
         def pace(*asked: Any) -> list[int]:
@@ -212,16 +231,25 @@ class TrainingRun(pl.Callback):
 
     def _rescue(self) -> str:
         """After a NaN, save the best model from before it, and say what there is."""
+        if self.summary.earlier:
+            return f"{self.out} keeps the model from when it finished before. `--resume` takes a lower rate."
         kept, last = self.selection.restore_leader(), self.out / run_files.LAST
-        if kept is None and last.is_file():
+        if kept is None and ranks.by_first(last.is_file):
             checkpoint, _ = read_checkpoint(last)
             self.model.load_state_dict(checkpoint["state_dict"])
             kept = Candidate(checkpoint["epoch"], None)
         if kept is None:
             return ""
-        ranks.by_first(lambda: save_model(self.model, self.out))
+        self._save_model()
         self.summary.write(kept, self.selection.start, "failed")
         return f"{self.out} keeps the last good model: {kept.description}. `--resume` takes a lower rate."
+
+    def _keep_a_better_earlier_model(self, kept: Candidate) -> None:
+        """Training on is no promise of a better model, and the one from before is in no checkpoint."""
+        metric, before = self.feed.main_metric, self.summary.earlier.get("val") or {}
+        if kept.scores and before.get(metric, -math.inf) > kept.scores[metric]:
+            aside = ranks.by_first(lambda: folder.set_aside(self.out))
+            warn(f"The model from before it was resumed validated better ({before[metric]:.3f}). It is now in {aside}.")
 
     def _explain(self, kept: Candidate) -> None:
         unbeaten = kept.epoch is None and kept.scores and self.trainer.global_step

@@ -201,22 +201,6 @@ class TransferLearningModel(Network, pl.LightningModule):
             labels = labels.reshape(len(labels), -1)
         return batch[0], labels, batch[2] if isinstance(batch[-1], Mixed) else None
 
-    def validates(self) -> bool:
-        has_images = not self.data or self.data.has("val") or self.data.val_fraction > 0
-        return self.trainer.enable_validation and has_images
-
-    def count_steps(self) -> int:
-        if self.data and (
-            self.data.pace or self.data.epoch_batches or any(step.batch_size for step in self.data.progressive)
-        ):
-            raise InputError(
-                "model.scheduler: OneCycleLR counts steps, which time_budget and a changing batch size leave open.\n"
-                "Use cosine with model.rates.warmup."
-            )
-        steps = int(self.trainer.estimated_stepping_batches)
-        self.trainer.fit_loop._combined_loader = None  # counting made the first epoch's, and a resume needs another
-        return steps
-
     # ---- Lightning's hooks
 
     def setup(self, stage: str) -> None:

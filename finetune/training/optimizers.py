@@ -113,7 +113,7 @@ def make_scheduler(model: "TransferLearningModel", optimizer: torch.optim.Optimi
         spec = plugins.as_spec(given, "model.scheduler")
         arguments, kind = spec["init_args"], plugins.find(spec["class_path"], "model.scheduler")
         if kind is lr_scheduler.OneCycleLR and not (arguments.get("total_steps") or arguments.get("epochs")):
-            arguments["total_steps"] = max(2, model.count_steps())
+            arguments["total_steps"] = max(2, _count_steps(model))
         for name in ("max_lr", "base_lr") if kind in _PER_STEP else ():  # these overwrite each group's own rate
             if isinstance(arguments.get(name), int | float):
                 arguments[name] = [arguments[name] * group["multiple"] for group in optimizer.param_groups]
@@ -129,10 +129,27 @@ def make_scheduler(model: "TransferLearningModel", optimizer: torch.optim.Optimi
         monitor = getattr(
             scheduler, "monitor", f"val_{model.task.main_metric}" if scheduler.mode == "max" else "val_loss"
         )
-        if monitor.startswith("val_") and (interval == "step" or not model.validates()):
+        if monitor.startswith("val_") and (interval == "step" or not _validates(model)):
             raise InputError(
                 f"model.scheduler: a plateau schedule follows {monitor} once an epoch, so it needs validation images "
                 "and model.scheduler_interval: epoch."
             )
         config |= {"monitor": monitor, "frequency": trainer.check_val_every_n_epoch or 1}
     return config
+
+
+def _validates(model: "TransferLearningModel") -> bool:
+    has_images = not model.data or model.data.has("val") or model.data.val_fraction > 0
+    return model.trainer.enable_validation and has_images
+
+
+def _count_steps(model: "TransferLearningModel") -> int:
+    data = model.data
+    if data and (data.pace or data.epoch_batches or any(step.batch_size for step in data.progressive)):
+        raise InputError(
+            "model.scheduler: OneCycleLR counts steps, which time_budget and a changing batch size leave open.\n"
+            "Use cosine with model.rates.warmup."
+        )
+    steps = int(model.trainer.estimated_stepping_batches)
+    model.trainer.fit_loop._combined_loader = None  # counting made the first epoch's, and a resume needs another
+    return steps

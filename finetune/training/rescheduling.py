@@ -26,14 +26,14 @@ class Rescheduling(pl.Callback):
         if trainer.optimizers:
             optimizer = trainer.optimizers[0]
             checkpoint["schedule"] = {
-                "ends": [trainer.max_epochs, trainer.max_steps],
+                "ends": _trainers_part(trainer),
                 "optimizer": type(optimizer).__name__,
                 "parameters": self._names(optimizer),
             }
 
     def on_load_checkpoint(self, trainer: pl.Trainer, _model: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
         stored, own = checkpoint["hyper_parameters"], self.model.hparams
-        ends = [trainer.max_epochs, trainer.max_steps]
+        ends = _trainers_part(trainer)
         if "schedule" in checkpoint and (
             any(stored[name] != own[name] for name in _SCHEDULE) or checkpoint["schedule"]["ends"] != ends
         ):
@@ -51,7 +51,7 @@ class Rescheduling(pl.Callback):
         by_name = {name: old["state"].get(at) for at, name in enumerate(checkpoint["schedule"]["parameters"])}
         state = {at: by_name[name] for at, name in enumerate(self._names(optimizer)) if by_name.get(name)}
         checkpoint["optimizer_states"] = [optimizer.state_dict() | {"state": state}]
-        note("The schedule has changed. Training follows the new one from where it is.")
+        note("Training follows the settings as they are now, from where it is.")
 
     def _wound_on(self, config: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
         scheduler, old = config.scheduler, (checkpoint["lr_schedulers"] or [{}])[0]
@@ -71,6 +71,12 @@ class Rescheduling(pl.Callback):
     def _names(self, optimizer: Optimizer) -> list[str]:
         name_of = {id(parameter): name for name, parameter in self.model.named_parameters()}
         return [name_of.get(id(each), "") for group in optimizer.param_groups for each in group["params"]]
+
+
+def _trainers_part(trainer: pl.Trainer) -> list[Any]:
+    """When training ends, and what decides whether the optimizer is a fused one."""
+    fusing = [trainer.strategy.root_device.type, str(trainer.precision), bool(trainer.gradient_clip_val)]
+    return [trainer.max_epochs, trainer.max_steps, *fusing]
 
 
 def epochs_finished(checkpoint: dict[str, Any]) -> int:

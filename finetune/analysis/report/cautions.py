@@ -34,8 +34,8 @@ def cautions(
             yield (
                 "Overfitting",
                 (
-                    f"After epoch {best['epoch']:.0f} the validation loss rose while the training loss fell. The run kept "
-                    f"{summary['kept']}. More images, stronger augmentation or fewer epochs would help."
+                    f"After epoch {best['epoch']:.0f} the validation loss rose while the training loss fell. "
+                    f"The run kept {summary['kept']}. More images or stronger augmentation would help."
                 ),
             )
     if counts:

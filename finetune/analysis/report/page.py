@@ -29,7 +29,7 @@ from finetune.model.network import Network
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
 from finetune.units import show_seconds
 
-_MISTAKES, _SUSPECTS, _PAIRS = 9, 12, 10
+_MISTAKES, _SUSPECTS, _PAIRS = 9, 12, 6
 _MOST_ROWS, _LARGEST_TABLE, _MOST_DOTS, _MOST_TARGETS = 1000, 16, 600, 6
 
 Finder = Callable[[Iterable[str]], Sequence[ImageRef]]
@@ -115,11 +115,10 @@ def _by_class(scores: Scores) -> dict[str, Any]:
             for name, points in zip(scores.classes[:_MOST_TARGETS], dots, strict=False)
         ]
         return {"targets": scores.by_target()[:_MOST_ROWS], "scatters": drawn}
-    coverage = scores.coverage()
     shown: dict[str, Any] = {
         "classes": scores.by_class()[:_MOST_ROWS],
         "coverage": charts.chart(
-            "Accuracy against coverage", "share of images answered", {"": [each[:2] for each in coverage]}, percent="xy"
+            "Accuracy against coverage", "share of images answered", {"": scores.coverage()}, percent="xy"
         ),
         "cutoffs": [
             (least, float(sure.mean()), float(scores.right[sure].mean()))
@@ -172,7 +171,7 @@ def _mistakes(scores: Scores, network: Network, find: Finder) -> list[dict[str, 
         try:
             maps = heatmaps(network, torch.stack(list(readable.values())), (predicted - truth).float())
             heat = {} if maps is None else dict(zip(readable, maps, strict=True))
-        except (RuntimeError, InputError) as error:  # the page is worth having without them
+        except Exception as error:  # a custom backbone may do anything, and the page is worth having without them
             warn(f"The report has no heatmaps: {first_line(error)}.")
 
     def text(label: np.ndarray) -> str:

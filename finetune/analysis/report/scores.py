@@ -13,6 +13,8 @@ from finetune.inference import run_files
 from finetune.model.network import Architecture
 from finetune.tasks import MULTICLASS, MULTILABEL, TASKS
 
+_MOST_OF_A_KIND = 2  # of one confusion among the worst mistakes, while there are others to show
+
 
 @dataclass
 class ClassRow:
@@ -24,7 +26,7 @@ class ClassRow:
 
 
 class Scores:
-    """One split of `scored.csv`. For multi-class, `truth` and `predicted` are class numbers; else tables like `answers`."""
+    """One split of `scored.csv`. `truth` and `predicted` are encoded labels."""
 
     def __init__(self, folder: Path, split: str, architecture: Architecture) -> None:
         rows = [row for row in run_files.rows(folder, run_files.SCORED) if row["split"] == split]
@@ -61,7 +63,14 @@ class Scores:
         else:
             spread = 1 if self.task is MULTILABEL else self.truth.std(axis=0).clip(min=1e-12)
             badness = (np.abs(self.answers - self.truth) / spread * (self.truth != self.predicted)).max(axis=1)
-        return [int(at) for at in np.argsort(-badness, kind="stable") if not self.right[at]][:count]
+        order = np.argsort(-badness, kind="stable")
+        wrong, kinds = order[~self.right[order]][: 50 * count].tolist(), Counter[bytes]()
+
+        def is_repeat(at: int) -> bool:
+            kinds.update([kind := self.truth[at].tobytes() + self.predicted[at].tobytes()])
+            return kinds[kind] > _MOST_OF_A_KIND
+
+        return sorted(wrong, key=is_repeat)[:count]
 
     def by_class(self) -> list[ClassRow]:
         """The weakest first, without classes that neither occur nor are predicted."""
@@ -88,9 +97,9 @@ class Scores:
     def confusions(self) -> Counter[tuple[int, int]]:
         return Counter(zip(self.truth.tolist(), self.predicted.tolist(), strict=True))
 
-    def coverage(self) -> list[tuple[float, float, float]]:
-        """From the surest image on: the share that is answered, the accuracy among those, and the least confidence."""
+    def coverage(self) -> list[tuple[float, float]]:
+        """From the surest image on: the share that is answered, and the accuracy among those."""
         order = np.argsort(-self.confidence, kind="stable")
         counts = np.unique(np.linspace(max(1, len(order) // 20), len(order), 96).astype(int))
         accuracy = self.right[order].cumsum()[counts - 1] / counts
-        return list(zip(counts / len(order), accuracy, self.confidence[order][counts - 1], strict=True))
+        return list(zip(counts / len(order), accuracy, strict=True))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ class Grid:
     names: Row | None = None
     separator: str | None = None
     sheet: str | None = None
+    # How many cells one of the first rows was written with, counting empty ones at its end.
+    written_width: Callable[[int], int] = lambda _row: 0
 
 
 def is_frame(source: Any) -> bool:
@@ -93,7 +95,15 @@ def _delimited(path: Path) -> list[Grid]:
         split = (next(csv.reader([line], **_dialect(separator)), []) for line in _prepared(_some(lines), separator))
         return [cleaned for row in split if (cleaned := _cleaned(row))]
 
-    return [Grid(partial(rows, each), sample(each), separator=each) for each in _SEPARATORS if each in text]
+    def written_width(separator: str, at: int) -> int:
+        written = (row for row in csv.reader(_prepared(lines, separator), **_dialect(separator)) if _cleaned(row))
+        return 0 if separator.isspace() and separator != "\t" else len(next(islice(written, at, None)))
+
+    return [
+        Grid(partial(rows, each), sample(each), None, each, None, partial(written_width, each))
+        for each in _SEPARATORS
+        if each in text
+    ]
 
 
 def _dialect(separator: str) -> dict[str, Any]:

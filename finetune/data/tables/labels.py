@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,12 @@ from finetune.console import warn
 from finetune.data.listing import folded
 from finetune.data.tables.grids import as_text
 from finetune.data.tables.layout import Table
-from finetune.data.tables.numbers import is_numeric, numbers
+from finetune.data.tables.numbers import is_number, numbers
 from finetune.errors import InputError, some
 from finetune.settings import TableSettings
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION, Task
 
-_LABEL_NAMES = re.compile(r"(label|class|classe|category|categorie|tag|target)s?([_.-]?(name|id)s?)?|y")
+_LABEL_NAMES = re.compile(r"(label|class|classe|category|categorie|tag|target)s?([_.-]?(name|id)s?)?")
 _YES, _NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no"}
 _ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
 _FEWEST_TO_TELL_AN_ID = 10
@@ -60,16 +60,20 @@ def _found(table: Table, task: Task | None, columns: list[int]) -> list[int]:
     columns = [at for at in columns if any(table.cells[at])]
     if any(table.names) and len(columns) > 1:  # an unnamed first column is a row number
         columns = [at for at in columns if at or table.names[at] not in ("", "Unnamed: 0")]
+    named = [at for at in columns if _LABEL_NAMES.fullmatch(folded(table.names[at]))]
     if task is REGRESSION:
-        columns = [at for at in columns if is_numeric(table.cells[at])] or columns
+        columns = [at for at in columns if at in named or _mostly(is_number, table.cells[at])] or columns
     elif len(table.lines) >= _FEWEST_TO_TELL_AN_ID:
         columns = [at for at in columns if len(set(table.cells[at])) < len(table.lines)] or columns
-    named = [at for at in columns if _LABEL_NAMES.fullmatch(folded(table.names[at]))]
-    flags = [at for at in columns if _is_flag(table.cells[at])] if task is not REGRESSION else []
+    # A column with a few odd cells still counts, so that reading it names them.
+    flags = [at for at in columns if _is_flag(table.cells[at]) or _is_nearly_flag(table.cells[at])]
+    flags, named = flags if task is not REGRESSION else [], [at for at in named if at in columns]
+    if len(flags) > 1 and (flags == columns or task is MULTILABEL):
+        named = [at for at in named if at not in flags]
+        if not named:
+            return flags
     if len(named) == 1 or len(columns) == 1:
         return named or columns
-    if len(flags) > 1 and (flags == columns or task is MULTILABEL):
-        return flags
     hint = json.dumps([table.names[at] or at for at in flags], ensure_ascii=False)
     raise InputError(
         "it is not clear which column holds the labels. Set data.table.label to a column, or to a list of them"
@@ -80,6 +84,17 @@ def _found(table: Table, task: Task | None, columns: list[int]) -> list[int]:
 def _is_flag(cells: list[str]) -> bool:
     values = {cell.lower() for cell in set(cells)} - {""}
     return bool(values) and (values <= _YES | _NO or values == {"1", "-1"})
+
+
+def _is_nearly_flag(cells: list[str]) -> bool:
+    """Not a grade such as 0 to 3, of which more than a few rows are higher."""
+    odd = {cell for cell in set(cells) if cell and cell.lower() not in _YES | _NO}
+    return len(odd) == 1 and _mostly(lambda cell: cell not in odd, cells, 0.99 if min(odd).isdigit() else 0.5)
+
+
+def _mostly(holds: Callable[[str], bool], cells: list[str], share: float = 0.5) -> bool:
+    counts = Counter(filter(None, cells))
+    return sum(count for cell, count in counts.items() if holds(cell)) > share * counts.total()
 
 
 def _from_flags(table: Table, columns: list[int], names: list[str], task: Task | None, source: str) -> Labels:
@@ -112,8 +127,15 @@ def _from_cells(cells: list[str], task: Task | None, delimiter: str | None, sour
     if task is MULTICLASS and delimiter:
         raise InputError("data.table.delimiter gives a row several labels, but data.task is multiclass.")
     lists = (
-        {cell: names for cell in distinct if (names := _as_list(cell)) is not None} if task is not MULTICLASS else {}
+        {cell: items for cell in distinct if (items := _as_list(cell)) is not None} if task is not MULTICLASS else {}
     )
+    widths, marks = {len(each) for each in lists.values()}, {mark for each in lists.values() for mark in each}
+    if len(widths) == 1 and min(widths) > 1 and len(lists) == len(distinct) and marks <= _YES | _NO:  # as in [0, 1, 1]
+        names = [str(at) for at in range(min(widths))]
+        ticked = {
+            cell: tuple(name for name, mark in zip(names, lists[cell], strict=True) if mark in _YES) for cell in lists
+        }
+        return Labels(MULTILABEL, [ticked.get(cell) for cell in cells], names, source)
     if task is not MULTICLASS and not lists:
         delimiter = delimiter or _delimiter(distinct, asked=task is MULTILABEL)
     if not (lists or delimiter or task is MULTILABEL):
@@ -130,9 +152,11 @@ def _from_cells(cells: list[str], task: Task | None, delimiter: str | None, sour
 
 
 def _as_list(cell: str) -> list[str] | None:
-    """A list as JSON or Python writes it."""
+    """A list as JSON, Python or NumPy writes it."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
+    if not cell.startswith('["') and not re.search(r"['\d.],", cell):  # NumPy leaves the commas out
+        cell = re.sub(r"(?<=')\s+(?=')" if "'" in cell else r"(?<=[\d.])\s+(?=\d)", ",", cell)
     try:
         return [as_text(each) for each in (json.loads(cell) if cell.startswith('["') else ast.literal_eval(cell))]
     except (ValueError, SyntaxError):
@@ -149,7 +173,7 @@ def _delimiter(cells: set[str], asked: bool) -> str | None:
         uses = Counter(part for parts in split for part in parts)
         several = [parts for parts in split if len(parts) > 1]
         recombine = 2 * sum(all(uses[part] > 1 for part in parts) for parts in several) > len(several)
-        if mark == "," and several and (asked or (recombine and not is_numeric(list(cells)))):
+        if mark == "," and several and (asked or (recombine and not all(map(is_number, cells)))):
             return mark
         if recombine and asked:
             return mark

@@ -4,7 +4,9 @@ The files decide. The right separator, and the right column, is the one whose ce
 """
 
 import re
+from array import array
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -26,10 +28,11 @@ class Table:
 
     names: list[str]
     cells: list[list[str]]
-    lines: list[int]
+    lines: Sequence[int]
     path: int
     place: Place
     separator: str | None
+    sheet: str | None
 
     def title(self, column: int) -> str:
         return repr(self.names[column]) if self.names[column] else f"column {column}"
@@ -39,7 +42,7 @@ class Table:
         return f"Its columns are {_listed(self.names, [column[0] for column in self.cells])}."
 
     def column(self, given: int | str, key: str) -> int:
-        found = _named(self.names, given)
+        found = _named([name or f"column {at}" for at, name in enumerate(self.names)], given)
         if len(found) != 1:
             problem = f"{len(found)} columns are called {given!r}. Give a number. " if found else ""
             problem = problem or f"there is no column {given!r}. {did_you_mean(str(given), self.names)}"
@@ -59,7 +62,7 @@ def find_table(source: Any, locator: Locator, path: int | str | None) -> Table:
     if best.grid.separator == "  ":  # in aligned columns, the longest cell may be followed by only one
         spaced = [each for each in readings if each.grid.separator in _SPACES and each.files == best.files]
         best = max(spaced, key=lambda each: each.even_rows)
-    sheets = [each.grid.sheet for each in readings if each.grid.sheet and 2 * each.files > best.files]
+    sheets = [each.grid.sheet for each in readings if each.grid.sheet and each.names_images(best)]
     if len(sheets) > 1:
         raise InputError(f"the sheets {some(sheets)} all name images. Save the one to use as a file of its own.")
     column = _path_column(best.grid, best.places, path, locator)
@@ -76,6 +79,11 @@ class _Reading:
     @property
     def files(self) -> int:
         return max((place.files for place in self.places.values()), default=0)
+
+    def names_images(self, best: "_Reading") -> bool:
+        """A few numbers on a sheet of notes may be ids by chance."""
+        by_name = any(has_image_suffix(cell) for place in self.places.values() for cell in place.found)
+        return by_name or self.files > min(10, best.files / 2)
 
     @property
     def even_rows(self) -> int:
@@ -170,8 +178,9 @@ def _header(grid: Grid, path: int, place: Place) -> tuple[int, Row]:
     names = above[at := max(titled, key=merit)]
     if names[0] == "#" and grid.separator in _SPACES:  # a header written as a comment
         names = names[1:]
+    names = names + [""] * (grid.written_width(at) - len(names))
     # R, among others, writes no name above the column of row names.
-    if list(widths) == [len(names) + 1] and not any(map(_names_paths, names[path : path + 1])):
+    if not grid.sheet and list(widths) == [len(names) + 1] and not any(map(_names_paths, names[path : path + 1])):
         names = ["", *names]
     return at + 1, names
 
@@ -183,7 +192,7 @@ def _filled(grid: Grid, path: int, place: Place) -> Table:
     width = len(names) or (widths.most_common(1)[0][0] if by_spaces else max(widths))
     width = max(width, path + 1) if is_text else max(width, *widths)
     cells: list[list[str]] = [[] for _ in range(width)]
-    lines: list[int] = []
+    lines = array("q")
     known: dict[str, str] = {}  # equal labels share one string, or a million rows would hold a million copies
     for line, row in islice(grid.rows(), above, None):
         if len(row) != width:
@@ -196,9 +205,9 @@ def _filled(grid: Grid, path: int, place: Place) -> Table:
                     "Put quotation marks around a cell that holds the separator, and leave none out."
                 )
             row = (row + [""] * width)[:width]
-        if row == names:  # tables that were joined end to end
+        if row == names + [""] * (width - len(names)):  # tables that were joined end to end
             continue
         lines.append(line)
         for at, cell in enumerate(row):
             cells[at].append(cell if at == path else known.setdefault(cell, cell))
-    return Table((names + [""] * width)[:width], cells, lines, path, place, grid.separator)
+    return Table((names + [""] * width)[:width], cells, lines, path, place, grid.separator, grid.sheet)

@@ -4,10 +4,11 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune.data.folders import entries, has_image_suffix, is_folder, split_named
+from finetune.data.folders import has_image_suffix, is_folder, split_named, unsorted_entries
 from finetune.errors import InputError
 
 _USUAL_FOLDERS = re.compile(r"(jpeg)?(images?|imgs?|photos?|pictures?)", re.IGNORECASE)
@@ -77,7 +78,7 @@ class Locator:
                 self._descended[folders, above] = self._descend(folders, above + slash)
             folders = self._descended[folders, above]
         found = self._listing(folders)[0].get(_key(name), [])
-        paths = [found] if isinstance(found, str) else found
+        paths = [found] if isinstance(found, str) else sorted(found)
         if exact := [each for each in paths if each.endswith(os.sep + name)]:
             return exact
         return [each for each in paths if _plain(each).endswith(_plain(name))] if has_image_suffix(name) else paths
@@ -107,8 +108,7 @@ class Locator:
             return Place(tuple(folders if len(found) > 1 else found), merged, tail)
         if all(path == merged[cell] for files in found.values() for cell, path in files.items()):  # absolute paths
             return Place(tuple(found)[:1], merged, tail)
-        most = max(map(len, found.values()))
-        rivals = [folder for folder, files in found.items() if 2 * len(files) > most]
+        rivals = sorted(found, key=lambda folder: -len(found[folder]))
         for fits in (self._is_named_like_the_table, _USUAL_FOLDERS.fullmatch):
             rivals = [folder for folder in rivals if fits(Path(folder).name)] or rivals
         return Place((rivals[0],), found[rivals[0]], tail, tuple(rivals[1:]))
@@ -129,7 +129,7 @@ class Locator:
         return folders
 
     def _subfolders(self, folder: str) -> list[str]:
-        return [path for paths in self._listing((folder,))[1].values() for path in paths]
+        return sorted(path for paths in self._listing((folder,))[1].values() for path in paths)
 
     def _listing(self, folders: Folders) -> tuple[dict[str, str | list[str]], dict[str, list[str]]]:
         """The files by `_key`, and the folders by their plain name."""
@@ -145,11 +145,9 @@ class Locator:
         return self._listed[folders]
 
 
-def _entries_if_any(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        return entries(folder)
-    except ValueError:  # ours for a folder that is not there, and the system's for a name that cannot be one
-        return []
+def _entries_if_any(folder: str) -> Iterator[os.DirEntry[str]]:
+    with suppress(ValueError):  # ours for a folder that is not there, and the system's for a name that cannot be one
+        yield from unsorted_entries(folder)
 
 
 def _plain(name: str) -> str:

@@ -11,9 +11,8 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d[.,]?(e[-+]?\d+)?")
 _LARGEST = 3e38  # of a float32
 
 
-def is_numeric(cells: list[str]) -> bool:
-    written = {_bare(cell) for cell in set(cells)} - _GAPS
-    return bool(written) and all(map(_NUMBER.fullmatch, written))
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(_bare(cell)))
 
 
 def numbers(table: Table, column: int) -> list[float | None]:
@@ -35,6 +34,9 @@ def numbers(table: Table, column: int) -> list[float | None]:
         raise refused(
             with_comma, "where the comma may mark decimals or thousands. Write it with a point, or with none."
         )
+    if fits_point and fits_comma and not with_comma and table.separator == ";" and by_point != by_comma:
+        cell = next(cell for cell in written if by_point[cell] != by_comma[cell])
+        raise refused(cell, "where the point may mark decimals or thousands. Save it with commas between the cells.")
     values = by_comma if fits_comma and (with_comma or not fits_point) else by_point
     return [values.get(cell) for cell in cells]
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from finetune.console import note
+from finetune.console import note, warn
 from finetune.data.folders import split_named
 from finetune.data.listing import Listing, folded
 from finetune.data.tables.labels import read_labels
@@ -51,14 +51,32 @@ def read_table(source: Any, key: str, settings: TableSettings, task: Task | None
     if labels.task is MULTILABEL and labels.columns is None:
         listings = {side: _one_row_each(listing) for side, listing in listings.items()}
 
+    _warn_of_doubts(listings, name)
+
     roles = {"groups": group, "splits": split}
     more = "".join(f", {role} from {table.title(at)}" for role, at in roles.items() if at is not None)
+    sheet = f" ({table.sheet})" if table.sheet else ""
     inside = folders[0] if len(folders) == 1 else f"the folders of {Path(folders[0]).parent}"
     note(
-        f"{key}: {name} has {len(table.lines):,} rows. Files from {table.title(table.path)}, found from {inside}; "
+        f"{key}: {name}{sheet} has {len(table.lines):,} rows. "
+        f"Files from {table.title(table.path)}, found from {inside}; "
         f"{labels.task.name} labels from {labels.source}{more}."
     )
     return listings
+
+
+def _warn_of_doubts(listings: dict[str, Listing], name: str) -> None:
+    for listing in listings.values():
+        if listing.groups and (blank := listing.groups.count("")):
+            warn(f"{blank:,} rows of {name} have no group, so each is on its own. Fill in merged or empty cells.")
+        if len(set(listing.images)) < len(listing.images):
+            first: dict[Any, Any] = {}
+            pairs = zip(listing.images, listing.labels, strict=True)
+            if twice := {image for image, label in pairs if first.setdefault(image, label) != label}:
+                warn(
+                    f"{name} gives {len(twice):,} files more than one label, such as {min(map(str, twice))}. "
+                    "If that is meant, set data.task: multilabel."
+                )
 
 
 def _group_column(table: Table, settings: TableSettings, key: str) -> int | None:
@@ -73,18 +91,20 @@ def _group_column(table: Table, settings: TableSettings, key: str) -> int | None
 def _split_column(table: Table, settings: TableSettings) -> int | None:
     """Test rows must not be trained on in silence, so a column that plainly names splits is honoured."""
 
-    def names_splits(at: int) -> bool:
-        cells = set(table.cells[at]) - {""}
-        return bool(cells) and all(map(split_named, cells))
-
     if settings.split is False:
         return None
     if settings.split is None:
         named = (at for at, name in enumerate(table.names) if folded(name) in _SPLIT_COLUMNS)
-        return next(filter(names_splits, named), None)
-    if not names_splits(at := table.column(settings.split, "split")):
-        odd = sorted(cell for cell in set(table.cells[at]) if not split_named(cell))
-        raise InputError(f"data.table.split: {table.title(at)} holds {some(map(repr, odd))}. Use train, val and test.")
+        at = next((at for at in named if any(map(split_named, set(table.cells[at])))), None)
+    else:
+        at = table.column(settings.split, "split")
+    cells = set() if at is None else set(table.cells[at])
+    odd = sorted(cell for cell in cells if not split_named(cell))
+    if at is not None and (any(odd) or (odd and "train" not in map(split_named, cells))):
+        raise InputError(
+            f"{table.title(at)} holds {some(map(repr, odd))}. Use train, val and test in every row, "
+            "or set data.table.split: false to train on all rows."
+        )
     return at
 
 
