@@ -31,10 +31,10 @@ OURS = {
 
 def measure_ours(tool: str, task: Path, seed: int, runs: Path) -> dict[str, Any]:
     flags = [*OURS[tool], f"--seed_everything={seed}"]
-    if tool == "distill":  # its teacher is the best.yaml run, whose time is not counted
-        teacher = runs / f"best-{task.name}-{seed}"
+    if tool == "distill":  # its teacher is the default run, whose time is not counted
+        teacher = runs / f"default-{task.name}-{seed}"
         if not teacher.exists():
-            measure_ours("best", task, seed, runs)
+            measure_ours("default", task, seed, runs)
         flags.append(f"--model.distill.teacher={teacher}")
     run = runs / f"{tool}-{task.name}-{seed}"
     with cold_cache():

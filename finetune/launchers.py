@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -54,6 +54,18 @@ def speaks_for_the_run() -> bool:
     return not is_supervised() and ((found := launch()) is None or found.rank == 0)
 
 
+@contextmanager
+def handling_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Give SIGINT and SIGTERM to `handler` inside the block. Only the main thread can."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {each: signal.signal(each, handler) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
 def supervise(args: Sequence[str], devices: int, nodes: int) -> None:
     """Run `finetune` once for each device here, and pass signals on.
 
@@ -74,19 +86,16 @@ def supervise(args: Sequence[str], devices: int, nodes: int) -> None:
         for process in processes:
             process.send_signal(number)
 
-    in_main = threading.current_thread() is threading.main_thread()
-    before = {each: signal.signal(each, forward) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
-    try:
-        for local in range(devices):
-            env = shared | {"LOCAL_RANK": str(local), "RANK": str(node * devices + local)}
-            processes.append(subprocess.Popen([sys.executable, "-P", "-m", "finetune", *args], env=env))
-        status = _first_failure(processes)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with handling_stops(forward):
+        try:
+            for local in range(devices):
+                env = shared | {"LOCAL_RANK": str(local), "RANK": str(node * devices + local)}
+                processes.append(subprocess.Popen([sys.executable, "-P", "-m", "finetune", *args], env=env))
+            status = _first_failure(processes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
     if status and (received or status in (128 + signal.SIGINT, 128 + signal.SIGTERM)):
         raise SystemExit(128 + received[0] if received else status)
     if status == 2:

@@ -46,6 +46,11 @@ def test_the_run_is_scored_resumed_repeated_and_started_from(stored, cli):
     assert summary()["status"] == "finished"
 
 
+def test_its_report_is_written_again_and_it_knows_the_unknown(stored, cli):
+    assert cli("report", "run").status == 0
+    assert finetune.load("run").predict(torch.zeros(3, 16, 16), unknown=True)[0].status == "unknown"
+
+
 def test_a_newer_checkpoint_or_config_is_refused(stored, cli):
     checkpoint = torch.load("run/checkpoints/last.ckpt", weights_only=True)
     checkpoint["finetune"]["format_version"] = 99

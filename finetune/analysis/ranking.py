@@ -126,7 +126,7 @@ def rank(
                 continue
             runner.score(pool, np.sort(order[:count]), seed)
         except (InputError, TrainingError, torch.OutOfMemoryError) as error:
-            entry.note = f"skipped: {first_line(error).removeprefix('model.backbone: ')}"
+            entry.note = f"skipped: {first_line(error).removeprefix('model.backbone: ').partition(' (')[0]}"
             note(f"{entry.backbone} is {entry.note}.")
             continue
         running.append(runner)
@@ -186,7 +186,7 @@ def ranking_table(entries: Sequence[Entry], metric: str) -> str:
             f"{entry.images_per_second:,.1f}" if entry.images_per_second else "",
             f"{entry.parameters / 1e6:.1f} M" if entry.parameters else "",
             entry.licence or ("unknown" if entry.parameters else ""),
-            entry.note[:70],
+            entry.note,
         ]
         for entry in entries
     ]

@@ -42,7 +42,7 @@ def fit_run(
             device, devices, nodes = trainers.hardware(cli)
             if devices * nodes > 1 and not place:
                 return _on_several_devices(cli, args, overrides, devices, nodes)
-            stack.enter_context(signals.handled())
+            stack.enter_context(launchers.handling_stops(signals.handle))
             curves = Curves()
             trainer, bars = trainers.fit_trainer(cli, device, nodes, curves)
             if trainer.world_size > 1:

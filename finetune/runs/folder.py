@@ -140,7 +140,7 @@ def _writable(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"out: cannot write in {folder}: {error.strerror}. Choose another folder.") from error
+        raise InputError(f"out: cannot write in {folder}: {error.strerror}. Mend that, or use another.") from error
 
 
 def _data_name(data: object) -> str:

@@ -3,10 +3,7 @@
 import os
 import random
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,17 +34,7 @@ class Signals:
         self.unsaved = False
         self._process = os.getpid()
 
-    @contextmanager
-    def handled(self) -> Iterator[None]:
-        in_main = threading.current_thread() is threading.main_thread()
-        before = {each: signal.signal(each, self._handle) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    def _handle(self, number: int, _frame: Any) -> None:
+    def handle(self, number: int, _frame: Any) -> None:
         if os.getpid() != self._process:  # a loader worker that has only just been forked
             return
         # A rank can get one signal twice, from the terminal and from its launcher.

@@ -222,10 +222,9 @@ class TrainingRun(pl.Callback):
         budget = TimeBudget(self.model, seconds, started, test_images, self.reports)
         lightning_loops.set_up(trainer, trainer.max_epochs, None, [budget])
 
-        def pace(*asked: Any) -> list[int]:
-            self.data.epoch_batches = planned = budget.plan(*asked)
+        def pace(*asked: Any) -> None:
+            self.data.epoch_batches = budget.plan(*asked)
             self._record_settings()
-            return planned
 
         self.data.pace = pace
 

@@ -93,7 +93,7 @@ class ImageDataModule(pl.LightningDataModule):
         self.sources = Sources(given, task, as_group(TableSettings, table, "data.table"), nested)
         self.train, self.val, self.test = (self.sources.given[split] for split in given)
         # Plans `epoch_batches` anew before an epoch, from (the epoch, a source of a sample, the batches in a pass).
-        self.pace: Callable[[int, Callable[[], Any], int], list[int]] | None = None
+        self.pace: Callable[[int, Callable[[], Any], int], None] | None = None
         self.feeds: dict[str, ImageFeed] = {}
 
     @property

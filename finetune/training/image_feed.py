@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
 
 _FEWEST_BATCHES_FOR_WORKERS = 8  # below that, starting them takes longer than they save
+_WORKERS_TO_DECODE, _WORKERS_TO_COPY = 12, 4
 
 
 class ImageFeed:
@@ -78,7 +79,7 @@ class ImageFeed:
             strata = self.images.strata[self.images.train]
             jobs.weights = 1 / np.bincount(strata)[strata]
         if self.data.pace:
-            self.data.epoch_batches = self.data.pace(epoch, lambda: batches[next(iter(jobs))], jobs.per_lap)
+            self.data.pace(epoch, lambda: batches[next(iter(jobs))], jobs.per_lap)
         if planned := self.data.epoch_batches:
             jobs.batches = planned[min(epoch, len(planned) - 1)]
         return self._loader(batches, jobs, None)
@@ -105,14 +106,17 @@ class ImageFeed:
         trainer, workers = self.data.trainer, self.data.num_workers
         device, sharing = (trainer.strategy.root_device, trainer.num_devices) if trainer else (torch.device("cpu"), 1)
         if workers == "auto":
-            is_images = isinstance(batches, Augmented) or batches.fetch == self.pixels.pixels
-            transforms = isinstance(batches, Augmented) and batches.augmenter.transforms
-            # A GPU waits even for stored rows to be copied. On a CPU, only decoding is worth the cores.
-            pays = batches.row_bytes and (
-                devices.is_accelerator(device) or (is_images and not self.pixels.is_stored) or transforms
-            )
-            most = min(usable_cores() // sharing - 1, 12) if pays and len(jobs) >= _FEWEST_BATCHES_FOR_WORKERS else 0
-            workers = max(0, min(most, 4) if self.pixels.is_stored and not transforms else most)
+            most = self._useful_workers(batches, device) if len(jobs) >= _FEWEST_BATCHES_FOR_WORKERS else 0
+            workers = max(0, min(most, usable_cores() // sharing - 1))
         size = getattr(jobs, "batch_size", self.batch_size)
         workers = devices.workers_that_fit(int(workers), max(1, batches.row_bytes) * size * sharing)
         return loader(batches, jobs, own_images, workers, pin_memory=device.type == "cuda")
+
+    def _useful_workers(self, batches: Any, device: torch.device) -> int:
+        """A GPU waits even for stored rows to be copied. On a CPU, only decoding is worth the cores."""
+        is_images = isinstance(batches, Augmented) or batches.fetch == self.pixels.pixels
+        if (is_images and not self.pixels.is_stored) or (
+            isinstance(batches, Augmented) and batches.augmenter.transforms
+        ):
+            return _WORKERS_TO_DECODE
+        return _WORKERS_TO_COPY if batches.row_bytes and devices.is_accelerator(device) else 0

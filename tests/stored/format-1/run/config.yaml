@@ -1,5 +1,6 @@
 seed_everything: 0
 time_budget: null
+report: true
 ckpt_path: null
 format_version: 1
 data:
