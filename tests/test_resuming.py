@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from kit import TINY, Watch, assert_same_ending, ending, own_loader, rows, summa
 from torch import nn
 
 import finetune
-from finetune import files
+from finetune import files, launchers
 from finetune.cache import store
 from finetune.cli.main import main
 from finetune.runs import folder, stopping
@@ -206,6 +207,16 @@ def test_the_real_program_saves_when_its_whole_group_is_signalled_and_keeps_othe
         said = process.stderr.read()
     assert (refused.status, "Another process is writing" in refused.err) == (2, True)
     assert (process.returncode, "Traceback" in said, "--resume run" in said) == (143, False, True), said
+
+
+def test_a_signal_that_lands_in_a_finaliser_still_stops_the_run():
+    class Signalling:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with launchers.handling_stops(stopping.Signals().handle), pytest.raises(stopping.Stopped):
+        Signalling()
+        time.sleep(10)
 
 
 def test_a_time_budgets_plan_is_followed_and_not_made_again(stopped, cli):

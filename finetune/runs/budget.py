@@ -122,6 +122,8 @@ class TimeBudget(pl.Callback):
         extracts_again = model.plan.ever_changes and model.settings.head.solve
         some = min(KNOWN_IF_COSTLY, len(feed.images.train)) * self.reports + len(feed.images.val)
         extracting = self._pass_seconds(len(feed.images.labels) if extracts_again else some)
+        if self.reports and not self.batches and not feed.has_features:  # the pass that finds suspect labels
+            extracting += self._pass_seconds(len(feed.images.labels))
         new_views = max(0, min(feed.views.count or 0, epochs.stop) - epochs.start - 1)
         caching = new_views * max(feed.seconds_caching, default=0.0)
         testing = len(self.test_images) * (self._per_image + self._per_decode) / ranks.count()

@@ -3,7 +3,9 @@
 import os
 import random
 import signal
+import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +36,12 @@ class Signals:
         self.unsaved = False
         self._process = os.getpid()
 
-    def handle(self, number: int, _frame: Any) -> None:
+    def handle(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process:  # a loader worker that has only just been forked
+            return
+        if frame and any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame)):
+            # An exception there would be printed and dropped, so the signal comes again in a moment.
+            threading.Timer(0.02, os.kill, (self._process, number)).start()
             return
         # A rank can get one signal twice, from the terminal and from its launcher.
         first, insists = self.received is None, self.received == number == signal.SIGINT and ranks.count() == 1
