@@ -57,9 +57,9 @@ class ShardItem:
 ImageRef = str | DatasetItem | ShardItem
 
 
-def content(image: ImageRef) -> Any:
-    """What the decoder takes: a path, a file's bytes, or a Dataset's own picture."""
-    return image if isinstance(image, str) else image.content()
+def content(image: Any) -> Any:
+    """What the decoder takes: a path, a file's bytes, or a picture."""
+    return image.content() if isinstance(image, DatasetItem | ShardItem) else image
 
 
 def safe_threads(images: Sequence[ImageRef] = ()) -> int:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from finetune.data.decoding import Size, UnreadableError, decode
 from finetune.data.folders import files_under, looks_like_image
 from finetune.data.preprocessing import resize
-from finetune.data.refs import ShardItem, safe_threads
+from finetune.data.refs import ShardItem, content, safe_threads
 from finetune.data.shards import names_shards, samples, shard_urls
 from finetune.errors import InputError
 from finetune.inference.saved import SavedModel
@@ -119,8 +119,7 @@ class Classifier(Network):
 
     def _decoded(self, source: Any) -> Tensor | str:
         try:
-            source = source.content() if isinstance(source, ShardItem) else source
-            return decode(source, self.image_size, self.architecture.pixel_range)
+            return decode(content(source), self.image_size, self.architecture.pixel_range)
         except UnreadableError as error:
             return str(error)
 

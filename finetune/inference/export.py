@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from finetune import files
 from finetune.console import Progress
 from finetune.data.decoding import UnreadableError, decode
-from finetune.data.refs import ShardItem
+from finetune.data.refs import content
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.inference.classifier import Classifier
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
@@ -71,34 +71,32 @@ def export_checked(classifier: Classifier, output: Path, images: Sequence[Any]) 
     return agreed, len(own), float(np.abs(own - exported).max())
 
 
-def _example() -> tuple[tuple[Tensor], dict[str, Any]]:
+def _example() -> tuple[Tensor]:
     """Sides that are neither equal nor small, so that the tracer assumes nothing of them."""
-    free = torch.export.Dim.DYNAMIC
-    return (torch.zeros(2, 301, 403, 3, dtype=torch.uint8),), {"image": {0: free, 1: free, 2: free}}
+    return (torch.zeros(2, 301, 403, 3, dtype=torch.uint8),)
 
 
 def _write_onnx(model: _Whole, path: Path, metadata: dict[str, str]) -> Runner:
     import onnxruntime
 
-    example, _ = _example()
     name = "values" if model.classifier.task is REGRESSION else "probabilities"
     shapes = {"image": {0: "batch", 1: "height", 2: "width"}}
     program = torch.onnx.export(
-        model, example, input_names=["image"], output_names=[name], dynamic_shapes=shapes, dynamo=True, verbose=False
+        model, _example(), input_names=["image"], output_names=[name], dynamic_shapes=shapes, dynamo=True, verbose=False
     )
     assert program is not None
     program.model.metadata_props.update(metadata)
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # stack traces, with the exporter's own paths
     path.write_bytes(program.model_proto.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda batch: np.asarray(session.run(None, {"image": batch})[0])
 
 
 def _write_pt2(model: _Whole, path: Path, metadata: dict[str, str]) -> Runner:
-    example, shapes = _example()
+    shapes = {"image": dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)}
     with path.open("wb") as file:
-        torch.export.save(torch.export.export(model, example, dynamic_shapes=shapes), file, extra_files=metadata)
+        torch.export.save(torch.export.export(model, _example(), dynamic_shapes=shapes), file, extra_files=metadata)
     with path.open("rb") as file:
         loaded = torch.export.load(file).module()
     return lambda batch: loaded(torch.from_numpy(batch)).detach().numpy()
@@ -109,9 +107,8 @@ def _answers(run: Runner, images: Sequence[Any], classifier: Classifier) -> np.n
     answers: list[np.ndarray] = []
     with Progress("Checking the export", len(images)) as progress:
         for image in images:
-            source = image.content() if isinstance(image, ShardItem) else image
             try:
-                picture = decode(source, None, classifier.architecture.pixel_range).permute(1, 2, 0).numpy()
+                picture = decode(content(image), None, classifier.architecture.pixel_range).permute(1, 2, 0).numpy()
             except UnreadableError as error:
                 raise InputError(f"{image} changed during the export: {error}.") from error
             answers.append(run(np.stack([picture] * (1 if answers else 3)))[-1])

@@ -1,7 +1,6 @@
 """What a run keeps for judging its model: held-out predictions, suspect labels, and a batch as it was seen."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,8 +65,7 @@ def write_suspects(folder: Path, feed: Feed) -> None:
 def inherit_suspects(folder: Path, earlier: Path) -> None:
     """A run that goes on in a new folder no longer has the untouched backbone to find them with."""
     if (earlier / run_files.SUSPECTS).is_file() and not (folder / run_files.SUSPECTS).exists():
-        with files.replacing(folder / run_files.SUSPECTS) as temporary:
-            shutil.copyfile(earlier / run_files.SUSPECTS, temporary)
+        files.copy(earlier / run_files.SUSPECTS, folder / run_files.SUSPECTS)
 
 
 def learn_what_is_known(feed: Feed) -> None:

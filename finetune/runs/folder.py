@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -155,8 +154,7 @@ def set_aside(folder: Path) -> Path:
     """Copy a finished run's model and figures into a folder inside it, which loads like a run."""
     aside = next(each for each in (folder / f"earlier-{n}" for n in count(1)) if not (each / DESCRIPTION).exists())
     for name in (SUMMARY, IMAGES, WEIGHTS, DESCRIPTION):
-        with files.replacing(aside / name) as temporary:
-            shutil.copyfile(folder / name, temporary)
+        files.copy(folder / name, aside / name)
     return aside
 
 

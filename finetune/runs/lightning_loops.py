@@ -1,4 +1,4 @@
-"""Every place where a run reaches past Lightning's public hooks. The tests of resuming hold each of them."""
+"""Where a run reaches past Lightning's public hooks, to stop and resume exactly."""
 
 from collections.abc import Callable
 from typing import Any
