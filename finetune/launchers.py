@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from torch import distributed as dist
 
 from finetune import ranks
 from finetune.errors import InputError, TrainingError, first_line
+from finetune.signals import handling_stops
 
 _PARENT = "FINETUNE_PARENT"  # the id of the process that started the ranks, where that is one of ours
 _SECONDS_OF_SILENCE = 60  # after which a rank counts as dead
@@ -52,18 +53,6 @@ def is_supervised() -> bool:
 def speaks_for_the_run() -> bool:
     """Whether this process should print a command's results."""
     return not is_supervised() and ((found := launch()) is None or found.rank == 0)
-
-
-@contextmanager
-def handling_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Give SIGINT and SIGTERM to `handler` inside the block. Only the main thread can."""
-    in_main = threading.current_thread() is threading.main_thread()
-    before = {each: signal.signal(each, handler) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
 
 
 def supervise(args: Sequence[str], devices: int, nodes: int) -> None:

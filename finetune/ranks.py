@@ -3,7 +3,9 @@
 Values travel on the CPU, in a group of their own, so that agreeing neither waits for a GPU nor meets its time limit.
 """
 
+import atexit
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -27,7 +29,17 @@ def work_together(together: bool) -> None:
 
 @cache
 def _beside(_world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    atexit.register(_disband, [group])
+    return group
+
+
+def _disband(held: list[Any]) -> None:
+    """A gloo thread that lets go of a tensor while Python shuts down aborts the process, so they end before that."""
+    work_together(False)
+    _beside.cache_clear()
+    with suppress(ValueError, AssertionError):  # it has gone with the group that it stood beside
+        dist.destroy_process_group(held.pop())
 
 
 def count() -> int:

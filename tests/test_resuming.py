@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from kit import TINY, Watch, assert_same_ending, ending, own_loader, rows, summa
 from torch import nn
 
 import finetune
-from finetune import files, launchers
+from finetune import files, signals
 from finetune.cache import store
 from finetune.cli.main import main
 from finetune.runs import folder, stopping
@@ -209,13 +210,21 @@ def test_the_real_program_saves_when_its_whole_group_is_signalled_and_keeps_othe
     assert (process.returncode, "Traceback" in said, "--resume run" in said) == (143, False, True), said
 
 
-def test_a_signal_that_lands_in_a_finaliser_still_stops_the_run():
-    class Signalling:
-        def __del__(self):
-            signal.raise_signal(signal.SIGTERM)
+class SignalsWhenCollected:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
 
-    with launchers.handling_stops(stopping.Signals().handle), pytest.raises(stopping.Stopped):
-        Signalling()
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("in_a_run", [True, False])
+@pytest.mark.parametrize(
+    "signalled", [SignalsWhenCollected, lambda: weakref.ref(set(), lambda _: signal.raise_signal(signal.SIGTERM))]
+)
+def test_a_signal_that_lands_where_python_drops_exceptions_still_stops(signalled, in_a_run):
+    stops = stopping.StopRequests()
+    handlers = (stops.handle, stops.forget) if in_a_run else (signals.stop_at_once,)
+    with signals.handling_stops(*handlers), pytest.raises(signals.Stopped, match="143"):
+        signalled()
         time.sleep(10)
 
 

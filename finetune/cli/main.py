@@ -8,6 +8,7 @@ from importlib import import_module
 
 import finetune
 from finetune.errors import InputError, TrainingError, did_you_mean
+from finetune.signals import handling_stops, stop_at_once
 
 # Each command: the module and function behind it, how it is called, and what it does.
 COMMANDS = {
@@ -61,10 +62,9 @@ def main(args: Sequence[str]) -> int:
 
 
 def run() -> None:
-    # As an exception, so that temporary files are removed on the way out.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
-        sys.exit(main(sys.argv[1:]))
+        with handling_stops(stop_at_once):
+            sys.exit(main(sys.argv[1:]))
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -19,8 +19,9 @@ from finetune.runs import config, folder, resuming, trainers
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
 from finetune.runs.recording import Curves
-from finetune.runs.stopping import Signals, Stopped
+from finetune.runs.stopping import StopRequests
 from finetune.runs.training_run import TrainingRun
+from finetune.signals import Stopped, handling_stops
 from finetune.training.datamodule import ImageDataModule
 
 
@@ -33,7 +34,7 @@ def fit_run(
         args = [*args, f"--resume={os.fspath(resume)}"]
     if (place := launchers.launch()) and place.rank:
         fall_silent()
-    signals = Signals()
+    stops = StopRequests()
     try:
         with quiet_lightning(), honest_exits(), ExitStack() as stack:
             cli, changed = resuming.parse_fit(args, overrides)
@@ -42,7 +43,7 @@ def fit_run(
             device, devices, nodes = trainers.hardware(cli)
             if devices * nodes > 1 and not place:
                 return _on_several_devices(cli, args, overrides, devices, nodes)
-            stack.enter_context(launchers.handling_stops(signals.handle))
+            stack.enter_context(handling_stops(stops.handle, stops.forget))
             curves = Curves()
             trainer, bars = trainers.fit_trainer(cli, device, nodes, curves)
             if trainer.world_size > 1:
@@ -51,14 +52,14 @@ def fit_run(
             data = _listed(cli)
             curves.folder = out = ranks.by_first(lambda: stack.enter_context(_opened(cli, data)))
             stack.push(lambda _kind, error, _trace: _say_how_to_go_on(out, error))
-            return TrainingRun(cli, changed, data, trainer, bars, curves, signals, started).run()
+            return TrainingRun(cli, changed, data, trainer, bars, curves, stops, started).run()
     except (Stopped, Exception) as error:
         # A signal may also end a loader worker or another rank, and that is no failure of its own.
-        if not signals.received or (isinstance(error, TrainingError) and not place):
+        if not stops.received or (isinstance(error, TrainingError) and not place):
             raise
-        if signals.received == signal.SIGINT:
+        if stops.received == signal.SIGINT:
             raise KeyboardInterrupt from None
-        raise SystemExit(128 + signals.received) from None
+        raise SystemExit(128 + stops.received) from None
 
 
 def _listed(cli: FinetuneCLI) -> ImageDataModule:

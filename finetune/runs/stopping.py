@@ -3,9 +3,7 @@
 import os
 import random
 import signal
-import threading
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ import torch
 from finetune import ranks
 from finetune.runs import lightning_loops
 from finetune.runs.recording import Curves
+from finetune.signals import STOPS, Stopped
 from finetune.training import devices
 from finetune.training.module import TransferLearningModel
 from finetune.training.vitals import STEPS_BETWEEN_CHECKS, check_weights
@@ -23,12 +22,7 @@ from finetune.training.vitals import STEPS_BETWEEN_CHECKS, check_weights
 SECONDS_BETWEEN_SAVES = 180
 
 
-class Stopped(SystemExit):
-    def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
-
-
-class Signals:
+class StopRequests:
     """SIGINT and SIGTERM stop the run at once, unless it has `unsaved` steps. Then they are left for it to notice."""
 
     def __init__(self) -> None:
@@ -36,12 +30,8 @@ class Signals:
         self.unsaved = False
         self._process = os.getpid()
 
-    def handle(self, number: int, frame: Any) -> None:
+    def handle(self, number: int, _frame: Any) -> None:
         if os.getpid() != self._process:  # a loader worker that has only just been forked
-            return
-        if frame and any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame)):
-            # An exception there would be printed and dropped, so the signal comes again in a moment.
-            threading.Timer(0.02, os.kill, (self._process, number)).start()
             return
         # A rank can get one signal twice, from the terminal and from its launcher.
         first, insists = self.received is None, self.received == number == signal.SIGINT and ranks.count() == 1
@@ -49,21 +39,24 @@ class Signals:
         if insists or (first and not self.unsaved):
             raise Stopped(number)
 
+    def forget(self) -> None:
+        self.received = None
+
 
 class LastCheckpoint(pl.Callback):
     """Saves after every epoch, every few minutes within one, and when a signal has come."""
 
     def __init__(
-        self, model: TransferLearningModel, path: Path, signals: Signals, curves: Curves, started: float
+        self, model: TransferLearningModel, path: Path, stops: StopRequests, curves: Curves, started: float
     ) -> None:
-        self.model, self.path, self.signals, self.curves, self.started = model, path, signals, curves, started
+        self.model, self.path, self.stops, self.curves, self.started = model, path, stops, curves, started
         self._saved_at, self._looks, self._saving = time.monotonic(), 0, False
 
     def attach(self, trainer: pl.Trainer) -> None:
         lightning_loops.call_between_steps(trainer, self._look, lambda: self._look(due=True))
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self.signals.unsaved = True
+        self.stops.unsaved = True
 
     def on_validation_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and lightning_loops.is_between_updates(trainer):
@@ -87,7 +80,7 @@ class LastCheckpoint(pl.Callback):
             self.model.trainer.save_checkpoint(self.path, weights_only=False)
         finally:
             self._saving = False
-        self._saved_at, self.signals.unsaved = time.monotonic(), False
+        self._saved_at, self.stops.unsaved = time.monotonic(), False
 
     def _look(self, due: bool = False) -> None:
         """All ranks look at the same moments, and act on what any of them has seen."""
@@ -96,13 +89,13 @@ class LastCheckpoint(pl.Callback):
         if not due and is_fast and self._looks % STEPS_BETWEEN_CHECKS:
             return
         due = due or time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
-        due, *received = ranks.anyone(due, *(self.signals.received == each for each in (signal.SIGINT, signal.SIGTERM)))
+        due, *received = ranks.anyone(due, *(self.stops.received == each for each in STOPS))
         if any(received):
-            self.signals.received = self.signals.received or (signal.SIGINT if received[0] else signal.SIGTERM)
+            self.stops.received = self.stops.received or (signal.SIGINT if received[0] else signal.SIGTERM)
         if due or any(received):
             self.save()
-            if self.signals.received:  # also one that came while saving
-                raise Stopped(self.signals.received)
+            if self.stops.received:  # also one that came while saving
+                raise Stopped(self.stops.received)
 
 
 class SeededSteps(pl.Callback):
