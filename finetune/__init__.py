@@ -1,5 +1,7 @@
 """Turn a pretrained backbone and some labelled images into a classifier that you can trust."""
 
+import sys
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +66,9 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("finetune-vision")
     if name not in __all__:
         raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    if "ipykernel" in sys.modules:  # in a notebook, tqdm would ask for widgets that we do not use
+        with warnings.catch_warnings(action="ignore"):
+            import_module("tqdm.auto")
     home = next((module for module, names in _HOMES.items() if name in names), "settings")
     return getattr(import_module(f"finetune.{home}"), name)
 

@@ -205,6 +205,10 @@ def as_group(kind: type[Group], value: Group | Mapping[str, Any] | None, key: st
     return dataclasses.replace(parser.instantiate(parsed).group, **untouched)
 
 
+def add_trust_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--trust_code", action="store_true", help="Import a custom backbone or head that it names.")
+
+
 def parser_complaint(error: Exception) -> str:
     """The parser's message as `key: what is wrong`, without the lists of types that bury its point."""
     text = re.sub(r"<class '(\w+)'>", r"\1", str(error)).replace("typing.Literal", "choice of ")

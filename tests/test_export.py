@@ -1,7 +1,7 @@
 """`finetune export`."""
 
-import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -60,5 +60,12 @@ def test_a_file_that_disagrees_is_not_kept(run, cli, monkeypatch):
 def test_what_is_missing_is_named(run, cli, monkeypatch):
     assert "must be a file that ends in .pt2" in cli("export", run.path, "--format=pt2", "--output=x.onnx").err
     assert "--images" in cli("export", run.path, "--output=x.pt2", "--images=nowhere.png").err
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _name: None)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "pip install onnx" in cli("export", run.path, "--output=x.onnx").err
+
+
+def test_an_export_that_a_resumed_run_leaves_behind_is_named(fit, cli):
+    assert "export" not in fit("--trainer.max_epochs=1").err
+    Path("run/model.onnx").write_text("earlier")
+    assert "model.onnx is the model from before" in cli("fit", "--resume=run", "--trainer.max_epochs=2").err
+    assert Path("run/model.onnx").read_text() == "earlier"

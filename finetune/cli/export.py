@@ -8,6 +8,7 @@ from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import printable
 from finetune.errors import InputError
+from finetune.settings import add_trust_option
 from finetune.units import show_bytes
 
 _MOST_CHECKED = 200
@@ -19,7 +20,7 @@ def export(args: list[str]) -> None:
     parser.add_argument("--format", type=Literal["onnx", "pt2"] | None, help="By default the output's, else onnx.")
     parser.add_argument("--output", type=str | None, help="The file. By default model.onnx or model.pt2 in the run.")
     parser.add_argument("--images", type=str | None, help="Images to check on, if not the run's validation images.")
-    parser.add_trust_option()
+    add_trust_option(parser)
     options = parser.parse_args(args)
     output = checked_output(options.output, [f".{options.format}"] if options.format else [".onnx", ".pt2"])
 

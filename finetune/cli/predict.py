@@ -14,6 +14,7 @@ from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import Progress, format_table, note, printable, warn
 from finetune.errors import InputError
+from finetune.settings import add_trust_option
 
 if TYPE_CHECKING:
     from finetune.inference.classifier import Classifier, Prediction
@@ -33,7 +34,7 @@ def predict(args: list[str]) -> None:
     parser.add_argument("--min_confidence", type=float, default=0.0, help="Below this, the status is unsure.")
     parser.add_argument("--unknown", action="store_true", help="Mark images unlike the training set as unknown.")
     add_device_option(parser)
-    parser.add_trust_option()
+    add_trust_option(parser)
     options = parser.parse_args(args)
     output = checked_output(options.output, (".csv", ".jsonl"))
 

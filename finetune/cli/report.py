@@ -2,12 +2,13 @@
 
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import printable
+from finetune.settings import add_trust_option
 
 
 def report(args: list[str]) -> None:
     parser = PlainParser(prog="finetune report", description="Write a run's report.html again.")
     parser.add_argument("run", help="The run folder.")
-    parser.add_trust_option()
+    add_trust_option(parser)
     options = parser.parse_args(args)
 
     from finetune.analysis.report.page import write_report

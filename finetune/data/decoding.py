@@ -15,6 +15,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from finetune import extras
 from finetune.errors import first_line
 
 Size = tuple[int, int]  # height, width
@@ -146,7 +147,7 @@ def _open(source: Any) -> Iterator[Image.Image]:
             image = Image.open(file, formats=_formats())
         except UnidentifiedImageError as error:
             if _HEIF_START.match(start) and "HEIF" not in _formats():
-                raise UnreadableError("HEIC needs the heic extra: pip install pillow-heif") from error
+                raise UnreadableError(extras.advice("heic", "HEIC")) from error
             raise UnreadableError("not an image in a known format") from error
         if image.width * image.height > MOST_PIXELS:
             raise _too_large()

@@ -54,12 +54,20 @@ class Classifier(Network):
         height, width = self.architecture.image_size or self.architecture.backbone.size
         return height, width
 
-    def predict(self, images: Any, batch_size: int = 16, **options: Any) -> list[Prediction]:
+    def predict(
+        self,
+        images: Any,
+        batch_size: int = 16,
+        *,
+        tta: bool = False,
+        min_confidence: float = 0.0,
+        unknown: bool = False,
+    ) -> list[Prediction]:
         """One prediction for each image, in order. Takes paths, folders, shards, PIL images, arrays or tensors.
 
         The options are those of `stream`.
         """
-        return list(self.stream(images, batch_size, **options))
+        return list(self.stream(images, batch_size, tta=tta, min_confidence=min_confidence, unknown=unknown))
 
     def stream(
         self,

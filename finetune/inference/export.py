@@ -1,11 +1,9 @@
 """One file that takes decoded pictures and gives calibrated answers, checked against `predict` before it is kept."""
 
-import importlib.util
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune import files
-from finetune.console import Progress
+from finetune import extras, files
+from finetune.console import Progress, log_levels
 from finetune.data.decoding import UnreadableError, decode
 from finetune.data.refs import content
 from finetune.errors import InputError, TrainingError, first_line
@@ -23,7 +21,8 @@ from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
 
 _LEAST_AGREEMENT = 0.99
 _SAME_VALUE = 0.05  # for a regression, in each target's standard deviations
-_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+# Their advice is for those who write models.
+_EXPORTERS = dict.fromkeys(("torch.onnx", "torch.export", "onnxscript", "onnx_ir"), logging.ERROR)
 
 Runner = Callable[[np.ndarray], np.ndarray]
 
@@ -42,8 +41,8 @@ class _Whole(nn.Module):
 def export_checked(classifier: Classifier, output: Path, images: Sequence[Any]) -> tuple[int, int, float]:
     """Write `output` only if it agrees. Returns on how many images it does, of how many, and the largest difference."""
     is_onnx = output.suffix.lower() == ".onnx"
-    if is_onnx and not all(map(importlib.util.find_spec, _ONNX_PACKAGES)):
-        raise InputError(f"ONNX needs the onnx extra: pip install {' '.join(_ONNX_PACKAGES)}")
+    if is_onnx:
+        extras.require("onnx", "ONNX")
     expected = [each for each in zip(images, classifier.predict(images), strict=True) if each[1].status == "ok"]
     if not expected:
         raise InputError("None of the images to check the export on can be read. Give some with --images FOLDER.")
@@ -53,7 +52,7 @@ def export_checked(classifier: Classifier, output: Path, images: Sequence[Any]) 
     texts = {key: json.dumps(value, ensure_ascii=False) for key, value in metadata.items() if value is not None}
 
     with files.replacing(output) as temporary:
-        with _quietly():
+        with warnings.catch_warnings(action="ignore"), log_levels(_EXPORTERS):
             try:
                 run = (_write_onnx if is_onnx else _write_pt2)(_Whole(classifier).eval(), temporary, texts)
             except OSError:
@@ -124,18 +123,3 @@ def _agree(classifier: Classifier, own: np.ndarray, exported: np.ndarray) -> np.
         return np.asarray(((own >= thresholds) == (exported >= thresholds)).all(axis=1))
     assert classifier.fc.scale
     return np.asarray((np.abs(own - exported) <= _SAME_VALUE * classifier.fc.scale.deviation.numpy()).all(axis=1))
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters' advice is for those who write models."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
-    levels = [each.level for each in loggers]
-    for each in loggers:
-        each.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for each, level in zip(loggers, levels, strict=True):
-            each.setLevel(level)

@@ -56,9 +56,8 @@ class TimeBudget(pl.Callback):
         """The batches of every epoch: those that are done as they were, and the rest as the clock now allows."""
         trainer = self.model.trainer
         self._plan_from(epoch, sample, one_pass)
-        self.batches, trainer.check_val_every_n_epoch = ranks.gathered((self.batches, trainer.check_val_every_n_epoch))[
-            0
-        ]
+        plans = ranks.gathered((self.batches, trainer.check_val_every_n_epoch))
+        self.batches, trainer.check_val_every_n_epoch = plans[0]
         return [self.batches.get(each, one_pass) for each in range(max(self.batches) + 1)]
 
     def _batch_size(self, epoch: int) -> int:

@@ -78,6 +78,12 @@ def learn_what_is_known(feed: Feed) -> None:
 
 
 def write_batch(folder: Path, feed: Feed) -> None:
+    with files.replacing(folder / run_files.BATCH) as temporary:
+        batch_picture(feed).save(temporary, "jpeg", quality=85)
+
+
+def batch_picture(feed: Feed) -> Image.Image:
+    """Some training images, as the model sees them in the first epoch."""
     views, train = feed.views, feed.images.train
     chosen = np.random.default_rng(feed.seed).permutation(train)[:_BATCH_SHOWN]
     images = views.augmenter(
@@ -89,8 +95,7 @@ def write_batch(folder: Path, feed: Feed) -> None:
     width = _BATCH_WIDTH // columns - 4
     small = resize(images, (max(1, round(width * images.shape[2] / images.shape[3])), width))
     grid = make_grid(small[: 2 * columns], columns, padding=4, pad_value=255)
-    with files.replacing(folder / run_files.BATCH) as temporary:
-        Image.fromarray(grid.permute(1, 2, 0).numpy()).save(temporary, "jpeg", quality=85)
+    return Image.fromarray(grid.permute(1, 2, 0).numpy())
 
 
 def write_scored(folder: Path, scored: Mapping[str, tuple[Feed, Tensor]]) -> None:

@@ -12,6 +12,11 @@ def leave_signals_to_us(trainer: pl.Trainer) -> None:
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
 
+def leave_logging_settings_to_us(model: pl.LightningModule) -> None:
+    """Lightning would give loggers the module's arguments alone, and before `auto` is resolved."""
+    model._log_hyperparams = False
+
+
 def call_between_steps(trainer: pl.Trainer, within_epoch: Callable[[], None], after_epoch: Callable[[], None]) -> None:
     """Its hooks come before counters, plateau schedulers and logs have moved on, so no checkpoint there is whole."""
     epochs, steps = trainer.fit_loop, trainer.fit_loop.epoch_loop

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from finetune.console import log_levels
 from finetune.errors import InputError, TrainingError
 from finetune.training.devices import is_out_of_memory
 
@@ -34,17 +35,10 @@ _WRONG_SETTINGS = ("Early stopping conditioned on metric", "`val_check_interval`
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    before = {name: logging.getLogger(name).level for name in _LEVELS}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), log_levels(_LEVELS):
         for message in _BESIDE_THE_POINT:
             warnings.filterwarnings("ignore", message)
-        for name, level in _LEVELS.items():
-            logging.getLogger(name).setLevel(level)
-        try:
-            yield
-        finally:
-            for name, level in before.items():
-                logging.getLogger(name).setLevel(level)
+        yield
 
 
 @contextmanager

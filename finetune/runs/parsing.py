@@ -19,10 +19,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from finetune import launchers, plugins
+from finetune import extras, launchers, plugins
 from finetune.errors import InputError, did_you_mean, first_line
 from finetune.runs.config import FORMAT_VERSION, check_version, from_yaml, separate_objects
-from finetune.settings import LossTerm, SizeStep, TableSettings, parser_complaint
+from finetune.settings import LossTerm, SizeStep, TableSettings, holds, parser_complaint
 from finetune.shipped_files import shipped
 from finetune.training.checks import check_devices
 from finetune.training.datamodule import ImageDataModule
@@ -48,6 +48,7 @@ _IN_A_CONFIG: dict[str, tuple[Any, Any]] = {
     "model.optimizer": (Callable[[Iterable[Any]], Optimizer], {"class_path": DEFAULT_OPTIMIZER}),
     "model.scheduler": (Literal["cosine", "constant"] | Callable[[Optimizer], LRScheduler] | None, "cosine"),
 }
+_LOGGER_EXTRAS = {"TensorBoardLogger": "tensorboard", "MLFlowLogger": "mlflow"}
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
@@ -129,7 +130,10 @@ class FinetuneCLI(LightningCLI):
         """With callbacks, loggers and plugins built, each as a list."""
         try:
             built = self.parser.instantiate(Namespace(trainer=self.config.trainer)).trainer
-        except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+        except Exception as error:  # a logger's library has errors of its own
+            for name in holds(self.settings["trainer"]["logger"], "class_path"):
+                if extra := _LOGGER_EXTRAS.get(name := name.rpartition(".")[2]):
+                    extras.require(extra, name)
             raise InputError(f"trainer: {first_line(error)}.") from error
         arguments = {**vars(built), **self.objects.get("trainer", {})}
         return arguments | {name: _listed(arguments[name]) for name in ("callbacks", "logger", "plugins")}

@@ -17,7 +17,7 @@ from finetune.model.network import Architecture
 from finetune.runs import config, folder, summary
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
-from finetune.settings import holds, plain
+from finetune.settings import add_trust_option, holds, plain
 from finetune.tasks import REGRESSION
 from finetune.training import assembly
 from finetune.training.checkpoint_files import read_checkpoint, without_foreign_code
@@ -43,9 +43,7 @@ _ONLY_FOR_TRAINING = {"out", "time_budget", "resume", "restart_epoch", "report"}
 
 class _ScoringCLI(FinetuneCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--trust_code", action="store_true", help="Import a custom backbone or head that the model names."
-        )
+        add_trust_option(parser)
 
 
 @dataclass

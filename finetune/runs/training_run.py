@@ -20,8 +20,9 @@ from finetune.runs.parsing import FinetuneCLI
 from finetune.runs.recording import Curves, EpochLines
 from finetune.runs.resuming import Origin, asked_of_trainer
 from finetune.runs.selection import Candidate, Selection
-from finetune.runs.stopping import LastCheckpoint, SeededSteps, Signals
+from finetune.runs.stopping import LastCheckpoint, SeededSteps, StopRequests
 from finetune.runs.summary import Summary
+from finetune.runs.tracking import Trackers
 from finetune.training import assembly
 from finetune.training.checkpoint_files import read_checkpoint
 from finetune.training.datamodule import ImageDataModule
@@ -46,7 +47,7 @@ class TrainingRun(pl.Callback):
         trainer: pl.Trainer,
         bars: bool,
         curves: Curves,
-        signals: Signals,
+        stops: StopRequests,
         started: float,
     ) -> None:
         self.cli, self.data, self.trainer, self.curves, self.out = cli, data, trainer, curves, curves.folder
@@ -71,10 +72,12 @@ class TrainingRun(pl.Callback):
         self.summary.end_phase("starting")
         self.reports = cli.settings["report"]
         self.selection = Selection(self.model, curves)
+        self.trackers = Trackers(trainer, self.out)
+        lightning_loops.leave_logging_settings_to_us(self.model)
         self._is_recorded = False
         self.last: LastCheckpoint | None = None
         if cli.section("trainer")["enable_checkpointing"] is not False:
-            self.last = LastCheckpoint(self.model, self.out / run_files.LAST, signals, curves, self.summary.started)
+            self.last = LastCheckpoint(self.model, self.out / run_files.LAST, stops, curves, self.summary.started)
             self.last.attach(trainer)
         own = [self, SeededSteps(self.model), self.selection, EpochLines(curves, bars), *filter(None, [self.last])]
         epochs = self._automatic_epochs() if cli.section("trainer")["max_epochs"] is None else trainer.max_epochs
@@ -120,6 +123,7 @@ class TrainingRun(pl.Callback):
         if self.reports:
             self._report(scored)
         self.summary.finish()
+        self.trackers.finish(self.summary.content)
         return folder.Run(out, self.summary.content)
 
     def _save_model(self) -> None:
@@ -127,6 +131,8 @@ class TrainingRun(pl.Callback):
             for name in (run_files.REPORT, run_files.SCORED, run_files.MISTAKES):  # they would be an earlier model's
                 (self.out / name).unlink(missing_ok=True)
             save_model(self.model, self.out)
+            for path in filter(Path.exists, (self.out / "model.onnx", self.out / "model.pt2")):
+                warn(f"{path} is the model from before the run was resumed. Run `finetune export` again.")
 
         ranks.by_first(save)
 
@@ -177,10 +183,14 @@ class TrainingRun(pl.Callback):
             self.summary.withdraw()
             self._record_settings()
             ranks.by_first(lambda: folder.write_lists(self.out, [self.feed]))
+            ranks.by_first(lambda: self.trackers.start(self._settings(), lambda: evidence.batch_picture(self.feed)))
         self._is_recorded = True
 
+    def _settings(self) -> dict[str, Any]:
+        return config.resolved(self.cli.settings, self.cli.objects, self.model, self.data)
+
     def _record_settings(self) -> None:
-        text = config.to_yaml(config.resolved(self.cli.settings, self.cli.objects, self.model, self.data))
+        text = config.to_yaml(self._settings())
         ranks.by_first(lambda: files.write_text(self.out / run_files.CONFIG, text))
 
     def _model(self) -> TransferLearningModel:
