@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+PHOTOS ?= data/train
+
+.PHONY: install demo test lint test-oldest test-installs test-docker
 
 install: .venv/.installed
 
@@ -21,3 +23,15 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
+
+test-oldest: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip install --quiet --python .venv/oldest --resolution lowest-direct --editable ".[test]"
+	.venv/oldest/bin/pytest --numprocesses 2
+
+test-installs: install
+	.ci/installs
+
+test-docker:
+	.ci/docker "$(PHOTOS)" $(BUILD_OPTIONS)

@@ -228,12 +228,6 @@ def test_layers_lists_the_prefixes(cli):
     assert "blocks.0.attn.qkv.weight" in cli("layers", "test_vit", "--all").out
 
 
-def test_fit_help_starts_with_the_common_options(cli):
-    shown = cli("fit", "--help")
-    assert (shown.status, shown.out.splitlines()[2].split()[0]) == (0, "--data.train")
-    assert "--model.freeze.bn_stats" in shown.out
-
-
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_config_runs(path, cli, photos, run):
     given = yaml.safe_load(path.read_text()).get("model", {})

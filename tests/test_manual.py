@@ -1,0 +1,137 @@
+"""The manual's own commands and examples, as they are written, with miniature models behind the real names."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import timm
+import yaml
+from kit import ROOT, TINY, make_photos, rows, summary, tiny_transformers_folder
+
+import finetune
+from finetune.cli.fit import COMMON_OPTIONS
+from finetune.runs import config
+from finetune.runs.parsing import FinetuneCLI
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return [text for kind, text in fenced if kind == language]
+
+
+def commands(page, program):
+    lines = (line for text in blocks(page, "") for line in text.replace("\\\n", "").splitlines())
+    return [shlex.split(line, comments=True) for line in lines if line.startswith(f"{program} ")]
+
+
+def pages_with(language):
+    return pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, language)], ids=lambda p: p.stem)
+
+
+@pytest.fixture
+def _a_users_folder(photos, other_photos, monkeypatch):
+    shutil.copytree(photos, "photos")
+    shutil.copytree(other_photos, "new-photos")
+    shutil.copy(next(make_photos(Path("more"), each=1, seed=2).glob("red/*")), "cat.jpg")
+    tiny_transformers_folder(Path("facebook/dinov2-small"))  # transformers takes a folder before the Hub
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda _name, pretrained=False, **rest: create("test_resnet", **rest))
+
+
+@pytest.mark.usefixtures("_a_users_folder")
+def test_the_readmes_commands_work_in_their_order(cli):
+    for _, *args in commands(ROOT / "README.md", "finetune"):
+        done = cli(*args)
+        assert (done.status, "arning" in done.err.replace("Warnings: 0", "")) == (0, False), (args, done.err)
+    assert {row["label"] for row in rows("labels.csv")} == {"blue", "green", "red"}
+    assert (Path("pets.onnx").is_file(), summary("runs/best")["status"]) == (True, "finished")
+
+
+def test_the_make_targets_and_the_options_for_docker_exist():
+    asked = {tuple(command) for page in PAGES for command in commands(page, "make")}
+    assert {("make", "demo"), ("make", "test")} <= asked
+    for command in asked:
+        subprocess.run([*command, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+    docker = [command for page in PAGES for command in commands(page, "docker")]
+    for command in (each for each in docker if "fit" in each):
+        assert FinetuneCLI("fit", command[command.index("fit") + 1 :]).settings["format_version"] == 1
+    given = {each[each.index("--build-arg") + 1].partition("=")[0] for each in docker if "--build-arg" in each}
+    assert given and given <= set(re.findall(r"^ARG (\w+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+
+
+@pages_with("python")
+@pytest.mark.usefixtures("_a_users_folder")
+def test_the_python_examples_run(page, cli, run, capsys):
+    if page.stem == "export":
+        shutil.copytree(run.path, "runs/pets")
+        assert [cli(*args).status for _, *args in commands(page, "finetune")] == [0, 0]
+    for example in blocks(page, "python"):
+        exec(compile(example, page.name, "exec"), {"__name__": "__main__"})
+    assert "red" in capsys.readouterr().out
+
+
+@pages_with("yaml")
+def test_the_yaml_examples_are_valid_settings(page):
+    for example in blocks(page, "yaml"):
+        parsed = FinetuneCLI("fit", [f"--config={example}"]).settings
+        assert yaml.safe_load(example).keys() <= parsed.keys()
+
+
+def test_the_config_reference_has_every_setting_with_its_default():
+    listed = FinetuneCLI("fit", [f"--config={blocks(ROOT / 'docs/config.md', 'yaml')[0]}", "--data.train=null"])
+    defaults = FinetuneCLI("fit", []).settings
+    given = config.flattened(yaml.safe_load(blocks(ROOT / "docs/config.md", "yaml")[0]))
+    ours = {key for key in config.flattened(defaults) if not key.startswith(("trainer.", "model.optimizer."))}
+    assert ours - given.keys() == {"resume", "restart_epoch", "format_version"}
+    assert listed.settings == defaults
+
+
+def test_help_starts_with_twenty_options_that_exist(cli):
+    named = re.findall(r"^  (--\S+)", COMMON_OPTIONS, re.MULTILINE)
+    shown = cli("fit", "--help").out
+    assert (len(named), shown.startswith(COMMON_OPTIONS)) == (20, True)
+    rest = shown.removeprefix(COMMON_OPTIONS)
+    assert [name for name in named if not re.search(rf"{re.escape(name)}\b", rest)] == ["--model.optimizer.lr"]
+    assert cli("fit", "--model.optimizer.lr=0.1", "--print_config").status == 0  # the optimizer's own, so not listed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_manual_names_everything_that_is_exported():
+    text = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert [name for name in finetune.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def test_the_api_works_in_a_notebooks_kernel(photos):
+    import nbclient
+    from nbformat.v4 import new_code_cell, new_notebook
+
+    cells = [
+        "import finetune",
+        f"fit = lambda **more: finetune.fit({str(photos)!r}, model={TINY} | more, trainer={{'max_epochs': 2}},"
+        " data={'image_size': 32, 'num_workers': 1})\nrun = fit()",
+        "tuned = fit(freeze={'trainable': 'all'})\nprint(tuned.path != run.path, tuned.summary['status'])",
+        f"print(finetune.load(run.path).predict({str(photos / 'red')!r})[0].label)",
+        "try:\n    fit(freeze={'trainable': ['layer5']})\nexcept finetune.InputError as error:\n    print(error)",
+    ]
+    notebook = new_notebook(cells=[new_code_cell(each) for each in cells])
+    nbclient.NotebookClient(notebook, timeout=180, kernel_name="python3").execute()
+    out, err = (
+        ["".join(each.text for each in cell.outputs if each.get("name") == name) for cell in notebook.cells]
+        for name in ("stdout", "stderr")
+    )
+    assert (out[2], out[3], "Did you mean" in out[4]) == ("True finished\n", "red\n", True)
+    assert "Epoch 1" in err[2]
+    assert not re.search("Warning|Tip|GPU available|\x1b", "".join(err + out)), err
