@@ -104,7 +104,7 @@ class Progress:
         now = time.monotonic()
         if self._bar:
             self._bar.advance(self._task, count)
-        elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES:
+        elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES and self.done != self.total:
             self._last_line = now
             line = f"{self.title}: {self.done:,}"
             if self.total and self.done:

@@ -49,3 +49,15 @@ def handling_stops(handler: Callable[[int, Any], None], forget: Callable[[], Non
         sys.unraisablehook = earlier_hook
         for number, earlier in before.items():
             signal.signal(number, earlier)
+
+
+@contextmanager
+def deferring_stops() -> Iterator[None]:
+    """For a short block that an exception would leave half done. A signal that came is raised after it."""
+    received: list[int] = []
+    try:
+        with handling_stops(lambda number, _frame: received.append(number)):
+            yield
+    finally:
+        for number in received[:1]:
+            signal.raise_signal(number)

@@ -191,3 +191,12 @@ def test_densenets_published_names_are_understood(tmp_path):
     }
     torch.save(published, tmp_path / "weights.pth")
     assert not changed(load_backbone("torchvision/densenet121", tmp_path / "weights.pth")[0], state)
+
+
+def test_a_weight_cache_that_cannot_be_written_is_not_blamed_on_the_connection(monkeypatch):
+    def denied(*_, **__):
+        raise PermissionError(13, "Permission denied", "/cache/huggingface/hub")
+
+    monkeypatch.setattr(timm.models._builder, "load_pretrained", denied)
+    with pytest.raises(finetune.InputError, match=r"stored in /cache/huggingface/hub: Permission denied.\nSet XDG"):
+        finetune.TransferLearningModel("test_resnet", 3)

@@ -109,23 +109,23 @@ def test_two_torchrun_nodes_with_caches_of_their_own_and_then_predict(cli, args,
 
 
 LEAVING = """
-import atexit, pathlib, torch
+import atexit, pathlib, time, torch
 from finetune import ranks
 def gloo_threads():
-    print(sum("gloo" in each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")))
-atexit.register(gloo_threads)
+    return sum("gloo" in each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm"))
+atexit.register(lambda: print(gloo_threads()))
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 ranks.work_together(True)
-gloo_threads()
+while gloo_threads() < 4:  # they name themselves once they run
+    time.sleep(0.01)
 torch.distributed.destroy_process_group()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_gloo_thread_is_left_to_abort_a_rank_while_python_shuts_down():
-    done = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True, timeout=180, check=True)
-    working, leaving = map(int, done.stdout.split())
-    assert (working > 0, leaving, done.stderr) == (True, 0, "")
+    done = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True, timeout=60, check=True)
+    assert (done.stdout, done.stderr) == ("0\n", "")
 
 
 STOCK = """

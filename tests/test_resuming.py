@@ -1,6 +1,7 @@
 """A run that is stopped at any moment ends as an unbroken one does."""
 
 import errno
+import gc
 import json
 import multiprocessing
 import os
@@ -226,6 +227,19 @@ def test_a_signal_that_lands_where_python_drops_exceptions_still_stops(signalled
     with signals.handling_stops(*handlers), pytest.raises(signals.Stopped, match="143"):
         signalled()
         time.sleep(10)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signal_while_workers_start_ends_them_quietly(photos, monkeypatch):
+    process = torch.multiprocessing.Process
+    start = process.start
+    monkeypatch.setattr(process, "start", lambda worker: (start(worker), signal.raise_signal(signal.SIGTERM)))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    batches = finetune.ImageDataModule(photos, image_size=32, num_workers=2).train_dataloader()
+    with signals.handling_stops(signals.stop_at_once), pytest.raises(signals.Stopped):
+        iter(batches)
+    gc.collect()
+    assert torch.multiprocessing.active_children() == []
 
 
 def test_a_time_budgets_plan_is_followed_and_not_made_again(stopped, cli):

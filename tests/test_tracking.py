@@ -7,6 +7,9 @@ from kit import rows, summary
 from PIL import Image
 from pytorch_lightning.loggers import CSVLogger
 
+import finetune
+from finetune.runs import training_run
+
 LEARNING = ["--model.freeze.last_blocks=1", "--trainer.max_epochs=2", "--model.head.solve=false"]
 MLFLOW = {"class_path": "MLFlowLogger", "init_args": {"tracking_uri": "sqlite:///mlflow.db", "experiment_name": "pets"}}
 
@@ -61,7 +64,19 @@ def test_mlflow_gets_them_on_a_local_store_and_the_report_too(fit, other_photos)
     assert yaml.safe_load((artifacts / "config.yaml").read_text()) == logged_config()
     assert json.loads((artifacts / "summary.json").read_text()) == summary()
     assert Image.open(artifacts / "training-batch.png").size == Image.open("run/training_batch.jpg").size
-    assert (artifacts / "report.html").is_file()
+    report = (artifacts / "report.html").read_text()
+    assert ("mlflow.db" in report, "  callbacks:" in report, "  precision:" in report) == (False, True, True)
+
+
+def test_a_run_that_fails_after_its_epochs_is_not_shown_as_finished(fit, monkeypatch):
+    def full_disk(*_):
+        raise finetune.TrainingError("No space left on device")
+
+    statuses = []
+    monkeypatch.setattr(training_run, "save_model", full_disk)
+    monkeypatch.setattr(CSVLogger, "finalize", lambda _logger, status: statuses.append(status))
+    assert fit(from_yaml({"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}})).status == 1
+    assert statuses[-1] == "failed"
 
 
 def test_a_store_that_cannot_be_opened_is_refused_before_any_work(fit):

@@ -31,6 +31,9 @@ jobs:
     if: github.event_name != 'pull_request'
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    env: # a runner's disk has room for one CUDA build of torch
+      PIP_NO_CACHE_DIR: "1"
+      UV_TORCH_BACKEND: cpu
     strategy:
       fail-fast: false
       matrix:

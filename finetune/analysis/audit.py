@@ -12,6 +12,7 @@ from finetune.data.decoding import PixelRange, upright_size
 from finetune.data.labelled import RARE, LabelledImages
 from finetune.data.listing import spelt_alike
 from finetune.data.refs import content
+from finetune.data.signatures import SIZE_FOR_SIGNATURES
 from finetune.data.sources import SPLITS, Sources
 from finetune.tasks import MULTICLASS, REGRESSION
 
@@ -19,7 +20,6 @@ FORMAT_VERSION = 1
 # What would make a run lose images or misreport. The rest is worth a look, but may be as it should be.
 PROBLEMS = ("unreadable", "missing", "conflicts", "leaks", "label_variants", "unknown_class")
 WARNINGS = ("duplicates", "no_label", "rare_classes", "absent_classes", "empty_class_folder")
-_SIZE = (64, 64)
 
 
 def audit(sources: Sources, pixel_range: PixelRange | None) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def audit(sources: Sources, pixel_range: PixelRange | None) -> dict[str, Any]:
     task, known = sources.task, sources.classes
     others = sorted({name for listing in listings.values() for name in listing.class_counts} - set(known))
     images = LabelledImages(listings, [*known, *others], task)
-    pixels = ImageSet(images.images, _SIZE, pixel_range, None)
+    pixels = ImageSet(images.images, SIZE_FOR_SIGNATURES, pixel_range, None)
     signatures = pixels.signatures()
     images.leave_out(pixels.problems)
     splits = {split: getattr(images, split) for split in listings}

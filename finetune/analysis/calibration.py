@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.portions import evenly
 from finetune.tasks import MULTICLASS, Task
 
 _MOST_ROWS, _BINS = 5000, 15
@@ -15,8 +16,7 @@ def best_temperature(task: Task, logits: Tensor, labels: Tensor) -> float:
     Squared error decides, and not log loss, which lets a few wrong labels make every other answer too unsure. Labels
     are smoothed by one image's worth, so that a set with no mistake does not ask for certainty.
     """
-    step = -(-len(logits) // _MOST_ROWS)
-    logits, labels = logits[::step], labels[::step]
+    logits, labels = evenly(logits, _MOST_ROWS), evenly(labels, _MOST_ROWS)
     truth = torch.nn.functional.one_hot(labels, logits.shape[1]) if task is MULTICLASS else labels
     doubt = 1 / (len(logits) + 2)
     truth = truth * (1 - doubt) + doubt / max(2, logits.shape[1])

@@ -19,6 +19,7 @@ from finetune.console import format_table, note
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.labelled import LabelledImages
 from finetune.data.preprocessing import median_aspect
+from finetune.data.signatures import SIZE_FOR_SIGNATURES
 from finetune.data.sources import Sources
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.model import solver
@@ -169,7 +170,7 @@ def _pool(sources: Sources, setting: Setting, store: Store, seed: int) -> tuple[
     chosen = shuffled[place.argsort(kind="stable")[:_MOST_IMAGES]]
 
     pool = LabelledImages({"train": listing.only(chosen.tolist())}, sources.classes, sources.task)
-    small = ImageSet(pool.images, (64, 64), setting.pixel_range, store)
+    small = ImageSet(pool.images, SIZE_FOR_SIGNATURES, setting.pixel_range, store)
     signatures = small.signatures()
     pool.settle(small.problems, signatures, 0, seed)
     return pool, pool.train

@@ -39,8 +39,9 @@ def export(args: list[str]) -> None:
 
 def _own(run: Path) -> tuple[list[Any], str]:
     from finetune.inference.run_files import images_named, listed_images
+    from finetune.portions import evenly
 
     for split, kind in (("val", "validation"), ("train", "training")):
         if paths := [row["path"] for row in listed_images(run, split)]:
-            return images_named(paths[:: -(-len(paths) // _MOST_CHECKED)]), kind
+            return images_named(evenly(paths, _MOST_CHECKED)), kind
     raise InputError(f"{run} lists no images to check the export on. Give some with --images FOLDER.")

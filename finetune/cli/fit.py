@@ -83,7 +83,8 @@ def _example(image: str) -> str:
     path = Path(image)
     if not path.is_file():
         return "PHOTOS"
-    return str(path.parent.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.parent)
+    is_near = path.is_relative_to(here := Path.cwd()) and here != here.parent
+    return str(path.parent.relative_to(here) if is_near else path.parent)
 
 
 def _names_code(run: "Run") -> bool:

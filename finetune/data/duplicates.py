@@ -4,13 +4,14 @@ Each image is a small thumbnail. Random projections turn it into several sort ke
 be neighbours. Only neighbours are compared, first by their keys and then by the thumbnails themselves.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from finetune.data.preprocessing import resize
+from finetune.portions import chunks
 
 _SIDE = 12
 THUMBNAIL_BYTES = 3 * _SIDE * _SIDE
@@ -43,7 +44,7 @@ def duplicate_groups(ids: np.ndarray, thumbnails_at: Thumbnails) -> np.ndarray:
 
     pairs = _candidates(len(unique), lambda among: rows(among)[0])
     distances = np.empty(len(pairs), dtype=np.float32)
-    for chunk in _chunks(len(pairs)):
+    for chunk in chunks(np.arange(len(pairs)), _CHUNK):
         (shapes, colour), (other_shapes, other_colour) = rows(pairs[chunk, 0]), rows(pairs[chunk, 1])
         shift = colour - other_colour
         # Blank pictures have only their colour to tell them apart, so for them a small shift counts.
@@ -87,9 +88,12 @@ def joined(ids: np.ndarray, *groupings: np.ndarray) -> np.ndarray:
 def _candidates(count: int, shapes: Callable[[np.ndarray], Tensor]) -> np.ndarray:
     planes = torch.randn(THUMBNAIL_BYTES, _KEYS * _KEY_BITS, generator=torch.Generator().manual_seed(0))
     # What all the pictures share would give them all the same key. A few pictures' mean may be one of them, though.
-    sample = shapes(next(_chunks(count)))
+    sample = shapes(np.arange(min(count, _CHUNK)))
     centre = sample.sum(dim=0) / (len(sample) + 10)
-    bits = [np.packbits(((shapes(chunk) - centre) @ planes > 0).numpy(), axis=1) for chunk in _chunks(count)]
+    bits = [
+        np.packbits(((shapes(chunk) - centre) @ planes > 0).numpy(), axis=1)
+        for chunk in chunks(np.arange(count), _CHUNK)
+    ]
     packed, found = np.concatenate(bits), [np.empty(0, dtype=np.int64)]
     for key in packed.view(">u4").T:
         order = key.argsort(kind="stable")
@@ -100,7 +104,3 @@ def _candidates(count: int, shapes: Callable[[np.ndarray], Tensor]) -> np.ndarra
             found.append(np.minimum(one, other) * count + np.maximum(one, other))
         found = [np.unique(np.concatenate(found))]
     return np.stack(np.divmod(found[0], count), axis=1)
-
-
-def _chunks(count: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))

@@ -10,6 +10,7 @@ from finetune.data.duplicates import THUMBNAIL_BYTES, duplicate_groups, thumbnai
 from finetune.data.lookalikes import COLOUR_BINS, colours, lookalike_groups
 
 SIGNATURE_BYTES = COLOUR_BINS + THUMBNAIL_BYTES
+SIZE_FOR_SIGNATURES = (64, 64)  # to decode at, where nothing else needs the pixels
 
 
 def signatures(images: Tensor) -> np.ndarray:

@@ -4,20 +4,17 @@ Both solve (S + shrinkage * I) w = m for a covariance S. Rows are read a chunk a
 their count.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.portions import chunks
+
 Features = Callable[[np.ndarray], Tensor]  # the features at these positions
 
-_CHUNK = 256
 _WITHIN_FLOOR = 0.02  # added to each feature's variance within classes, in units of its whole variance
-
-
-def chunks(positions: np.ndarray) -> Iterator[np.ndarray]:
-    return (positions[start : start + _CHUNK] for start in range(0, len(positions), _CHUNK))
 
 
 class _Covariance:

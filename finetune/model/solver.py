@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from finetune.data.splits import folds
-from finetune.model.closed_forms import Discriminant, Features, Ridge, chunks
+from finetune.model.closed_forms import Discriminant, Features, Ridge
 from finetune.model.freezing import evaluating
 from finetune.model.head import TRAINING_GAIN, Head
+from finetune.portions import chunks, evenly
 from finetune.tasks import MULTICLASS, MULTILABEL
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -92,7 +93,7 @@ def solve(
         tuning = problem.tuned(problem.cross_validation(seed))
     form = problem.form(examples.positions)
     if tuning is None and unseen is not None:
-        tuning = problem.tuned([(form, unseen[:: -(-len(unseen) // _ENOUGH_HELD_OUT)])])
+        tuning = problem.tuned([(form, evenly(unseen, _ENOUGH_HELD_OUT))])
     assert tuning
     weight, bias = problem.layer(form, tuning)
     size = float(weight.square().mean().sqrt().clamp(min=1e-6)) / _WEIGHT_SIZE

@@ -53,6 +53,12 @@ def load_into(module: nn.Module, state: dict[str, Tensor], name: str) -> None:
 
 
 def download_failed(name: str, error: Exception) -> InputError:
+    for cause in (error, error.__cause__):
+        if isinstance(cause, PermissionError):
+            return InputError(
+                f"model.backbone: the weights of {name} cannot be stored in {cause.filename}: {cause.strerror}.\n"
+                "Set XDG_CACHE_HOME or HF_HOME to a folder of your own. In Docker, give each user a cache volume."
+            )
     return InputError(
         f"model.backbone: could not get the weights of {name} ({first_line(error)}).\n"
         "Check the name and the connection, or fetch them elsewhere and set model.pretrained to the file."

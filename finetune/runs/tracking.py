@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 from PIL import Image
+from pytorch_lightning.core.saving import save_hparams_to_yaml
 from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger
 
 from finetune.console import warn
@@ -36,6 +37,8 @@ class Trackers:
                 logger.experiment.log_text(logger.run_id, text, run_files.CONFIG)
                 logger.experiment.log_image(logger.run_id, batch(), "training-batch.png")
             logger.log_hyperparams(config.flattened(settings) | {"out": str(self.out.absolute())})
+            if isinstance(logger, TensorBoardLogger):  # it writes this file once, and has done so while it was empty
+                save_hparams_to_yaml(f"{logger.log_dir}/{logger.NAME_HPARAMS_FILE}", logger.hparams)
 
         self._for_each(log)
 
@@ -56,6 +59,10 @@ class Trackers:
             logger.finalize("success")
 
         self._for_each(log)
+
+    def fail(self) -> None:
+        """Lightning reports success when the epochs end, which is before there is a model."""
+        self._for_each(lambda logger: logger.finalize("failed"))
 
     def _for_each(self, log: Callable[[Logger], None]) -> None:
         for logger in self.loggers:

@@ -87,6 +87,15 @@ class TrainingRun(pl.Callback):
             self._keep_to(seconds, started)
 
     def run(self) -> folder.Run:
+        try:
+            self._train_and_save()
+        except BaseException:
+            self.trackers.fail()
+            raise
+        self.trackers.finish(self.summary.content)
+        return folder.Run(self.out, self.summary.content)
+
+    def _train_and_save(self) -> None:
         model, trainer, out = self.model, self.trainer, self.out
         if self.origin:
             self.origin.announce(self.cli.settings, trainer)
@@ -123,8 +132,6 @@ class TrainingRun(pl.Callback):
         if self.reports:
             self._report(scored)
         self.summary.finish()
-        self.trackers.finish(self.summary.content)
-        return folder.Run(out, self.summary.content)
 
     def _save_model(self) -> None:
         def save() -> None:

@@ -16,10 +16,10 @@ from finetune.cache.store import Store
 from finetune.console import note
 from finetune.data.decoding import Size
 from finetune.model.blocks import Block
-from finetune.model.closed_forms import chunks
 from finetune.model.freezing import evaluating
 from finetune.model.network import Frozen
 from finetune.model.solver import Examples
+from finetune.portions import chunks
 from finetune.tasks import MULTICLASS
 from finetune.training import devices
 from finetune.training.image_feed import ImageFeed

@@ -16,8 +16,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from finetune import ranks
 from finetune.cache.fingerprints import as_ids
 from finetune.cache.images import ImageSet
+from finetune.console import warn
 from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
+from finetune.machine import usable_cores
+from finetune.signals import deferring_stops
 
 
 class Job(NamedTuple):
@@ -158,8 +161,19 @@ class _Jobs(DistributedSampler[Job]):
         return len(self.jobs)
 
 
+class _Loader(DataLoader[Any]):
+    def _get_iterator(self) -> Any:
+        with deferring_stops():  # an iterator whose workers have half started cannot end them
+            return super()._get_iterator()
+
+    def check_worker_number_rationality(self) -> None:
+        """In place of torch's own warning, which is long and comes twice in each epoch."""
+        if self.num_workers > usable_cores():
+            warn(f"data.num_workers: {self.num_workers} workers on {usable_cores()} cores may be slow.", once=True)
+
+
 def loader(batches: Dataset[Any], jobs: Any, own_images: int | None, workers: int, pin_memory: bool) -> DataLoader[Any]:
-    return DataLoader(
+    return _Loader(
         batches,
         batch_size=None,
         sampler=_Jobs(jobs, own_images),

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from finetune.cache.activations import Activations
-from finetune.model.closed_forms import chunks
 from finetune.model.network import Frozen
+from finetune.portions import chunks
 from finetune.training import devices
 from finetune.training.loaders import Resident
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ from finetune.data.refs import ImageRef, content
 from finetune.errors import InputError, first_line
 from finetune.inference import run_files
 from finetune.model.network import Network
+from finetune.portions import evenly
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
 from finetune.units import show_seconds
 
@@ -69,7 +71,7 @@ def write_report(folder: Path, network: Network, find: Finder = run_files.images
         ),
         "has_suspects": (folder / run_files.SUSPECTS).is_file(),
         "batch": base64.b64encode(batch.read_bytes()).decode() if batch.is_file() else None,
-        "config": config.read_text(encoding="utf-8") if config.is_file() else "",
+        "config": _without_loggers(config.read_text(encoding="utf-8")) if config.is_file() else "",
     }
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -103,13 +105,15 @@ def _curves(rows: list[dict[str, float]], summary: dict[str, Any], metric: str) 
     return [each for each in drawn if each]
 
 
+def _without_loggers(config: str) -> str:
+    """A report is passed around, and a logger's arguments may hold a password."""
+    return re.sub(r"^  logger:.*\n(?:(?:   |  -|$).*\n)*", "", config, flags=re.MULTILINE)
+
+
 def _by_class(scores: Scores) -> dict[str, Any]:
     if scores.task is REGRESSION:
-        step = -(-len(scores.paths) // _MOST_DOTS)
-        dots = (
-            list(zip(scores.truth[::step, at], scores.predicted[::step, at], strict=True))
-            for at in range(len(scores.classes))
-        )
+        truth, predicted = evenly(scores.truth, _MOST_DOTS), evenly(scores.predicted, _MOST_DOTS)
+        dots = (list(zip(truth[:, at], predicted[:, at], strict=True)) for at in range(len(scores.classes)))
         drawn = [
             charts.chart(f"{name}: predicted against true", "true value", {name: points}, scatter=True)
             for name, points in zip(scores.classes[:_MOST_TARGETS], dots, strict=False)
