@@ -18,6 +18,7 @@ from finetune.data.decoding import PixelRange, Size, UnreadableError, decode
 from finetune.data.refs import ImageRef, content, safe_threads
 from finetune.data.signatures import SIGNATURE_BYTES, Signatures, signatures
 from finetune.errors import InputError
+from finetune.portions import chunks
 
 Result = TypeVar("Result")
 
@@ -66,11 +67,8 @@ class ImageSet:
             assert self._noted is not None
             self._noted.seek(0)
             in_order = np.flatnonzero(self._noted_at >= 0)
-            in_order, is_missing = (
-                in_order[self._noted_at[in_order].argsort()],
-                np.isin(np.arange(len(self.keys)), missing),
-            )
-            for part in (in_order[start : start + 4096] for start in range(0, len(in_order), 4096)):
+            is_missing = np.isin(np.arange(len(self.keys)), missing)
+            for part in chunks(in_order[self._noted_at[in_order].argsort()], 4096):
                 rows = np.frombuffer(self._noted.read(len(part) * SIGNATURE_BYTES), np.uint8).reshape(len(part), -1)
                 yield part[is_missing[part]], rows[is_missing[part]]
 
@@ -100,7 +98,7 @@ class ImageSet:
 
     def _from_store(self, positions: np.ndarray, count: int, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
         with Progress(title, len(positions)) as progress:
-            for found in (positions[start : start + count] for start in range(0, len(positions), count)):
+            for found in chunks(positions, count):
                 yield found, self.pixels(found)
                 progress.advance(len(found))
 

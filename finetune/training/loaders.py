@@ -20,6 +20,7 @@ from finetune.console import warn
 from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
 from finetune.machine import usable_cores
+from finetune.portions import chunks
 from finetune.signals import deferring_stops
 
 
@@ -47,7 +48,7 @@ class Resident(NamedTuple):
 
 
 def in_order(positions: np.ndarray, batch_size: int) -> list[Job]:
-    return [Job(positions[start : start + batch_size]) for start in range(0, len(positions), batch_size)]
+    return [Job(chunk) for chunk in chunks(positions, batch_size)]
 
 
 def own_in_order(positions: np.ndarray, batch_size: int) -> tuple[list[Job], int]:
