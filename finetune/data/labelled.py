@@ -143,7 +143,8 @@ class LabelledImages:
             if not len(self.val):
                 warn("There are too few different images, or groups, to hold any out, so nothing is validated.")
         kind = {MULTICLASS: "classes", MULTILABEL: "labels", REGRESSION: "targets"}[self.task]
-        note(f"{len(self.classes):,} {kind}: {len(self.train):,} training and {len(self.val):,} validation images.")
+        validating = f" and {len(self.val):,} validation" if len(self.val) else ""
+        note(f"{len(self.classes):,} {kind}: {len(self.train):,} training{validating} images.")
 
     def _classes_where(self, chosen: np.ndarray) -> list[str]:
         return [self.classes[at] for at in np.flatnonzero(chosen)]
