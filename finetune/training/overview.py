@@ -47,7 +47,8 @@ class Overview(pl.Callback):
         )
 
         size = model.architecture.image_size if model.feed else None
-        note(model.architecture.backbone.name + (f" at {size[0]} x {size[1]}" if size else ""))
+        order = " (height x width)" if size and size[0] != size[1] else ""
+        note(model.architecture.backbone.name + (f" at {size[0]} x {size[1]}{order}" if size else ""))
         header = ["block", "parameters", "trains", "rate", "cached"]
         model.block_table = [dict(zip(header, row, strict=True)) for row in rows]
         note(format_table(header, rows, right=[1]))
