@@ -4,10 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
-from kit import summary
+from kit import rows, summary
+from PIL import Image
+from safetensors.torch import load_file
 
 import finetune
 
@@ -49,6 +52,60 @@ def test_the_run_is_scored_resumed_repeated_and_started_from(stored, cli):
 def test_its_report_is_written_again_and_it_knows_the_unknown(stored, cli):
     assert cli("report", "run").status == 0
     assert finetune.load("run").predict(torch.zeros(3, 16, 16), unknown=True)[0].status == "unknown"
+
+
+def assert_predicts(run, expected):
+    """The saved model gives the expected probabilities."""
+    for prediction in finetune.load(run).predict(list(expected)):
+        assert prediction.probabilities == pytest.approx(expected[prediction.path], abs=1e-3)
+
+
+def assert_last_checkpoint_gives(run, expected, side):
+    """The last checkpoint gives the expected logits, for images that are enlarged to `side` without smoothing."""
+    module = finetune.TransferLearningModel.load_from_checkpoint(f"{run}/checkpoints/last.ckpt").eval()
+    pictures = np.stack([Image.open(path).resize((side, side), Image.Resampling.NEAREST) for path in expected])
+    logits = module(torch.from_numpy(pictures).permute(0, 3, 1, 2))
+    torch.testing.assert_close(logits, torch.tensor(list(expected.values())), atol=1e-3, rtol=0)
+
+
+def test_the_lora_run_predicts_as_it_did(stored):
+    expected = json.loads(Path("lora-expected.json").read_text())
+    assert_predicts("lora", expected["probabilities"])
+    assert_last_checkpoint_gives("lora", expected["last_logits"], side=16)
+
+
+def test_the_lora_run_trains_on(stored, cli):
+    done = cli("fit", "--resume=lora", "--trainer.max_epochs=4")
+    assert done.status == 0, done.err
+    assert summary("lora")["kept"].startswith("epoch 3")
+
+
+def test_the_stopped_run_predicts_as_it_did(stored):
+    expected = json.loads(Path("stopped-expected.json").read_text())
+    assert_last_checkpoint_gives("stopped", expected["last_logits"], side=32)
+
+
+def test_the_stopped_run_resumes_to_the_model_of_an_unbroken_run(stored, cli):
+    unbroken = json.loads(Path("stopped-expected.json").read_text())["unbroken"]
+    done = cli("fit", "--resume=stopped")
+    assert done.status == 0, done.err
+
+    # The best epoch came before the stop, so only the checkpoint's callback state holds its weights.
+    assert summary("stopped")["kept"] == unbroken["kept"]
+    weights = load_file("stopped/model.safetensors")
+    for name, tensor in load_file("stopped-unbroken.safetensors").items():
+        torch.testing.assert_close(weights[name], tensor, atol=1e-3, rtol=0, msg=name)
+    assert_predicts("stopped", unbroken["probabilities"])
+
+    # The optimizer, the EMA and the stages went on from where they were, and so did the stopped epoch's mean loss.
+    assert_last_checkpoint_gives("stopped", unbroken["last_logits"], side=32)
+    losses = [float(row["train_loss"]) for row in rows("stopped/metrics.csv")]
+    assert losses == pytest.approx(unbroken["train_loss"], abs=1e-3)
+
+
+def test_new_checkpoints_keep_callback_state_under_the_released_keys(run):
+    checkpoint = torch.load(run.path / "checkpoints/last.ckpt", weights_only=True)
+    assert {"Selection", "Vitals"} <= checkpoint["callbacks"].keys()
 
 
 def test_a_newer_checkpoint_or_config_is_refused(stored, cli):

@@ -175,6 +175,11 @@ class Selection(pl.Callback):
         joins = candidate.tuning and self._may_join
         return score + metrics.standard_error(score, int(candidate.scores["images"])) if joins else score
 
+    @property
+    def state_key(self) -> str:
+        """Stored checkpoints hold this callback's state under this name, so it must outlast a renaming."""
+        return "Selection"
+
     def state_dict(self) -> dict[str, Any]:
         start, leader = (asdict(each) if each else None for each in (self.start, self.leader))
         progress = {"last_epoch": self._last_epoch, "validated_step": self._validated_step}

@@ -77,6 +77,11 @@ class Vitals(pl.Callback):
         if not self._ever_stepped and not trainer.global_step and 0 not in (trainer.max_epochs, trainer.max_steps):
             raise _no_steps()
 
+    @property
+    def state_key(self) -> str:
+        """Stored checkpoints hold this callback's state under this name, so it must outlast a renaming."""
+        return "Vitals"
+
     def state_dict(self) -> dict[str, Any]:
         """The ranks' mean, as the first rank's checkpoint serves them all."""
         everyones = ranks.gathered({name: (float(total), weight) for name, (total, weight) in self._sums.items()})
