@@ -15,6 +15,7 @@ from torch import distributed as dist
 
 from finetune import ranks
 from finetune.errors import InputError, TrainingError, first_line
+from finetune.machine import cores_per_rank
 from finetune.signals import handling_stops
 
 _PARENT = "FINETUNE_PARENT"  # the id of the process that started the ranks, where that is one of ours
@@ -37,13 +38,22 @@ def launch() -> Launch | None:
     env = os.environ
     if "RANK" in env and "LOCAL_WORLD_SIZE" in env:
         devices = int(env["LOCAL_WORLD_SIZE"])
-        found = Launch(int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"]) // devices, devices)
+        nodes = int(env.get("WORLD_SIZE", devices)) // devices  # Lightning removes that variable when a fit ends
+        found = Launch(int(env["RANK"]), int(env["LOCAL_RANK"]), nodes, devices)
     elif "SLURM_STEP_NUM_TASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
         nodes = int(env.get("SLURM_NNODES", 1))
-        found = Launch(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), nodes, int(env["SLURM_NTASKS"]) // nodes)
+        devices = int(env["SLURM_NTASKS"]) // nodes
+        found = Launch(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), nodes, devices)
     else:
         return None
     return found if found.nodes * found.devices > 1 else None
+
+
+def own_cores(devices: int = 1) -> int:
+    """This process's share of the machine's cores. `devices` counts the ranks that a Trainer starts by itself."""
+    place = launch()
+    is_slurm_task = place is not None and "LOCAL_WORLD_SIZE" not in os.environ  # torchrun may itself run under srun
+    return cores_per_rank(place.devices if place else devices, is_slurm_task)
 
 
 def is_supervised() -> bool:

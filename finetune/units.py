@@ -30,8 +30,10 @@ def parse_bytes(value: str | int, key: str) -> int:
 
 
 def show_bytes(count: float) -> str:
-    unit = next((name for name in ("tb", "gb", "mb", "kb") if count >= _BYTES[name]), "b")
-    return f"{count / _BYTES[unit]:.3g} {unit.upper()}"
+    """Show a size to three digits. It is rounded first, as that can carry it into the next unit."""
+    rounded = float(f"{count:.3g}")
+    unit = next((name for name in ("tb", "gb", "mb", "kb") if rounded >= _BYTES[name]), "b")
+    return f"{rounded / _BYTES[unit]:,g} {unit.upper()}"
 
 
 def show_seconds(seconds: float) -> str:

@@ -1,16 +1,23 @@
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
 import torch
 from hypothesis import settings
 from kit import TINY, make_photos
+from pytorch_lightning.accelerators import MPSAccelerator
+from simulated_cuda import simulated_cuda
 
 import finetune
 from finetune.cli.main import main
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")
+
+HAS_CUDA = torch.cuda.is_available()
+if HAS_CUDA:
+    torch.cuda.init()  # CUDA reads CUDA_VISIBLE_DEVICES once, which must not be while a test hides the card
 
 
 def pytest_configure():
@@ -23,6 +30,40 @@ def _own_folders(tmp_path, monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@contextmanager
+def without_gpus():
+    """Hide any real GPU, also from child processes. Most tests expect the CPU's exact numbers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        patch.setattr(torch.accelerator, "is_available", lambda: False)
+        patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
+        patch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: False))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _cpu_unless_marked(request):
+    if request.node.get_closest_marker("gpu"):
+        yield
+        return
+    with without_gpus():
+        yield
+
+
+@pytest.fixture
+def cuda(request):
+    """A CUDA device: the real one where there is one, else a simulated one. The test must be marked `gpu`."""
+    assert request.node.get_closest_marker("gpu")
+    if HAS_CUDA:
+        yield
+        return
+    with without_gpus(), pytest.MonkeyPatch.context() as patch, simulated_cuda():
+        patch.delenv("CUDA_VISIBLE_DEVICES")
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +81,7 @@ def other_photos(tmp_path_factory):
 def run(tmp_path_factory, photos, other_photos):
     """A finished default run. Shared, so never change it."""
     folder = tmp_path_factory.mktemp("run")
-    with pytest.MonkeyPatch.context() as patch:
+    with without_gpus(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("FINETUNE_CACHE", str(folder / "cache"))
         return finetune.fit(photos, model=TINY, data={"test": other_photos, "image_size": 32}, out=folder / "run")
 

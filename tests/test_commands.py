@@ -1,5 +1,6 @@
 """The commands, and the run folder that they write and read."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ from PIL import Image
 
 import finetune
 from finetune import files
-from finetune.runs import config
+from finetune.yaml_text import from_yaml, to_yaml
 
 
 def test_the_run_folder_holds_what_it_promises(run):
@@ -66,14 +67,14 @@ def test_flags_win_wherever_they_stand_and_configs_layer(cli, tmp_path):
     )
     (tmp_path / "b.yaml").write_text("data: {batch_size: 5}\nmodel: {head: {hidden: [7]}}")
     shown = cli("fit", "--model.optimizer.lr", "3e-4", "--config", "a.yaml", "--config=b.yaml", "--print_config")
-    parsed = config.from_yaml(shown.out)
+    parsed = from_yaml(shown.out)
     assert (parsed["data"]["batch_size"], parsed["data"]["flip"], parsed["model"]["head"]["hidden"]) == (5, False, [7])
     assert [parsed["model"]["optimizer"]["init_args"][name] for name in ("lr", "weight_decay")] == [3e-4, 0.5]
 
 
 def test_another_optimizer_does_not_inherit_the_default_ones_weight_decay(cli):
     for way in ("--model.optimizer=torch.optim.SGD", "--config={model: {optimizer: {class_path: torch.optim.SGD}}}"):
-        shown = config.from_yaml(cli("fit", way, "--print_config").out)
+        shown = from_yaml(cli("fit", way, "--print_config").out)
         assert shown["model"]["optimizer"]["init_args"]["weight_decay"] == 0
 
 
@@ -137,7 +138,7 @@ def test_class_names_stay_text(names, fit, cli, tmp_path):
 
 @given(st.one_of(st.sampled_from(["no", "010", "1e-3", "1_0", "~", "0x1", "1:30", "'=a", "-"]), st.text(max_size=8)))
 def test_text_survives_a_config(text):
-    assert config.from_yaml(config.to_yaml({"key": text})) == {"key": text}
+    assert from_yaml(to_yaml({"key": text})) == {"key": text}
 
 
 def test_predict_gives_every_file_a_row(run, cli, other_photos, tmp_path):
@@ -164,6 +165,19 @@ def test_predict_takes_paths_images_and_arrays_alike(run, other_photos):
     assert {each.label for each in results} == {"green"}
     assert [each.confidence for each in results] == pytest.approx([results[0].confidence] * 6)
     assert [len(classifier.predict(each)) for each in (path, array, np.stack([array] * 2), [])] == [1, 1, 2, 0]
+
+
+def test_predict_takes_bytes_and_binary_files_as_one_image(run, other_photos):
+    classifier, path = finetune.load(run.path), other_photos / "green/1-0.png"
+    (expected,) = classifier.predict(path)
+    content, just_written = path.read_bytes(), io.BytesIO()
+    just_written.write(content)
+    with path.open("rb") as file:
+        for image in (content, bytearray(content), memoryview(content), just_written, file):
+            (prediction,) = classifier.predict(image)
+            assert prediction.probabilities == expected.probabilities
+            assert prediction.path is None
+        assert [each.label for each in classifier.predict([content, file, b"no"])] == ["green", "green", ""]
 
 
 def test_loading_and_predicting_need_no_lightning_and_help_no_torch(run, other_photos):

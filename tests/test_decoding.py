@@ -1,5 +1,6 @@
 """The decoder, and the range of deep images."""
 
+import io
 import struct
 import zlib
 from pathlib import Path
@@ -93,6 +94,19 @@ def test_the_pixel_limit_lets_a_phones_photo_in_and_refuses_more_from_the_header
     for side in (16000, 100_000):
         with pytest.raises(UnreadableError, match="more than 250 megapixels"):
             decode(png(side, side, 8, 2, b""), (2, 2))
+
+
+def test_the_programs_own_pixel_limit_stays_as_it_was(run, other_photos):
+    finetune.load(run.path).predict(other_photos)
+    assert Image.MAX_IMAGE_PIXELS == 89_478_485
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(io.BytesIO(png(16320, 12240, 8, 2, b"")))
+
+
+def test_a_stricter_limit_of_the_program_holds_for_our_images_too(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(UnreadableError, match="exceeds limit of 2000 pixels"):
+        decode(png(100, 100, 8, 2, b""), (2, 2))
 
 
 def test_twelve_bit_colour_keeps_its_low_bits(tmp_path):

@@ -1,16 +1,24 @@
-"""The GPU's code path on a CPU, and with `-m gpu` on a real one."""
+"""What makes a GPU fast, shown on a CPU, and with `-m gpu` on a real one. `test_cuda.py` runs the commands."""
 
+import os
 import shutil
 import signal
+import threading
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 from kit import TINY, OwnBackbone, Watch, changed, make_photos, rows, summary, tiny_data, tiny_model, trainer
+from simulated_cuda import simulated_cuda
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import finetune
+from finetune.cache import images as image_cache
+from finetune.cache import store
+from finetune.cache.activations import FrozenPart, usual_precision
+from finetune.cache.images import ImageSet
 from finetune.data.augment import Augmenter, mix
 from finetune.model.network import Frozen
 from finetune.runs import trainers
@@ -83,6 +91,87 @@ def test_only_every_tenth_step_waits_for_the_device(settings, photos, as_on_a_gp
         )
     waiting = [step for step in range(1, 18) if watch.seen[step] > watch.seen[step - 1]]
     assert waiting == [1, 11]
+
+
+def frozen_pass(photos, device, batch_size):
+    model = tiny_model().to(device)
+    images = ImageSet(sorted(map(str, photos.glob("*/*"))), (32, 32), None, None)
+    part = FrozenPart(model, model.fc.taps, (32, 32), usual_precision(torch.device("cpu")))
+    return lambda: part.stored(images, store.Store.scratch(), "", batch_size).pooled(np.arange(len(images.keys)))
+
+
+def test_the_frozen_pass_waits_for_the_device_once_in_32_batches(photos, tmp_path):
+    waits = []
+    with simulated_cuda() as device:
+        for folder in (make_photos(tmp_path / "few", each=1), photos, make_photos(tmp_path / "many", each=43)):
+            features = frozen_pass(folder, "cuda", batch_size=2)
+            device.waits.clear()
+            features()
+            waits.append(device.waits.total())
+    # There are 2, 21 and 65 batches. The waits of the shortest pass include those of setting it up.
+    assert [count - waits[0] for count in waits] == [0, 0, 2]
+
+
+def test_the_frozen_pass_gives_the_cpus_features_in_their_order(photos):
+    with simulated_cuda():
+        on_device = frozen_pass(photos, "cuda", batch_size=1)()
+    torch.testing.assert_close(on_device, frozen_pass(photos, "cpu", batch_size=1)(), atol=0, rtol=0)
+
+
+def test_cached_views_are_made_without_waiting_for_each_batch(photos, tmp_path):
+    waits = []
+    with simulated_cuda() as device:
+        for batch_size in (2, 18):
+            device.waits.clear()
+            data = tiny_data(photos, batch_size=batch_size, views=1, seed=batch_size, num_workers=0)
+            model = tiny_model(freeze={"last_blocks": 1}, head={"solve": False, "features": "last"})
+            trainer(accelerator="cuda", devices=1, max_epochs=1, limit_val_batches=0).fit(model, data)
+            waits.append(device.waits["cache/activations.py"] + device.waits["training/feed.py"])
+    assert 0 < waits[0] == waits[1]
+
+
+def test_decoding_and_writing_go_on_beside_the_forward_pass(photos, monkeypatch):
+    """The first forward pass ends only once later images are decoded, and the first write once a later pass began."""
+    decoded_ahead, ran_on = threading.Event(), threading.Event()
+    decode, crc32, run = image_cache.decode, store.zlib.crc32, FrozenPart._run
+    decoded, passes, overlaps = [], [], []
+
+    def counting(*args):
+        decoded.append(args)
+        if len(decoded) > 2:
+            decoded_ahead.set()
+        return decode(*args)
+
+    def forward(part, images):
+        if decoded:
+            passes.append(decoded_ahead.wait(10))
+        if len(passes) > 32:
+            ran_on.set()
+        return run(part, images)
+
+    def slow_disk(data, checksum):
+        if len(passes) >= 32:
+            overlaps.append(ran_on.wait(10))
+        return crc32(data, checksum)
+
+    with simulated_cuda():
+        features = frozen_pass(photos, "cuda", batch_size=1)
+        monkeypatch.setattr(image_cache, "decode", counting)
+        monkeypatch.setattr(FrozenPart, "_run", forward)
+        monkeypatch.setattr(store.zlib, "crc32", slow_disk)
+        features()
+    assert passes == [True] * 42
+    assert set(overlaps) == {True}
+
+
+def test_every_core_decodes_for_a_gpu(photos, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(40)), raising=False)
+    monkeypatch.setattr("finetune.machine.cpu_quota", lambda: None)
+    all_at_once = threading.Barrier(40)
+    decode = image_cache.decode
+    monkeypatch.setattr(image_cache, "decode", lambda *args: (all_at_once.wait(20), decode(*args))[1])
+    images = ImageSet(sorted(map(str, photos.glob("*/*")))[:40], (32, 32), None, None)
+    assert sum(len(found) for found, _ in images.batches(np.arange(40), 4, "", in_background=True)) == 40
 
 
 def test_uint8_travels_and_is_augmented_where_it_lands(photos):

@@ -1,5 +1,6 @@
 """What an earlier release stored still opens, and what a later one stores is refused."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -101,6 +102,25 @@ def test_the_stopped_run_resumes_to_the_model_of_an_unbroken_run(stored, cli):
     assert_last_checkpoint_gives("stopped", unbroken["last_logits"], side=32)
     losses = [float(row["train_loss"]) for row in rows("stopped/metrics.csv")]
     assert losses == pytest.approx(unbroken["train_loss"], abs=1e-3)
+
+
+def test_a_stored_reports_pictures_outlast_its_images(stored, cli):
+    before = Path("lora/report.html").read_text(encoding="utf-8").count("data:image/")
+    assert before > 1
+    shutil.rmtree("stripes")
+    assert cli("report", "lora").status == 0
+    assert Path("lora/report.html").read_text(encoding="utf-8").count("data:image/") == before
+
+
+def test_digests_that_were_stored_without_their_last_zero_byte_still_match(stored, cli):
+    assert sum(len(row["digest"]) < 32 for row in rows("lora/images.csv")) >= 6
+    assert "36 were also learnt from" in cli("test", "lora", "--data.test=stripes").out
+
+
+def test_new_runs_store_whole_digests(stored, fit):
+    assert fit("--data.train=stripes", "--out=new").status == 0
+    for row in rows("new/images.csv"):
+        assert row["digest"] == hashlib.sha256(Path(row["path"]).read_bytes()).hexdigest()[:32]
 
 
 def test_new_checkpoints_keep_callback_state_under_the_released_keys(run):

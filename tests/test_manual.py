@@ -48,7 +48,7 @@ def test_the_readmes_commands_work_in_their_order(cli):
     for _, *args in commands(ROOT / "README.md", "finetune"):
         done = cli(*args)
         assert (done.status, "arning" in done.err.replace("Warnings: 0", "")) == (0, False), (args, done.err)
-    assert {row["label"] for row in rows("labels.csv")} == {"blue", "green", "red"}
+    assert {row["label"] for row in rows("predictions.csv")} == {"blue", "green", "red"}
     assert (Path("pets.onnx").is_file(), summary("runs/best")["status"]) == (True, "finished")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from kit import COLOURS, changed, rows, summary, tiny_data
 
 import finetune
@@ -88,6 +89,62 @@ def test_shards_by_url(fit, shards):
         server.shutdown()
     assert done.status == 0, done.err
     assert (summary()["train"]["images"], url in Path("run/config.yaml").read_text()) == (36, True)
+
+
+class Bucket(MemoryFileSystem):
+    """Object storage that counts its requests."""
+
+    protocol = "bucket"
+    requests = Counter()  # noqa: RUF012
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("bucket://"))
+
+    def info(self, path, **options):
+        self.requests["info"] += 1
+        return super().info(path, **options)
+
+    def _open(self, path, *args, **options):
+        self.requests["open"] += 1
+        return super()._open(path, *args, **options)
+
+
+@pytest.fixture
+def bucket(shards):
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+    for path in shards.iterdir():
+        Bucket().pipe(f"/indexed/{path.name}", path.read_bytes())
+    Bucket.requests.clear()
+    return "bucket://indexed/part-{00..02}.tar"
+
+
+def test_a_restart_makes_one_request_for_each_shard(bucket):
+    first = finetune.ImageDataModule(bucket).sources.listing("train")
+    assert Bucket.requests == {"info": 3, "open": 3}
+    Bucket.requests.clear()
+    again = finetune.ImageDataModule(bucket).sources.listing("train")
+    assert Bucket.requests == {"info": 3}
+    assert again == first
+
+
+def test_a_changed_shard_or_a_damaged_index_is_read_again(bucket, photos, tmp_path):
+    assert finetune.ImageDataModule(bucket).classes == list(COLOURS)
+    write_shard("new.tar", [("a.png", (photos / "red/0-0.png").read_bytes()), ("a.cls", b"pink")])
+    Bucket().pipe("/indexed/part-00.tar", Path("new.tar").read_bytes())
+    assert "pink" in finetune.ImageDataModule(bucket).classes
+    for index in (tmp_path / "cache").rglob("*.index"):
+        os.truncate(index, 20)
+    Bucket.requests.clear()
+    assert "pink" in finetune.ImageDataModule(bucket).classes
+    assert Bucket.requests["open"] == 3
+
+
+def test_no_index_is_kept_by_check_or_with_the_cache_off(fit, cli, shards, tmp_path):
+    assert cli("check", shards).status == 0
+    assert fit("--data.train", shards, "--model.cache=false").status == 0
+    assert cli("test", "run", "--data.test", shards).status == 0
+    assert not (tmp_path / "cache").exists()
 
 
 def test_gaps_are_counted_and_a_damaged_shard_is_refused(fit, shards, photos):

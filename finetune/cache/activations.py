@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ from finetune.settings import plain
 
 # On a CPU, small batches stay in the processor's cache.
 _CPU_PIXELS_PER_BATCH = 8 * 224 * 224
+# Results stay on a GPU until there are this many batches or bytes of them.
+_BATCHES_PER_WAIT = 32
+_BYTES_PER_WAIT = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,13 @@ def usual_precision(device: torch.device) -> Precision:
     return Precision("16-mixed", partial(torch.autocast, "cuda", torch.float16))
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queue a copy to the device. CUDA would wait for all its earlier work unless the memory were pinned."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """A stored row: the pooled features as float32, then the activation, with a map's channels last."""
@@ -62,13 +73,14 @@ class RowLayout:
     def bytes(self) -> int:
         return 4 * self.pooled + (math.prod(self.shape) * self.dtype.itemsize if self.cut else 0)
 
-    def packed(self, frozen: Frozen) -> np.ndarray:
+    def packed(self, frozen: Frozen) -> Tensor:
+        """The rows as uint8, still on the device."""
         parts = [frozen.pooled.float()]
         if frozen.activation is not None:
             parts.append(
                 (frozen.activation.permute(0, 2, 3, 1) if self.channels_last else frozen.activation).flatten(1)
             )
-        return torch.cat([part.contiguous().view(torch.uint8) for part in parts if part.numel()], dim=1).cpu().numpy()
+        return torch.cat([part.contiguous().view(torch.uint8) for part in parts if part.numel()], dim=1)
 
     def unpacked(self, rows: np.ndarray) -> Frozen:
         pooled = torch.from_numpy(rows[:, 4 * (self.pooled - self.used) : 4 * self.pooled].copy().view(np.float32))
@@ -147,26 +159,39 @@ class FrozenPart:
         positions: np.ndarray | None = None,
         view: tuple[Any, Callable[[np.ndarray, Tensor], Tensor]] | None = None,
     ) -> Activations:
-        """Run on each image that the store lacks. A `view` is (what identifies it, what makes it from pixels)."""
+        """Run on each image that the store lacks. A `view` is (what identifies it, what makes it from pixels).
+
+        On a GPU, threads decode the next batches and write the earlier ones while the device works. This thread only
+        queues copies and kernels, and waits for the device once for each group of batches.
+        """
         on_cpu = self.device.type == "cpu"
         count = min(batch_size, max(1, _CPU_PIXELS_PER_BATCH // math.prod(self.size))) if on_cpu else batch_size
+        group_size = 1 if on_cpu else min(_BATCHES_PER_WAIT, max(1, _BYTES_PER_WAIT // (count * self.layout.bytes)))
 
-        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        def queued(missing: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
             wanted = missing if positions is None else np.intersect1d(missing, positions)
             # Decoding in the background would only fight the backbone for a CPU's cores.
-            for found, pixels in images.batches(wanted, count, title, ahead=0 if on_cpu else 2):
+            for found, pixels in images.batches(wanted, count, title, in_background=not on_cpu):
                 # A batch's size can change the last bits, and a run that was stopped fills other batches.
                 full = np.resize(np.arange(len(found)), count)
-                pixels = pixels.to(self.device, non_blocking=True)
-                pixels = pixels if len(found) == count else pixels[full].contiguous(memory_format=torch.channels_last)
+                if len(found) < count:
+                    pixels = pixels[full].contiguous(memory_format=torch.channels_last)
+                pixels = send(pixels, self.device)
                 frozen = self._run(view[1](found[full], pixels) if view else pixels)
-                is_finite = frozen.pooled.isfinite().all(dim=1).cpu().numpy()[: len(found)]
+                yield found, self.layout.packed(frozen)[: len(found)]
+
+        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            batches = queued(missing)
+            while group := list(islice(batches, group_size)):
+                found = np.concatenate([found for found, _ in group])
+                rows = torch.cat([rows for _, rows in group]).cpu().numpy()
+                is_finite = np.isfinite(rows[:, : 4 * self.layout.pooled].view(np.float32)).all(axis=1)
                 if bad := [images.images[at] for at in found[~is_finite]]:
                     raise TrainingError(
                         f"The backbone gives NaN or infinity for {some(bad, 2)}.\n"
                         "Check its weights, lower the learning rate, or use a higher trainer.precision."
                     )
-                yield found, self.layout.packed(frozen)[: len(found)]
+                yield found, rows
 
         arranged = [self.layout.shape, self.layout.channels_last, str(self.layout.dtype)]  # these can differ by device
         way = [self._identity(), arranged, images.way, view and view[0]]

@@ -72,6 +72,11 @@ def stat_digest(image: ImageRef) -> bytes:
     return os.urandom(KEY.itemsize)
 
 
+def hex_digest(key: bytes) -> str:
+    """One key of an array as text. NumPy hands it over without its trailing zero bytes, which are put back."""
+    return key.ljust(KEY.itemsize, b"\0").hex()
+
+
 def as_ids(keys: np.ndarray) -> np.ndarray:
     """The first half of each key, as a uint64."""
     return np.ascontiguousarray(keys, dtype=KEY).view("<u8")[::2]

@@ -1,5 +1,6 @@
 """A list of images at one size: their fingerprints, their pixels, and which of them cannot be read."""
 
+import math
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from finetune.data.decoding import PixelRange, Size, UnreadableError, decode
 from finetune.data.refs import ImageRef, content, safe_threads
 from finetune.data.signatures import SIGNATURE_BYTES, Signatures, signatures
 from finetune.errors import InputError
+from finetune.launchers import own_cores
 from finetune.portions import chunks
 
 Result = TypeVar("Result")
@@ -53,7 +55,7 @@ class ImageSet:
         """Decode what the store lacks, and read from the store from now on."""
 
         def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for positions, pixels in self.batches(missing, 32, "Decoding images"):
+            for positions, pixels in self.batches(missing, 32, "Decoding images", in_background=True):
                 yield positions, pixels.permute(0, 2, 3, 1).numpy()
 
         self._stored = store.fill(["pixels", self.way], self.keys, self.row_bytes, make)
@@ -62,7 +64,7 @@ class ImageSet:
         """Of each readable image. Getting them decodes what nothing has decoded yet, and so finds bad files."""
 
         def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for _ in self.batches(missing[self._noted_at[missing] < 0], 32, "Checking images"):
+            for _ in self.batches(missing[self._noted_at[missing] < 0], 32, "Checking images", in_background=True):
                 pass
             assert self._noted is not None
             self._noted.seek(0)
@@ -81,9 +83,13 @@ class ImageSet:
         return Signatures(as_ids(self.keys), rows.__getitem__)
 
     def batches(
-        self, positions: np.ndarray, count: int, title: str, ahead: int = 0
+        self, positions: np.ndarray, count: int, title: str, in_background: bool = False
     ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """The readable images among `positions`, `count` at a time. `ahead` batches are decoded in the background."""
+        """The readable images among `positions`, `count` at a time.
+
+        With `in_background`, the next batches are decoded while the caller works: enough of them for every core.
+        """
+        ahead = max(2, math.ceil(2 * own_cores() / count)) if in_background else 0
         positions = np.setdiff1d(positions, list(self.problems))
         batches: Iterator[tuple[np.ndarray, Tensor]]
         if self._stored is None:

@@ -1,25 +1,27 @@
 """A memory-mapped store of equal-sized rows under 16-byte keys.
 
 Rows that were made the same way share a folder, named by a digest of that way. The folder holds shards: the rows
-end to end, then their keys. A shard is renamed into place whole, under a name that is its checksum, and never
-changes after that. So runs can share the cache without locks, and a damaged shard is noticed and made again.
+end to end, then their keys. A shard is renamed into place whole, under a name that ends in its checksum, and
+never changes after that. So runs can share the cache without locks, and a damaged shard is noticed and made again.
 """
 
 import atexit
 import mmap
 import os
+import secrets
 import shutil
 import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from weakref import WeakSet
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from finetune import ranks
 from finetune.cache.fingerprints import KEY, digest
@@ -27,9 +29,8 @@ from finetune.cache.sharing import from_the_others, own_share
 from finetune.console import warn
 from finetune.errors import TrainingError
 from finetune.files import temporary_sibling
-from finetune.machine import allow_many_open_files
+from finetune.machine import allow_many_open_files, cache_folder
 
-FORMAT_VERSION = 1
 _SHARD_BYTES = 256 * 2**20
 _SECONDS_PER_SHARD = 60  # the most work that a killed run loses
 _SECONDS_UNTIL_ABANDONED = 86400
@@ -66,8 +67,14 @@ class Rows:
         return rows
 
     def attach(self, path: Path, positions: np.ndarray, rows: np.ndarray) -> None:
-        self._shard[positions], self._row[positions] = len(self._shards), rows
         self._shards.append((path, self._mapped(path)))
+        self._shard[positions], self._row[positions] = len(self._shards) - 1, rows
+
+    def close(self) -> None:
+        """Unmap the shards. Windows cannot delete a file while it is mapped."""
+        for _, mapped in self._shards:
+            with suppress(BufferError):  # an exception's traceback still holds a view of it
+                mapped.close()
 
     def _mapped(self, path: Path) -> mmap.mmap:
         count = path.stat().st_size // (self.width + KEY.itemsize)
@@ -76,7 +83,10 @@ class Rows:
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned loader worker maps the files again, where pickling would copy their whole content.
-        return vars(self) | {"_shards": [path for path, _ in self._shards]}
+        paths = [path for path, _ in self._shards]
+        if not all(path.exists() for path in paths):
+            raise FileNotFoundError("a cache file has been deleted")
+        return vars(self) | {"_shards": paths}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -90,30 +100,39 @@ class Store:
         self.folder, self.limit = folder, limit
         self._in_use: set[Path] = set()
         self._promised = 0
+        self._handed_out: WeakSet[Rows] = WeakSet()
         allow_many_open_files()  # each mapped shard holds one
 
     @classmethod
     def shared(cls, limit: int) -> "Store":
-        folder = Path(os.environ.get("FINETUNE_CACHE") or user_cache_path("finetune")).expanduser()
+        folder = cache_folder()
         try:
-            (folder / f"v{FORMAT_VERSION}").mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder / f"v{FORMAT_VERSION}").close()
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             warn(f"Cannot write to {folder} ({error.strerror}), so the cache lasts for this run. Set FINETUNE_CACHE.")
             return cls.scratch(limit)
-        return cls(folder / f"v{FORMAT_VERSION}", limit)
+        return cls(folder, limit)
 
     @classmethod
     def scratch(cls, limit: float = float("inf")) -> "Store":
         """A store that lasts until the process ends."""
-        folder = Path(tempfile.mkdtemp(prefix="finetune-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        return cls(folder, limit)
+        store = cls(Path(tempfile.mkdtemp(prefix="finetune-")), limit)
+        atexit.register(store._remove)
+        return store
+
+    def _remove(self) -> None:
+        for rows in self._handed_out:
+            rows.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_handed_out": ()}  # a loader worker only reads
 
     def promise(self, count: int, width: int) -> bool:
         """Set aside room for that many rows, if the limit and the disk have it beside what this run needs already."""
         needed = self._promised + count * (width + KEY.itemsize)
-        room = min(self.limit, 0.9 * shutil.disk_usage(self.folder).free + sum(self._sizes().values()))
+        room = min(self.limit, self._free_bytes() + sum(self._sizes().values()))
         if ranks.anyone(needed > room)[0]:
             return False
         self._promised = needed
@@ -131,6 +150,7 @@ class Store:
         """
         folder = self.folder / f"{digest(way).hex()}-{width}"
         rows = Rows(len(keys), width)
+        self._handed_out.add(rows)
         self._take_all(folder, keys, rows)
         if len(missing := own_share(np.flatnonzero(~rows.present))):
             self._write(folder, keys, make(missing), rows, len(missing) * ranks.count())
@@ -156,6 +176,11 @@ class Store:
             self._make_room(expected * (rows.width + KEY.itemsize))
             while self._write_shard(folder, keys, batches, rows):
                 pass
+        except FileNotFoundError as error:
+            raise TrainingError(
+                f"The cache in {self.folder} was deleted while it was being written.\n"
+                "Run the command again, or go on with `finetune fit --resume`."
+            ) from error
         except OSError as error:
             raise TrainingError(
                 f"Could not write to the cache in {self.folder}: {error.strerror}.\n"
@@ -178,7 +203,8 @@ class Store:
                 self._in_use.add(path)
                 return
         warn(f"A damaged cache file is being made again: {path}")
-        path.unlink()
+        with suppress(PermissionError):  # on Windows, another run may have it mapped
+            path.unlink()
 
     def _write_shard(
         self, folder: Path, keys: np.ndarray, batches: Iterator[tuple[np.ndarray, np.ndarray]], rows: Rows
@@ -186,21 +212,14 @@ class Store:
         """Write batches until the shard is full. Returns whether more may follow."""
         folder.mkdir(parents=True, exist_ok=True)
         temporary = temporary_sibling(folder / "shard")
-        written, checksum, started, more = [np.empty(0, dtype=np.int64)], 0, time.monotonic(), False
         try:
             with temporary.open("wb") as file:
-                for positions, values in batches:
-                    values = np.ascontiguousarray(values).reshape(len(positions) * rows.width)
-                    file.write(values.data)
-                    checksum = zlib.crc32(values.data, checksum)
-                    written.append(positions)
-                    if more := file.tell() >= _SHARD_BYTES or time.monotonic() - started > _SECONDS_PER_SHARD:
-                        break
-                positions = np.concatenate(written)
+                positions, checksum, more = _write_rows(file, batches, rows.width)
                 tail = keys[positions].astype(KEY).tobytes()
                 file.write(tail)
             if len(positions):
-                path = folder / f"{digest(tail.hex()).hex()[:16]}-{zlib.crc32(tail, checksum):08x}.rows"
+                # The name is a new one, since Windows could not replace an equal shard that another run has mapped.
+                path = folder / f"{secrets.token_hex(8)}-{zlib.crc32(tail, checksum):08x}.rows"
                 temporary.replace(path)
                 rows.attach(path, positions, np.arange(len(positions)))
                 rows.made += len(positions)
@@ -209,10 +228,15 @@ class Store:
             temporary.unlink(missing_ok=True)
         return more
 
+    def _free_bytes(self) -> float:
+        """What we may take of the disk. The cache's folder may have been deleted since the run began."""
+        nearest = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
+        return 0.9 * shutil.disk_usage(nearest).free
+
     def _sizes(self) -> dict[Path, int]:
-        """Every shard's size, the one used longest ago first."""
+        """The size of every shard and tar index, the one used longest ago first."""
         stats = {}
-        for path in self.folder.glob("*/*.rows"):
+        for path in (*self.folder.glob("*/*.rows"), *self.folder.glob("*/*.index")):
             with suppress(FileNotFoundError):
                 stats[path] = path.stat()
         return {path: stats[path].st_size for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns)}
@@ -223,12 +247,41 @@ class Store:
                 if time.time() - path.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
                     path.unlink()
         sizes = self._sizes()
-        excess = max(sum(sizes.values()) + needed - self.limit, needed - 0.9 * shutil.disk_usage(self.folder).free)
+        excess = max(sum(sizes.values()) + needed - self.limit, needed - self._free_bytes())
         for path, size in sizes.items():
             if excess > 0 and path not in self._in_use:
                 with suppress(OSError):
                     path.unlink()
                     excess -= size
+
+
+def _write_rows(
+    file: BinaryIO, batches: Iterator[tuple[np.ndarray, np.ndarray]], width: int
+) -> tuple[np.ndarray, int, bool]:
+    """Write batches until a shard is full. Returns their positions, their checksum, and whether more may follow.
+
+    Each batch is written in a thread, while the next one is being made.
+    """
+
+    def write(values: np.ndarray, checksum: int) -> int:
+        file.write(values.data)
+        return zlib.crc32(values.data, checksum)
+
+    written = [np.empty(0, dtype=np.int64)]
+    size = 0
+    is_full = False
+    started = time.monotonic()
+    with ThreadPoolExecutor(1) as writer:
+        pending = writer.submit(write, np.empty(0, np.uint8), 0)
+        for positions, values in batches:
+            values = np.ascontiguousarray(values).reshape(len(positions) * width)
+            pending = writer.submit(write, values, pending.result())
+            written.append(positions)
+            size += values.nbytes
+            is_full = size >= _SHARD_BYTES or time.monotonic() - started > _SECONDS_PER_SHARD
+            if is_full:
+                break
+        return np.concatenate(written), pending.result(), is_full
 
 
 def _checksum(path: Path) -> str:

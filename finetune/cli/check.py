@@ -40,7 +40,7 @@ def check(args: list[str]) -> int:
 
     from finetune.analysis.audit import audit
 
-    report = audit(*read_data(options))
+    report = audit(*read_data(options, cache_indexes=False))
     if output:
         files.write_json(output, report)
     print(json.dumps(report, indent=2) if options.json else printable(_summary(report)))

@@ -27,7 +27,7 @@ def add_data_options(parser: PlainParser) -> None:
     parser.add_class_arguments(TableSettings, "data.table", instantiate=False)
 
 
-def read_data(options: Any) -> tuple["Sources", "PixelRange | None"]:
+def read_data(options: Any, cache_indexes: bool) -> tuple["Sources", "PixelRange | None"]:
     from finetune.data.pixel_range import automatic_range
     from finetune.data.sources import Sources
 
@@ -36,4 +36,5 @@ def read_data(options: Any) -> tuple["Sources", "PixelRange | None"]:
         raise InputError(f"data.pixel_range: expected [black, white] such as [0, 4095], but got {list(span)}.")
     given = {"train": options.source, "val": data.val, "test": data.test}
     sources = Sources(given, data.task, TableSettings(**data.table.as_dict()), data.nested)
+    sources.caches_indexes = cache_indexes
     return sources, automatic_range(sources.listing("train").images) if span == "auto" else span

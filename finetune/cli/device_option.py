@@ -16,13 +16,18 @@ def add_device_option(parser: PlainParser) -> None:
 def chosen_device(name: str) -> "torch.device":
     import torch
 
-    from finetune import launchers
+    from finetune import launchers, nvidia
 
-    if name == "auto":
+    if name == "auto" and nvidia.falls_back_to_cpu():
+        name = "cpu"
+    elif name == "auto":
         name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    elif name.startswith("cuda") and (problem := nvidia.why_cuda_is_unusable()):
+        raise InputError(f"--device: cannot use {name!r}.\n{problem}")
     if name == "cuda" and (place := launchers.launch()):
         name = f"cuda:{place.local_rank}"
     try:
+        nvidia.warn_if_too_old(torch.device(name))
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"--device: cannot use {name!r} ({first_line(error)}). Try auto or cpu.") from error

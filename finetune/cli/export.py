@@ -8,6 +8,7 @@ from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import printable
 from finetune.errors import InputError
+from finetune.run_folder import listed_images, run_folder_of
 from finetune.settings import add_trust_option
 from finetune.units import show_bytes
 
@@ -26,7 +27,6 @@ def export(args: list[str]) -> None:
 
     from finetune.inference.classifier import each_image, load
     from finetune.inference.export import export_checked
-    from finetune.inference.saved import run_folder_of
 
     classifier, run = load(options.run, trust_code=options.trust_code), run_folder_of(options.run)
     output = output or run / f"model.{options.format or 'onnx'}"
@@ -38,7 +38,7 @@ def export(args: list[str]) -> None:
 
 
 def _own(run: Path) -> tuple[list[Any], str]:
-    from finetune.inference.run_files import images_named, listed_images
+    from finetune.data.shards import images_named
     from finetune.portions import evenly
 
     for split, kind in (("val", "validation"), ("train", "training")):

@@ -19,7 +19,7 @@ COMMON_OPTIONS = """\
 Train a classifier. Only --data.train is required.
 
   --data.train PATH                  a folder of images for each class, or a table of files and labels
-  --data.val PATH|FRACTION           validation images (0.15 of train)
+  --data.val PATH|FRACTION           validation images (the val split inside train, else 0.15 of it)
   --data.test PATH                   scored at the end, and never used to choose anything
   --data.task TASK                   multiclass, multilabel or regression (auto)
   --config FILE|RECIPE               settings in YAML, or a shipped recipe: finetune, best, classic, ...
@@ -63,7 +63,7 @@ def demo(args: list[str]) -> None:
 
 def _show(run: "Run") -> None:
     from finetune.console import printable
-    from finetune.inference.run_files import REPORT, listed_images
+    from finetune.run_folder import REPORT, listed_images
 
     for split in ("val", "test"):
         if run.summary[split]:

@@ -8,6 +8,7 @@ from importlib import import_module
 
 import finetune
 from finetune.errors import InputError, TrainingError, did_you_mean
+from finetune.machine import threads_within_quota
 from finetune.signals import handling_stops, stop_at_once
 
 # Each command: the module and function behind it, how it is called, and what it does.
@@ -44,7 +45,8 @@ def main(args: Sequence[str]) -> int:
             )
         else:
             module, _, function = COMMANDS[args[0]][0].partition(":")
-            status = getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:])) or 0
+            with threads_within_quota():
+                status = getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:])) or 0
         sys.stdout.flush()
     except (InputError, TrainingError) as error:
         from finetune.console import printable

@@ -1,13 +1,27 @@
 """Checking where a command is to write, before it does any work."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from finetune import run_folder
 from finetune.errors import InputError
 
+# How our own outputs begin. A table or a JSON file that begins otherwise is the user's, and may be their labels.
+_OUR_OUTPUTS = {
+    ".csv": rb"path,label,confidence,status,(.*,)?error\r?\n",
+    ".jsonl": rb'\{"path": .*, "label": .*, "confidence": .*, "status": .*, "error": ',
+    ".json": rb'\{\s+("format_version": \d+,\s+"task": "\w+",\s+"images"|"metric": "\w+",\s+"backbones")',
+}
+_BYTES_TO_RECOGNISE = 2**22  # the first line has a column for each class of a multi-label model
 
-def checked_output(given: str | None, suffixes: Sequence[str]) -> Path | None:
+
+def checked_output(given: str | None, suffixes: Sequence[str], sources: Mapping[str, str] | None = None) -> Path | None:
+    """Return the path of `--output`, once it is known that writing there works and destroys nothing.
+
+    `sources` maps settings such as `data.train` to the paths that they name.
+    """
     if given is None:
         return None
     output = Path(given).expanduser()
@@ -16,4 +30,29 @@ def checked_output(given: str | None, suffixes: Sequence[str]) -> Path | None:
     nearest = next(folder for folder in output.absolute().parents if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"--output: cannot write in {nearest}. Choose another folder.")
+    if run_folder.is_run_file(output):
+        raise InputError(f"--output: {given} is one of a run's own files. Choose another name.")
+    if not output.is_file():
+        return output
+    # Predictions that were corrected and then trained on still look like ours.
+    for key, source in (sources or {}).items():
+        if Path(source).is_file() and output.samefile(source):
+            raise InputError(f"--output: {given} holds the labels of the run's {key}. Choose another name.")
+    if not _may_replace(output):
+        raise InputError(
+            f"--output: {given} exists, and is not an earlier output of finetune. Choose another name, or delete it."
+        )
     return output
+
+
+def _may_replace(path: Path) -> bool:
+    """Whether a file is empty, an earlier output of ours, or of a kind that holds no labels, as an exported model."""
+    pattern = _OUR_OUTPUTS.get(path.suffix.lower())
+    if pattern is None:
+        return True
+    try:
+        with path.open("rb") as file:
+            start = file.read(_BYTES_TO_RECOGNISE)
+    except OSError as error:
+        raise InputError(f"--output: {path} exists, and cannot be read: {error.strerror}. Choose another.") from error
+    return not start or re.match(pattern, start) is not None

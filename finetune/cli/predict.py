@@ -14,6 +14,7 @@ from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import Progress, format_table, note, printable, warn
 from finetune.errors import InputError
+from finetune.run_folder import data_sources, run_folder_of
 from finetune.settings import add_trust_option
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def predict(args: list[str]) -> None:
     add_device_option(parser)
     add_trust_option(parser)
     options = parser.parse_args(args)
-    output = checked_output(options.output, (".csv", ".jsonl"))
+    output = checked_output(options.output, (".csv", ".jsonl"), data_sources(run_folder_of(options.run)))
 
     from finetune import launchers
     from finetune.data.shards import names_shards
@@ -54,11 +55,21 @@ def predict(args: list[str]) -> None:
     total = None if any(map(names_shards, options.paths)) else sum(1 for _ in each_image(options.paths))
     asked = {name: options[name] for name in ("tta", "min_confidence", "unknown")}
     with joining_any_ranks():
-        predictions = shared_stream(classifier, options.paths, options.batch_size, **asked)
+        predictions = _some_readable(shared_stream(classifier, options.paths, options.batch_size, **asked))
         if launchers.speaks_for_the_run():
             _write(predictions, layout, total, output)
         else:
             deque(predictions, maxlen=0)
+
+
+def _some_readable(predictions: Iterator["Prediction"]) -> Iterator["Prediction"]:
+    """Pass predictions on, and fail after the last if no image could be read. An earlier output then stays."""
+    readable = 0
+    for prediction in predictions:
+        readable += prediction.status != "unreadable"
+        yield prediction
+    if not readable:
+        raise InputError("No image could be read, for the reasons above, so there are no predictions.")
 
 
 def _write(predictions: Iterator["Prediction"], layout: "_Layout", total: int | None, output: Path | None) -> None:

@@ -34,7 +34,9 @@ def rank(args: list[str]) -> None:
     from finetune.cache.activations import usual_precision
     from finetune.cache.store import Store
 
-    (sources, pixel_range), size, device = read_data(options), options.data.image_size, chosen_device(options.device)
+    sources, pixel_range = read_data(options, cache_indexes=True)
+    device = chosen_device(options.device)
+    size = options.data.image_size
     size = (size, size) if isinstance(size, int) else size
     setting = ranking.Setting(device, pixel_range, size, 1.0, usual_precision(device), options.model.pretrained)
     store = Store.shared(parse_bytes(options.model.cache_limit, "model.cache_limit"))

@@ -2,6 +2,7 @@
 
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import printable
+from finetune.run_folder import run_folder_of
 from finetune.settings import add_trust_option
 
 
@@ -13,7 +14,6 @@ def report(args: list[str]) -> None:
 
     from finetune.analysis.report.page import write_report
     from finetune.inference.classifier import load
-    from finetune.inference.saved import run_folder_of
 
     classifier = load(options.run, trust_code=options.trust_code)
     print(printable(f"Wrote {write_report(run_folder_of(options.run), classifier)}"))

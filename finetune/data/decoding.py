@@ -3,9 +3,9 @@
 import io
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ Size = tuple[int, int]  # height, width
 PixelRange = tuple[float, float]  # the values that are black and white in an image of more than 8 bits
 
 MOST_PIXELS = 250_000_000
+_PILLOWS_DEFAULT_LIMIT = 89_478_485
 # Pillow reads more, but hands some formats (EPS) to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 SUFFIXES = frozenset(
@@ -39,7 +40,7 @@ class UnreadableError(Exception):
 
 def decode(source: Any, size: Size | None, pixel_range: PixelRange | None = None) -> Tensor:
     """The whole picture, upright and resized to any `size`, as uint8 of shape 3 x height x width."""
-    with _explained():
+    with _decoding():
         if not _is_file(source):
             return _pixels(as_image(source, pixel_range), size, pixel_range)
         with _open(source) as image:
@@ -60,7 +61,7 @@ def upright_size(source: Any) -> Size | None:
         if not _is_file(source):
             height, width, *_ = as_array(source).shape
             return height, width
-        with _open(source) as image:
+        with _decoding(), _open(source) as image:
             return image.size if _is_turned(image) else image.size[::-1]
     except Exception:
         return None
@@ -68,7 +69,7 @@ def upright_size(source: Any) -> Size | None:
 
 def deep_values(source: Any) -> np.ndarray | None:
     """An image's values as they are stored, if it has more than 8 bits. Other files are not decoded."""
-    with _explained():
+    with _decoding():
         if isinstance(source, Image.Image):
             return np.asarray(source) if _is_deep(source) else None
         if not _is_file(source):
@@ -102,17 +103,37 @@ def as_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Image:
     return Image.fromarray(pixels)
 
 
+def _check_size(size: tuple[int, int], **options: bool) -> None:
+    """Stand in for Pillow's check of an image's size, and apply our limit to the images that we decode.
+
+    Pillow's default would refuse a 200-megapixel phone's photos, and its setting is one for the whole process. The
+    program around us keeps that guard for its own images. If it has made it stricter, it holds for ours too.
+    """
+    is_stricter = Image.MAX_IMAGE_PIXELS is not None and Image.MAX_IMAGE_PIXELS < _PILLOWS_DEFAULT_LIMIT
+    if is_stricter or not _is_decoding.get():
+        _pillows_size_check(size, **options)
+    elif size[0] * size[1] > MOST_PIXELS:
+        raise UnreadableError(f"it has more than {MOST_PIXELS // 10**6} megapixels; scale it down")
+
+
+_is_decoding = ContextVar("is_decoding", default=False)
+_pillows_size_check = Image._decompression_bomb_check
+Image._decompression_bomb_check = _check_size
+
+
 @contextmanager
-def _explained() -> Iterator[None]:
+def _decoding() -> Iterator[None]:
+    """Inside the block, our size limit holds, and any failure becomes an UnreadableError."""
+    token = _is_decoding.set(True)
     try:
         yield
     except UnreadableError:
         raise
-    except Image.DecompressionBombError as error:
-        raise _too_large() from error
     except Exception as error:  # a damaged file can raise nearly anything from inside a codec
         reason = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
         raise UnreadableError(reason) from error
+    finally:
+        _is_decoding.reset(token)
 
 
 def _is_file(source: Any) -> bool:
@@ -129,10 +150,6 @@ def _formats() -> list[str]:
         pass
     else:
         register_heif_opener()
-    # Pillow's own limit is one for the whole process, and would refuse a 200-megapixel phone's photos.
-    if Image.MAX_IMAGE_PIXELS and Image.MAX_IMAGE_PIXELS < MOST_PIXELS:
-        Image.MAX_IMAGE_PIXELS = MOST_PIXELS
-    warnings.filterwarnings("ignore", f".*exceeds limit of {MOST_PIXELS} pixels")
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
@@ -149,13 +166,7 @@ def _open(source: Any) -> Iterator[Image.Image]:
             if _HEIF_START.match(start) and "HEIF" not in _formats():
                 raise UnreadableError(extras.advice("heic", "HEIC")) from error
             raise UnreadableError("not an image in a known format") from error
-        if image.width * image.height > MOST_PIXELS:
-            raise _too_large()
         yield image
-
-
-def _too_large() -> UnreadableError:
-    return UnreadableError(f"it has more than {MOST_PIXELS // 10**6} megapixels; scale it down")
 
 
 def _is_turned(image: Image.Image) -> bool:

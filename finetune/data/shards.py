@@ -1,34 +1,40 @@
 """WebDataset shards: tar files in which the members that share a name up to its first dot are one sample.
 
-The shards are indexed once, and each image is then read by its byte range. So they are split, shuffled, shared among
-ranks and resumed exactly as files are, and never copied to the disk.
+Each version of a shard is indexed once, and each image is then read by its byte range. So they are split, shuffled,
+shared among ranks and resumed exactly as files are, and never copied to the disk.
 """
 
+import hashlib
 import json
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import fsspec
 from braceexpand import braceexpand
 
-from finetune import ranks
+from finetune import files, ranks
 from finetune.console import Progress
 from finetune.data.datasets import from_values
 from finetune.data.folders import has_image_suffix
 from finetune.data.listing import Listing
-from finetune.data.refs import ShardItem
-from finetune.errors import InputError, first_line
+from finetune.data.refs import ImageRef, ShardItem
+from finetune.errors import InputError, TrainingError, first_line
+from finetune.machine import cache_folder
 from finetune.tasks import Task
 
 _LABEL_MEMBERS = ("cls", "class", "label", "json", "txt")  # in order of preference
 _LABEL_KEYS = ("label", "labels", "cls", "class", "target", "targets")
+_VERSION_MARKS = ("ETag", "etag", "generation", "mtime", "created", "Last-Modified")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
 Sample = tuple[str, ShardItem | None, Any]  # its name, its image and its label
+_Entry = tuple[str, str | None, int, int, Any]  # a sample's key, its image's name, offset and size, and its label
 
 
 def names_shards(source: Any) -> bool:
@@ -62,24 +68,58 @@ def shard_urls(pattern: str | os.PathLike[str]) -> list[str]:
     return list(dict.fromkeys(urls))
 
 
-def samples(url: str) -> Iterator[Sample]:
+def samples(url: str, cache_index: bool = False) -> Iterator[Sample]:
+    """List a shard's samples. If the cache has an index of this version of the shard, the shard is not opened.
+
+    With `cache_index`, a new index is put into the cache.
+    """
+    with _explaining(url):
+        version = _version(url)
+    index_path = cache_folder() / "tar-indexes" / f"{hashlib.sha256(os.fsencode(url)).hexdigest()[:32]}.index"
+    entries = _cached_index(index_path, version)
+    if entries is None:
+        entries = _read_headers(url)
+        if cache_index and version:
+            entries = list(entries)
+            with suppress(TrainingError):  # a cache that cannot be written is reported where features are stored
+                files.write_text(index_path, json.dumps({"version": version, "samples": entries}))
+    for key, member, offset, size, label in entries:
+        yield f"{url}#{key}", None if member is None else ShardItem(url, member, offset, size, version), label
+
+
+def _cached_index(path: Path, version: str | None) -> Iterable[_Entry] | None:
     try:
-        with fsspec.open(url) as file, tarfile.open(fileobj=file, mode="r:") as tar:
-            version = _version(url)
-            # Not by iterating over the archive, which would keep every member.
-            members = (
-                each
-                for each in iter(lambda: _next(tar), None)
-                if each.isfile() and not each.name.rpartition("/")[2].startswith(".")
-            )
-            for key, sample in groupby(members, lambda member: _split(member.name)[0]):
-                parts = {_split(member.name)[1].lower(): member for member in sample}
-                image = next((each for each in parts.values() if has_image_suffix(each.name)), None)
-                item = ShardItem(url, image.name, image.offset_data, image.size, version) if image else None
-                yield f"{url}#{key}", item, _label(tar, parts)
-            file.seek(tar.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a damaged header for the end
-                raise tarfile.ReadError("it is cut short or damaged")
+        index = json.loads(path.read_bytes())
+        entries: list[_Entry] | None = index["samples"] if index["version"] == version else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # what was used longest ago is evicted first
+    return entries
+
+
+def _read_headers(url: str) -> Iterator[_Entry]:
+    with _explaining(url), fsspec.open(url) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        # Not by iterating over the archive, which would keep every member.
+        members = (
+            each
+            for each in iter(lambda: _next(tar), None)
+            if each.isfile() and not each.name.rpartition("/")[2].startswith(".")
+        )
+        for key, sample in groupby(members, lambda member: _split(member.name)[0]):
+            parts = {_split(member.name)[1].lower(): member for member in sample}
+            image = next((each for each in parts.values() if has_image_suffix(each.name)), None)
+            member, offset, size = (image.name, image.offset_data, image.size) if image else (None, 0, 0)
+            yield key, member, offset, size, _label(tar, parts)
+        file.seek(tar.offset)
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a damaged header for the end
+            raise tarfile.ReadError("it is cut short or damaged")
+
+
+@contextmanager
+def _explaining(url: str) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
         raise InputError(f"The shard {url} does not exist.") from error
     except Exception as error:  # each filesystem has errors of its own
@@ -88,13 +128,21 @@ def samples(url: str) -> Iterator[Sample]:
         ) from error
 
 
-def read_shards(pattern: str | os.PathLike[str], key: str, task: Task | None) -> Listing:
+def images_named(names: Iterable[str]) -> list[ImageRef]:
+    """The images behind the paths in a run's list, some of which may be inside shards."""
+    names = list(names)
+    urls = {name.rpartition(".tar#")[0] + ".tar" for name in names if ".tar#" in name}
+    in_shards = {str(image): image for url in sorted(urls) for _, image, _ in samples(url) if image}
+    return [in_shards.get(name, name) for name in names]
+
+
+def read_shards(pattern: str | os.PathLike[str], key: str, task: Task | None, cache_indexes: bool) -> Listing:
     urls = shard_urls(pattern)
     own = urls[ranks.index() :: ranks.count()]
 
     def indexed(url: str) -> list[Sample] | InputError:
         try:
-            return list(samples(url))
+            return list(samples(url, cache_indexes))
         except InputError as error:  # raised below, by every rank
             return error
 
@@ -124,7 +172,7 @@ def read_shards(pattern: str | os.PathLike[str], key: str, task: Task | None) ->
 def _version(url: str) -> str | None:
     system, path = fsspec.url_to_fs(url)
     info = system.info(path)
-    marks = [str(info[name]) for name in ("ETag", "etag", "generation", "mtime", "created") if info.get(name)]
+    marks = [str(info[name]) for name in _VERSION_MARKS if info.get(name)]
     return " ".join([*marks, str(info.get("size"))]) if marks else None
 
 

@@ -24,21 +24,24 @@ DEFAULT_VAL = 0.15
 
 
 class Sources:
-    """The three sources. Splits that `train` holds take the place of a `val` and a `test` that were left alone."""
+    """The three sources. Splits that `train` holds take the place of a `val` or a `test` that is auto or None."""
 
     def __init__(self, given: Mapping[str, Any], task: str, table: TableSettings, nested: str) -> None:
         self.given, self.table, self.nested = dict(given), table, nested
+        self.caches_indexes = True  # of tar shards
         self._task = TASKS.get(task)
         self._tables: dict[Any, dict[str, Listing]] = {}
         self._listings: dict[str, Listing] = {}
         for split, source in self._splits_within(self.given["train"]).items():
             own = self.given[split]
-            if split == "train" or own is None or (isinstance(own, float) and own == DEFAULT_VAL):
+            if split == "train" or own is None or _is_auto(split, own):
                 self.given[split] = source
                 if isinstance(source, str) and source != own and (split != "train" or Path(source) != _absolute(own)):
                     note(f"data.{split}: {source}")
             elif not (isinstance(own, str) and own == source):
                 note(f"The {split} split inside data.train is not used, as data.{split} is set.")
+        if _is_auto("val", self.given["val"]):
+            self.given["val"] = DEFAULT_VAL
         is_table = [_is_table(each) or isinstance(each, Listing) for each in self.given.values()]
         if table != TableSettings() and not any(is_table) and self.has("train"):
             raise InputError("data.table is set, but data.train is not a table. Give the table's file as data.train.")
@@ -93,7 +96,7 @@ class Sources:
         if isinstance(source, Mapping):
             source = plugins.build(plugins.as_spec(source, key), key)
         if names_shards(source):
-            return read_shards(source, key, task)
+            return read_shards(source, key, task, self.caches_indexes)
         if isinstance(source, str | os.PathLike):
             source = _existing(source, key)
             if source.is_dir() and split != "train":
@@ -141,6 +144,10 @@ class Sources:
         if list(found) == ["train"] and _is_table(found["train"]):
             return {"train": os.fspath(found["train"])} | self._splits_within(found["train"])
         return {split: os.fspath(found[split]) for split in SPLITS if split in found}
+
+
+def _is_auto(split: str, source: Any) -> bool:
+    return split == "val" and isinstance(source, str) and source == "auto"
 
 
 def _is_table(source: Any) -> bool:

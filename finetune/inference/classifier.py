@@ -1,8 +1,10 @@
 """A trained model that knows its classes and its preprocessing."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -63,8 +65,9 @@ class Classifier(Network):
         min_confidence: float = 0.0,
         unknown: bool = False,
     ) -> list[Prediction]:
-        """One prediction for each image, in order. Takes paths, folders, shards, PIL images, arrays or tensors.
+        """One prediction for each image, in order.
 
+        It takes paths, folders, shards, a file's bytes, binary file objects, PIL images, arrays or tensors.
         The options are those of `stream`.
         """
         return list(self.stream(images, batch_size, tta=tta, min_confidence=min_confidence, unknown=unknown))
@@ -150,15 +153,31 @@ class Classifier(Network):
 def each_image(images: Any) -> Iterator[Any]:
     """One image or many as a stream of images, with each folder or shard replaced by the images in it."""
     is_array = isinstance(images, np.ndarray | Tensor)
-    is_one = isinstance(images, str | os.PathLike | Image.Image) or (is_array and images.ndim in (2, 3))
+    is_one = isinstance(images, str | os.PathLike | Image.Image) or _is_encoded(images)
+    is_one = is_one or (is_array and images.ndim in (2, 3))
     for source in [images] if is_one or not isinstance(images, Iterable) else images:
         is_shards = names_shards(source)
         if isinstance(source, str | os.PathLike) and Path(source).is_dir():
             yield from filter(looks_like_image, files_under(os.fspath(source)))
         elif not is_shards:
-            yield source
+            yield _encoded_bytes(source) if _is_encoded(source) else source
         if is_shards:
             yield from (image for url in shard_urls(source) for _, image, _ in samples(url) if image)
+
+
+def _is_encoded(source: Any) -> bool:
+    """Whether this is an image file's content, or a binary file object."""
+    is_binary_file = hasattr(source, "read") and not isinstance(source, io.TextIOBase)
+    return is_binary_file or isinstance(source, bytes | bytearray | memoryview)
+
+
+def _encoded_bytes(source: Any) -> bytes:
+    """A file object is read from its start, as Pillow reads one, so a buffer that was just written works too."""
+    if not hasattr(source, "read"):
+        return bytes(source)
+    with suppress(AttributeError, OSError):  # a stream has no start to go back to
+        source.seek(0)
+    return bytes(source.read())
 
 
 def load(

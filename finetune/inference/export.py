@@ -1,5 +1,6 @@
 """One file that takes decoded pictures and gives calibrated answers, checked against `predict` before it is kept."""
 
+import io
 import json
 import logging
 import warnings
@@ -49,7 +50,7 @@ def export_checked(classifier: Classifier, output: Path, images: Sequence[Any]) 
     architecture = classifier.architecture
     metadata = {"classes": architecture.classes, "task": architecture.task, "thresholds": architecture.thresholds}
     metadata |= {"pixel_range": architecture.pixel_range}  # type: ignore[dict-item]
-    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in metadata.items() if value is not None}
+    texts = {key: json.dumps(value) for key, value in metadata.items() if value is not None}
 
     with files.replacing(output) as temporary:
         with warnings.catch_warnings(action="ignore"), log_levels(_EXPORTERS):
@@ -94,8 +95,9 @@ def _write_onnx(model: _Whole, path: Path, metadata: dict[str, str]) -> Runner:
 
 def _write_pt2(model: _Whole, path: Path, metadata: dict[str, str]) -> Runner:
     shapes = {"image": dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)}
-    with path.open("wb") as file:
-        torch.export.save(torch.export.export(model, _example(), dynamic_shapes=shapes), file, extra_files=metadata)
+    content = io.BytesIO()  # torch's writer aborts the process if the disk is full
+    torch.export.save(torch.export.export(model, _example(), dynamic_shapes=shapes), content, extra_files=metadata)
+    path.write_bytes(content.getbuffer())
     with path.open("rb") as file:
         loaded = torch.export.load(file).module()
     return lambda batch: loaded(torch.from_numpy(batch)).detach().numpy()

@@ -16,8 +16,8 @@ from finetune.model.backbones import rebuild_backbone
 from finetune.model.libraries import from_transformers
 from finetune.model.network import Architecture, Network
 from finetune.model.novelty import Novelty
+from finetune.run_folder import DESCRIPTION, WEIGHTS, run_folder_of
 
-DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
 _BACKBONE, _HEAD, _NOVELTY = "feature_extractor.", "fc.", "novelty."
 
 
@@ -33,12 +33,6 @@ def save_model(network: Network, folder: Path) -> None:
         temporary.write_bytes(content)
     checksum = {"weights_sha256": hashlib.sha256(content).hexdigest()}
     files.write_json(folder / DESCRIPTION, network.architecture.to_plain() | checksum)
-
-
-def run_folder_of(path: str | os.PathLike[str]) -> Path:
-    """The folder, also when one of the model's two files is given."""
-    given = Path(path).expanduser()
-    return given.parent if given.name in (DESCRIPTION, WEIGHTS) else given
 
 
 class SavedModel:

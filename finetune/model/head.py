@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -125,8 +127,17 @@ class Head(nn.Module):
                 f"This head takes {self.in_features} features from {len(self.taps)} depths, not {features.shape[1]}. "
                 "Get them with `model.features(images)`, or build it with head={'features': 'last'}."
             )
-        logits: Tensor = self.layers(features if self.standardize is None else self.standardize(features))
+        # The probe's weights cancel each other to several digits, which half precision does not have.
+        with _without_autocast(features.device):
+            features = features.to(next(self.parameters(), features).dtype)
+            logits: Tensor = self.layers(features if self.standardize is None else self.standardize(features))
         return logits if self.scale is None else self.scale(logits)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.compiler.is_exporting() or not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def _layers(settings: HeadSettings, width: int, classes: int) -> nn.Module:

@@ -44,6 +44,8 @@ class TimeBudget(pl.Callback):
         self._per_pixel = 0.0  # seconds of training for each pixel, with what learns at present
         self._per_decode = 0.0
         self._between_epochs = 0.3
+        self._epoch_start_up = 0.0  # seconds that an epoch's first step takes beyond a usual one
+        self._first_step_ended: float | None = None
         self._views_cached = 0
         self._epoch_ended: float | None = None
 
@@ -93,11 +95,21 @@ class TimeBudget(pl.Callback):
         self.batches |= {each: max(1, round(images_each / self._batch_size(each))) for each in epochs}
 
     def on_train_epoch_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
-        self._started, self._images = time.perf_counter(), 0
+        self._epoch_started = time.perf_counter()
+        self._first_step_ended = None
 
     def on_train_batch_end(self, trainer: pl.Trainer, _model: Any, _outputs: Any, batch: Any, _index: int) -> None:
-        self._images += len(batch[1])
-        self._per_pixel = (time.perf_counter() - self._started) / (self._images * self._pixels(trainer.current_epoch))
+        """An epoch's first step also starts workers, searches for kernels and compiles, so it is timed apart."""
+        now = time.perf_counter()
+        pixels = len(batch[1]) * self._pixels(trainer.current_epoch)
+        if self._first_step_ended is None:
+            self._first_step_ended = now
+            self._pixels_since_first_step = 0
+            if self._epoch_ended:  # what the very first step of a run sets up is not set up again
+                self._epoch_start_up = max(0.0, now - self._epoch_started - pixels * self._per_pixel)
+            return
+        self._pixels_since_first_step += pixels
+        self._per_pixel = (now - self._first_step_ended) / self._pixels_since_first_step
 
     def on_train_epoch_end(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self._epoch_ended, self._views_cached = time.perf_counter(), len(self.feed.seconds_caching)
@@ -127,7 +139,8 @@ class TimeBudget(pl.Callback):
         caching = new_views * max(feed.seconds_caching, default=0.0)
         testing = len(self.test_images) * (self._per_image + self._per_decode) / ranks.count()
         checkpoints = (len(epochs) + 1) * self._between_epochs
-        return validating + extracting + caching + testing + checkpoints + _SECONDS_TO_SAVE
+        starting = len(epochs) * self._epoch_start_up
+        return validating + extracting + caching + testing + checkpoints + starting + _SECONDS_TO_SAVE
 
     def _validate_less_often(self, epochs: int) -> None:
         trainer = self.model.trainer
@@ -169,9 +182,9 @@ class TimeBudget(pl.Callback):
 
 
 def _fastest(work: Callable[[], Any]) -> float:
-    """The first call sets kernels up, so it is repeated unless it was long enough to drown that."""
+    """Time two calls. The first may be mostly kernel search and compilation, however long it takes."""
     times: list[float] = []
-    while len(times) < 2 and sum(times) < 1.0:
+    for _ in range(2):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)

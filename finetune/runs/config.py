@@ -1,13 +1,10 @@
-"""A run's settings as data: what `auto` became, how it is written, and how two sets of settings differ."""
+"""A run's settings as data: what `auto` became, and how two sets of settings differ."""
 
 import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import yaml
-from jsonargparse import get_loader
 
 from finetune.errors import InputError
 from finetune.settings import OBJECT_KEY, holds, plain
@@ -52,6 +49,7 @@ def portable(settings: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[st
         if (
             isinstance(holder[name], str)
             and "://" not in holder[name]
+            and (key, holder[name]) != ("data.val", "auto")
             and (name != "images" or Path(holder[name]).expanduser().is_dir())
         ):
             holder[name] = os.fspath(Path(holder[name]).expanduser().absolute())
@@ -86,31 +84,6 @@ def reuse_choices(settings: dict[str, Any], stored: Mapping[str, Any]) -> None:
             reuse_choices(value, stored[name])
         elif value == "auto" and name in stored:
             settings[name] = stored[name]
-
-
-def to_yaml(config: Mapping[str, Any]) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def from_yaml(text: str) -> Any:
-    return get_loader("yaml")(text)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes any text that the command line's parser would read as something else, such as `1e3`."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        try:
-            survives = from_yaml(data) == data
-        except yaml.YAMLError:
-            survives = False
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if survives else '"')
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

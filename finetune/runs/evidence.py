@@ -11,18 +11,17 @@ from PIL import Image
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from finetune import files, ranks
+from finetune import files, ranks, run_folder
 from finetune.analysis.report.page import write_report
 from finetune.analysis.suspects import suspects
 from finetune.cache.fingerprints import as_ids
 from finetune.data.augment import mix
 from finetune.data.preprocessing import resize
 from finetune.data.refs import ImageRef
-from finetune.inference import run_files
-from finetune.inference.run_files import label_text
 from finetune.model import solver
 from finetune.model.head import Head
 from finetune.model.novelty import Novelty
+from finetune.run_folder import label_text
 from finetune.settings import HeadSettings
 from finetune.tasks import MULTILABEL, REGRESSION
 from finetune.training.feed import Feed
@@ -57,15 +56,15 @@ def write_suspects(folder: Path, feed: Feed) -> None:
             )
             for at, other, score in found
         )
-        files.write_csv(folder / run_files.SUSPECTS, ["path", "given_label", "suggested_label", "score"], rows)
+        files.write_csv(folder / run_folder.SUSPECTS, ["path", "given_label", "suggested_label", "score"], rows)
 
     ranks.by_first(write)
 
 
 def inherit_suspects(folder: Path, earlier: Path) -> None:
     """A run that goes on in a new folder no longer has the untouched backbone to find them with."""
-    if (earlier / run_files.SUSPECTS).is_file() and not (folder / run_files.SUSPECTS).exists():
-        files.copy(earlier / run_files.SUSPECTS, folder / run_files.SUSPECTS)
+    if (earlier / run_folder.SUSPECTS).is_file() and not (folder / run_folder.SUSPECTS).exists():
+        files.copy(earlier / run_folder.SUSPECTS, folder / run_folder.SUSPECTS)
 
 
 def learn_what_is_known(feed: Feed) -> None:
@@ -78,7 +77,7 @@ def learn_what_is_known(feed: Feed) -> None:
 
 
 def write_batch(folder: Path, feed: Feed) -> None:
-    with files.replacing(folder / run_files.BATCH) as temporary:
+    with files.replacing(folder / run_folder.BATCH) as temporary:
         batch_picture(feed).save(temporary, "jpeg", quality=85)
 
 
@@ -102,10 +101,10 @@ def write_scored(folder: Path, scored: Mapping[str, tuple[Feed, Tensor]]) -> Non
     """`scored` has, for each split, the outputs from a model that had not seen its images."""
     header = ["path", "split", "label", "predicted", "confidence"]
     rows = [row for split, (feed, outputs) in scored.items() for row in _scored_rows(split, feed, outputs)]
-    files.write_csv(folder / run_files.SCORED, [*header, "probabilities"], rows)
+    files.write_csv(folder / run_folder.SCORED, [*header, "probabilities"], rows)
     if rows and next(iter(scored.values()))[0].model.task is not REGRESSION:
         wrong = sorted((row[:5] for row in rows if row[2] != row[3]), key=lambda row: -row[4])
-        files.write_csv(folder / run_files.MISTAKES, header, wrong)
+        files.write_csv(folder / run_folder.MISTAKES, header, wrong)
 
 
 def _scored_rows(split: str, feed: Feed, outputs: Tensor) -> Iterator[list[Any]]:

@@ -10,11 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from finetune import launchers, ranks
+from finetune import launchers, ranks, run_folder
 from finetune.console import fall_silent, note
 from finetune.data.labelled import LabelledImages
 from finetune.errors import InputError, TrainingError
-from finetune.inference import run_files
 from finetune.runs import config, folder, resuming, trainers
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
@@ -23,6 +22,7 @@ from finetune.runs.stopping import StopRequests
 from finetune.runs.training_run import TrainingRun
 from finetune.signals import Stopped, handling_stops
 from finetune.training.datamodule import ImageDataModule
+from finetune.yaml_text import to_yaml
 
 
 def fit_run(
@@ -64,6 +64,7 @@ def fit_run(
 
 def _listed(cli: FinetuneCLI) -> ImageDataModule:
     data = ImageDataModule(**cli.section("data"))
+    data.sources.caches_indexes = cli.section("model")["cache"] not in (False, "off")
     data.classes  # noqa: B018 (whatever is going to be refused is refused now)
     for split in filter(data.has, ("val", "test")):
         LabelledImages({split: data.sources.listing(split)}, data.classes, data.sources.task)
@@ -73,18 +74,19 @@ def _listed(cli: FinetuneCLI) -> ImageDataModule:
 def _opened(cli: FinetuneCLI, data: ImageDataModule) -> Any:
     if cli.settings["resume"]:
         return folder.reopened(Path(cli.settings["resume"]).expanduser())
+    settings = to_yaml(config.portable(cli.settings, cli.objects))
     out = cli.settings["out"] or folder.new_name(data.train)
-    return folder.claimed(Path(out).expanduser(), config.to_yaml(config.portable(cli.settings, cli.objects)))
+    return folder.claimed(Path(out).expanduser(), settings)
 
 
 def _already_finished(cli: FinetuneCLI, changed: Sequence[str]) -> folder.Run | None:
     run = Path(cli.settings["resume"]).expanduser() if cli.settings["resume"] else None
-    if run is None or (summary := run_files.read_summary(run)).get("status") != "finished":
+    if run is None or (summary := run_folder.read_summary(run)).get("status") != "finished":
         return None
     if not changed:
         note(f"{run} has finished already. To train on, add --trainer.max_epochs.")
         return folder.Run(run, summary)
-    if not (run / run_files.LAST).is_file():
+    if not (run / run_folder.LAST).is_file():
         raise InputError(f"{run} has finished, and has no checkpoint to go on from. Use it as model.init_from.")
     return None
 
@@ -99,7 +101,7 @@ def _on_several_devices(
     given = cli.settings["resume"] or cli.settings["out"]
     out = Path(given or folder.new_name(cli.settings["data"]["train"])).expanduser()
     launchers.supervise(["fit", *args, *extra, f"--out={out}"], devices, nodes)
-    return folder.Run(out, run_files.read_summary(out))
+    return folder.Run(out, run_folder.read_summary(out))
 
 
 def _say_how_to_go_on(out: Path, error: BaseException | None) -> None:

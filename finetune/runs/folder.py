@@ -12,50 +12,34 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from finetune import files
+from finetune import files, run_folder
+from finetune.cache.fingerprints import hex_digest
 from finetune.data.listing import Listing
+from finetune.data.shards import images_named
 from finetune.errors import InputError
-from finetune.inference.run_files import (
-    BATCH,
+from finetune.model.network import Architecture
+from finetune.run_folder import (
     CHECKPOINTS,
     CONFIG,
+    DESCRIPTION,
     IMAGES,
     LAST,
     METRICS,
-    MISTAKES,
-    REPORT,
-    SCORED,
+    OWN_NAMES,
     SKIPPED,
     SUMMARY,
     SUSPECTS,
-    images_named,
+    WEIGHTS,
     label_text,
     listed_images,
     read_summary,
 )
-from finetune.inference.saved import DESCRIPTION, WEIGHTS
-from finetune.model.network import Architecture
-from finetune.runs.config import check_version, from_yaml
+from finetune.runs.config import check_version
 from finetune.tasks import MULTICLASS, TASKS
 from finetune.training.devices import is_out_of_memory
 from finetune.training.feed import Feed
 
 _SECONDS_FOR_WORKERS_TO_END = 7  # a killed run's loader workers may hold its lock for five
-_OURS = (
-    CONFIG,
-    SUMMARY,
-    METRICS,
-    CHECKPOINTS,
-    IMAGES,
-    SKIPPED,
-    DESCRIPTION,
-    WEIGHTS,
-    SCORED,
-    MISTAKES,
-    SUSPECTS,
-    BATCH,
-    REPORT,
-)
 
 
 @dataclass(frozen=True)
@@ -85,7 +69,7 @@ def claimed(folder: Path, settings: str) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
     try:
         with _locked(folder):
-            if taken := next((name for name in _OURS if (folder / name).exists()), None):
+            if taken := next((name for name in OWN_NAMES if (folder / name).exists()), None):
                 raise InputError(
                     f"out: {folder} already holds a run, or a file that one writes ({taken}).\n"
                     "Choose another folder, or go on with --resume."
@@ -129,8 +113,12 @@ def _locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
-            (folder / ".lock").unlink()
+        try:
+            (folder / ".lock").unlink(missing_ok=True)  # while we hold it, or it might be another run's by then
+        except OSError:  # Windows deletes no file that is open, and so none that another run has locked
+            lock.release()
+            with suppress(OSError):
+                (folder / ".lock").unlink()
         lock.release()
 
 
@@ -163,7 +151,7 @@ def image_rows(feed: Feed) -> Iterator[tuple[str, str, str, str]]:
     for split in ("train", "val", "test"):
         for at in getattr(images, split):
             text = label_text(images.task.decode(images.labels[at], images.classes))
-            yield str(images.images[at]), text, split, feed.pixels.keys[at].hex()
+            yield str(images.images[at]), text, split, hex_digest(feed.pixels.keys[at])
 
 
 def write_lists(folder: Path, feeds: Sequence[Feed]) -> dict[str, int]:
@@ -188,14 +176,8 @@ def held_out_images(folder: Path, architecture: Architecture) -> Listing:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Empty if there is none."""
-    try:
-        stored = from_yaml((folder / CONFIG).read_text(encoding="utf-8"))
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except Exception as error:
-        raise InputError(f"{folder / CONFIG} is damaged. Copy it again from the original.") from error
-    stored = stored if isinstance(stored, dict) else {}
+    """Read the run's config, and refuse one of a newer format. Empty if there is none."""
+    stored = run_folder.read_config(folder)
     check_version(stored.get("format_version"))
     return stored
 

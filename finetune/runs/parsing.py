@@ -19,9 +19,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from finetune import extras, launchers, plugins
+from finetune import extras, launchers, nvidia, plugins
 from finetune.errors import InputError, did_you_mean, first_line
-from finetune.runs.config import FORMAT_VERSION, check_version, from_yaml, separate_objects
+from finetune.runs.config import FORMAT_VERSION, check_version, flattened, separate_objects
 from finetune.settings import LossTerm, SizeStep, TableSettings, holds, parser_complaint
 from finetune.shipped_files import shipped
 from finetune.training.checks import check_devices
@@ -29,12 +29,13 @@ from finetune.training.datamodule import ImageDataModule
 from finetune.training.model_settings import GROUPS
 from finetune.training.module import TransferLearningModel
 from finetune.training.optimizers import DEFAULT_OPTIMIZER
+from finetune.yaml_text import PARSER_MODE, RepeatedKeyError, describe_error, from_yaml, require_utf_8
 
 _Spec = dict[str, Any]
 # Arguments that take objects in Python, with what a config may say for each and its default.
 _IN_A_CONFIG: dict[str, tuple[Any, Any]] = {
     "data.train": (str | _Spec | None, None),
-    "data.val": (float | str | _Spec | None, 0.15),
+    "data.val": (float | str | _Spec | None, "auto"),
     "data.test": (str | _Spec | None, None),
     "data.image_size": (Literal["auto"] | int | list[int], "auto"),
     "data.pixel_range": (Literal["auto"] | list[float] | None, "auto"),
@@ -63,7 +64,12 @@ class FinetuneCLI(LightningCLI):
             ImageDataModule,
             save_config_callback=None,
             seed_everything_default=0,
-            parser_kwargs={"prog": f"finetune {command}", "usage": "%(prog)s [options]", "exit_on_error": False},
+            parser_kwargs={
+                "prog": f"finetune {command}",
+                "usage": "%(prog)s [options]",
+                "exit_on_error": False,
+                "parser_mode": PARSER_MODE,
+            },
             args=list(args),
             run=False,
             auto_configure_optimizers=False,
@@ -102,6 +108,8 @@ class FinetuneCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         overrides = [f"--config={json.dumps(self._overrides, ensure_ascii=False)}"] if self._overrides else []
+        for text in (*args, *map(str, flattened(self._overrides).values())):
+            require_utf_8(text)
         # Parsing starts from the default optimizer without its own arguments, or SGD would inherit AdamW's decay.
         start = parser.get_defaults()
         start["model.optimizer"] = Namespace(class_path=DEFAULT_OPTIMIZER)
@@ -146,10 +154,10 @@ class FinetuneCLI(LightningCLI):
         elif not any(isinstance(each, ClusterEnvironment) for each in added):
             # Inside a SLURM job, Lightning would take every process for the job's own first task.
             added.append(LightningEnvironment())
+        accelerator = _usable_accelerator(arguments.get("accelerator", "auto"))
         try:
-            trainer = self.trainer_class(**{**arguments, "plugins": added})
+            trainer = self.trainer_class(**{**arguments, "accelerator": accelerator, "plugins": added})
         except (MisconfigurationException, ValueError, TypeError) as error:
-            accelerator = arguments.get("accelerator")
             if accelerator in ("gpu", "cuda", "mps", "tpu") and re.search("gpu|accelerator", str(error), re.IGNORECASE):
                 raise InputError(
                     f"trainer.accelerator: {accelerator} was asked for, but torch finds no such device here.\n"
@@ -157,6 +165,7 @@ class FinetuneCLI(LightningCLI):
                 ) from error
             raise InputError(f"trainer: {first_line(error)}.") from error
         check_devices(trainer)
+        nvidia.warn_if_too_old(trainer.strategy.root_device)
         return trainer
 
     def _explained(self, error: ArgumentError) -> str:
@@ -175,6 +184,17 @@ class FinetuneCLI(LightningCLI):
         same_ending = [key for key in known if key.endswith(f".{unknown}")]
         near = f"Did you mean {' or '.join(map(repr, same_ending))}? " if same_ending else did_you_mean(unknown, known)
         return f"{unknown!r} is not a setting. {near}`{self.parser.prog} --help` lists them."
+
+
+def _usable_accelerator(accelerator: Any) -> Any:
+    """Lightning would take a card that the driver lists, and fail when CUDA does not start on it."""
+    if accelerator == "cpu":
+        nvidia.start_cuda()  # if that fails, torch must know not to touch the card
+    if accelerator == "auto" and nvidia.falls_back_to_cpu():
+        return "cpu"
+    if accelerator in ("gpu", "cuda") and (problem := nvidia.why_cuda_is_unusable()):
+        raise InputError(f"trainer.accelerator: {accelerator} was asked for, but cannot be used.\n{problem}")
+    return accelerator
 
 
 def _listed(value: Any) -> list[Any]:
@@ -212,11 +232,12 @@ def _check_yaml(path: Path) -> None:
     """The parser's own complaints do not say which file they are about."""
     try:
         content = from_yaml(path.read_text(encoding="utf-8-sig"))
+    except RepeatedKeyError as error:
+        raise InputError(f"--config: {path}, {error}.") from error
     except (OSError, UnicodeError, yaml.YAMLError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or first_line(error)
-        raise InputError(f"--config: {where}: {problem}.\nIt must be YAML in UTF-8, indented with spaces.") from error
+        raise InputError(
+            f"--config: {path}, {describe_error(error)}.\nIt must be YAML in UTF-8, indented with spaces."
+        ) from error
     if not isinstance(content, dict):
         raise InputError(f"--config: {path} holds no settings. Expected lines such as `data: {{train: photos}}`.")
     check_version(content.get("format_version"))  # before its newer keys are taken for typing errors

@@ -12,8 +12,9 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from finetune import files, ranks
-from finetune.console import Progress, note
-from finetune.inference.run_files import METRICS
+from finetune.console import Progress, note, warn
+from finetune.errors import TrainingError
+from finetune.run_folder import METRICS
 from finetune.settings import plain
 
 
@@ -52,8 +53,14 @@ class Curves(Logger):
         if self._unsaved and ranks.index() == 0:
             columns = sorted({name for row in self.rows.values() for name in row}, key=_column_order)
             rows = ([epoch, *(_short(row.get(name)) for name in columns)] for epoch, row in self.rows.items())
-            files.write_csv(self.folder / METRICS, ["epoch", *columns], rows)
-            self._unsaved = False
+            try:
+                files.write_csv(self.folder / METRICS, ["epoch", *columns], rows)
+                self._unsaved = False
+            except TrainingError as error:
+                if not isinstance(error.__cause__, PermissionError):
+                    raise
+                # Windows cannot replace a file that is open in a spreadsheet, which is no reason to stop training.
+                warn(f"Cannot update {self.folder / METRICS}. If another program has it open, close it.", once=True)
 
     def finalize(self, status: str) -> None:
         self.save()

@@ -6,16 +6,16 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from finetune import ranks
+from finetune import ranks, run_folder
 from finetune.console import note
 from finetune.errors import InputError, some
-from finetune.inference import run_files
 from finetune.runs import config, folder, lightning_loops
 from finetune.runs.parsing import FinetuneCLI
 from finetune.settings import OBJECT_KEY, holds
 from finetune.training.checkpoint_files import read_checkpoint
 from finetune.training.feed import Feed
 from finetune.training.rescheduling import epochs_begun, epochs_finished
+from finetune.yaml_text import to_yaml
 
 _MAY_CHANGE = (
     *("trainer", "report", "model.optimizer.init_args", "model.scheduler"),
@@ -44,7 +44,7 @@ def parse_fit(args: Sequence[str], overrides: Mapping[str, Any]) -> tuple[Finetu
             if name not in overrides.get(section, {}):
                 raise InputError(f"{section}.{name} was a Python object. Pass it again to finetune.fit(resume=...).")
             del stored[section][name]
-    cli = FinetuneCLI("fit", [f"--config={config.to_yaml(stored)}", *args], overrides)
+    cli = FinetuneCLI("fit", [f"--config={to_yaml(stored)}", *args], overrides)
     if cli.settings["out"] and Path(cli.settings["out"]).expanduser().resolve() != run.resolve():
         raise InputError(f"out: a resumed run stays in {run}. To go on in another folder, use --ckpt_path.")
     if cli.settings["ckpt_path"] != stored["ckpt_path"]:
@@ -123,7 +123,7 @@ class Origin:
         if self.split_digest in (None, feed.split_digest):
             return
         now = {row[0]: row[1:] for row in folder.image_rows(feed)}
-        listed = run_files.listed_images(self.path.parent.parent, "train", "val")
+        listed = run_folder.listed_images(self.path.parent.parent, "train", "val")
         then = {row["path"]: (row["label"], row["split"], row["digest"]) for row in listed}
         both = [path for path in then if path in now]
         changes = {

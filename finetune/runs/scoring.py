@@ -9,9 +9,9 @@ from typing import Any
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.cli import LightningArgumentParser
 
+from finetune import run_folder
 from finetune.console import note
 from finetune.errors import InputError, some
-from finetune.inference import run_files
 from finetune.inference.saved import SavedModel
 from finetune.model.network import Architecture
 from finetune.runs import config, folder, summary
@@ -66,8 +66,8 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
         scored = _from_run(run, cli) if run else _from_checkpoint(cli)
         _refuse_contradictions(cli, flags, scored.settings)
         model, sources = scored.model, _sources(cli, scored.run, split)
-        held_out = split == "val" and not isinstance(sources["val"], str | dict)
-        if held_out and next(run_files.listed_images(scored.run, "val"), None):
+        held_out = split == "val" and not _is_source(sources["val"])
+        if held_out and next(run_folder.listed_images(scored.run, "val"), None):
             _refuse_flags(flags, {"data.train", "data.val", "data.seed"}, "the run's own held-out images are used")
         if held_out and model.saw_validation:
             return _figure_from_before(scored.run)
@@ -76,6 +76,7 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
         arguments: dict[str, Any] = cli.section("data") | {"train": None, "val": 0, "test": None} | sources
         arguments |= _way_of_reading(cli, scored, sources[split])
         data = ImageDataModule(**arguments)
+        data.sources.caches_indexes = bool(model.settings.cache)
         if not data.has(split) and not (held_out and data.val_fraction and data.has("train")):
             raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")
         _run_trainer(cli, command, model, data)
@@ -87,14 +88,19 @@ def score_run(command: str, args: Sequence[str]) -> dict[str, Any]:
     return summary.figures(split, model.scores[split], summary.HELD_OUT if held_out else summary.SEPARATE, seen)
 
 
+def _is_source(setting: Any) -> bool:
+    """Whether a setting names images, and is not a fraction or left alone."""
+    return isinstance(setting, str | dict) and setting != "auto"
+
+
 def _sources(cli: FinetuneCLI, run: Path, split: str) -> dict[str, Any]:
     """The data arguments that say what to score: the user's, else the run's own."""
     given, stored = cli.section("data"), folder.read_config(run).get("data", {}).get(split)
-    if isinstance(given[split], str | dict):
+    if _is_source(given[split]):
         return {split: given[split]}
     if isinstance(stored, dict) and not cli.settings["trust_code"]:
         raise InputError(f"The run's data.{split} is not a folder. Give --data.{split}, or add --trust_code.")
-    return {split: stored} if isinstance(stored, str | dict) else {"train": given["train"], split: given[split]}
+    return {split: stored} if _is_source(stored) else {"train": given["train"], split: given[split]}
 
 
 def _way_of_reading(cli: FinetuneCLI, scored: _Scored, source: Any) -> dict[str, Any]:
@@ -115,7 +121,7 @@ def _way_of_reading(cli: FinetuneCLI, scored: _Scored, source: Any) -> dict[str,
 
 def _figure_from_before(run: Path) -> dict[str, Any]:
     reason = "The held-out images joined the head's last solve, so they cannot be scored again."
-    if not (figures := run_files.read_summary(run).get("val")):
+    if not (figures := run_folder.read_summary(run).get("val")):
         raise InputError(f"{reason} Give --data.val FOLDER.")
     note(f"{reason}\nThis is the figure from before that. To score other images, give --data.val FOLDER.")
     return dict(figures)

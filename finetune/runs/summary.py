@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from finetune import files, ranks
+from finetune import files, ranks, run_folder
 from finetune.console import warn
-from finetune.inference import run_files
-from finetune.inference.saved import run_folder_of
 from finetune.machine import usable_cores
+from finetune.run_folder import run_folder_of
 from finetune.runs import folder
 from finetune.runs.selection import Candidate
 from finetune.training.feed import Feed
@@ -42,7 +41,7 @@ class Summary:
 
     def finish(self) -> None:
         self.content |= {"status": "finished", **self._times()}
-        ranks.by_first(lambda: files.write_json(self.out / run_files.SUMMARY, self.content))
+        ranks.by_first(lambda: files.write_json(self.out / run_folder.SUMMARY, self.content))
 
     def _times(self) -> dict[str, Any]:
         phases = {name: round(seconds, 1) for name, seconds in self._phases.items()}
@@ -55,10 +54,10 @@ class Summary:
         """An earlier end's summary describes its model until that is replaced, but the run is not finished now."""
 
         def mark() -> dict[str, Any]:
-            earlier = run_files.read_summary(self.out)
+            earlier = run_folder.read_summary(self.out)
             if earlier.get("status") not in ("finished", "resumed"):
                 return {}
-            files.write_json(self.out / run_files.SUMMARY, earlier | {"status": "resumed"})
+            files.write_json(self.out / run_folder.SUMMARY, earlier | {"status": "resumed"})
             return earlier
 
         self.earlier = ranks.by_first(mark)
@@ -93,6 +92,7 @@ class Summary:
             "blocks": model.block_table,
             "unfreezes": model.plan.stage_epochs,
             "skipped": skipped,
+            "metrics_rows": sum(1 for _ in run_folder.rows(self.out, run_folder.METRICS)),
             **({"batches_per_epoch": data.epoch_batches} if data.epoch_batches else {}),
             **_environment(model),
             **self._times(),
@@ -100,7 +100,7 @@ class Summary:
         if isinstance(test, Feed) and "test" in model.scores:
             seen = test.count_among("test", folder.learnt_from(self.out, model.saw_validation) | inherited)
             content["test"] = figures("test", model.scores["test"], SEPARATE, seen)
-        files.write_json(self.out / run_files.SUMMARY, content)
+        files.write_json(self.out / run_folder.SUMMARY, content)
         return content
 
     def _validation(self, scores: dict[str, float], inherited: set[str]) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from PIL import Image
 from pytorch_lightning.core.saving import save_hparams_to_yaml
 from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger
 
+from finetune import run_folder
 from finetune.console import warn
 from finetune.errors import first_line
-from finetune.inference import run_files
 from finetune.runs import config
 from finetune.runs.recording import Curves
+from finetune.yaml_text import to_yaml
 
 
 class Trackers:
@@ -27,14 +28,14 @@ class Trackers:
     def start(self, settings: Mapping[str, Any], batch: Callable[[], Image.Image]) -> None:
         # A logger's own arguments may hold a password.
         settings = {**settings, "trainer": {k: v for k, v in settings["trainer"].items() if k != "logger"}}
-        text, step = config.to_yaml(settings), self.trainer.global_step
+        text, step = to_yaml(settings), self.trainer.global_step
 
         def log(logger: Logger) -> None:
             if isinstance(logger, TensorBoardLogger):
                 logger.experiment.add_text("config", "".join(f"    {line}\n" for line in text.splitlines()), step)
                 logger.experiment.add_image("training batch", np.array(batch()), step, dataformats="HWC")
             elif isinstance(logger, MLFlowLogger):
-                logger.experiment.log_text(logger.run_id, text, run_files.CONFIG)
+                logger.experiment.log_text(logger.run_id, text, run_folder.CONFIG)
                 logger.experiment.log_image(logger.run_id, batch(), "training-batch.png")
             logger.log_hyperparams(config.flattened(settings) | {"out": str(self.out.absolute())})
             if isinstance(logger, TensorBoardLogger):  # it writes this file once, and has done so while it was empty
@@ -54,7 +55,7 @@ class Trackers:
         def log(logger: Logger) -> None:
             logger.log_metrics(figures, self.trainer.global_step)
             if isinstance(logger, MLFlowLogger):
-                for path in filter(Path.is_file, (self.out / run_files.SUMMARY, self.out / run_files.REPORT)):
+                for path in filter(Path.is_file, (self.out / run_folder.SUMMARY, self.out / run_folder.REPORT)):
                     logger.experiment.log_artifact(logger.run_id, str(path))
             logger.finalize("success")
 

@@ -8,10 +8,9 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
-from finetune import files, ranks
+from finetune import files, ranks, run_folder
 from finetune.console import note, warn
 from finetune.errors import InputError, TrainingError, some
-from finetune.inference import run_files
 from finetune.inference.saved import save_model
 from finetune.runs import config, evidence, folder, lightning_loops
 from finetune.runs.auto_backbone import best_backbone
@@ -30,6 +29,7 @@ from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 from finetune.training.vitals import NotFiniteError
 from finetune.units import parse_seconds
+from finetune.yaml_text import to_yaml
 
 _EPOCHS_AFTER_SOLVING = 3
 _EPOCHS_FOR_A_HEAD = 20
@@ -54,8 +54,8 @@ class TrainingRun(pl.Callback):
         given = cli.settings["time_budget"]
         seconds = None if given is None else parse_seconds(given, "time_budget")
         path = (
-            self.out / run_files.LAST
-            if ranks.by_first((self.out / run_files.LAST).is_file)
+            self.out / run_folder.LAST
+            if ranks.by_first((self.out / run_folder.LAST).is_file)
             else cli.settings["ckpt_path"]
         )
         self.origin = Origin(Path(path).expanduser(), cli.settings, changed) if path else None
@@ -77,7 +77,7 @@ class TrainingRun(pl.Callback):
         self._is_recorded = False
         self.last: LastCheckpoint | None = None
         if cli.section("trainer")["enable_checkpointing"] is not False:
-            self.last = LastCheckpoint(self.model, self.out / run_files.LAST, stops, curves, self.summary.started)
+            self.last = LastCheckpoint(self.model, self.out / run_folder.LAST, stops, curves, self.summary.started)
             self.last.attach(trainer)
         own = [self, SeededSteps(self.model), self.selection, EpochLines(curves, bars), *filter(None, [self.last])]
         epochs = self._automatic_epochs() if cli.section("trainer")["max_epochs"] is None else trainer.max_epochs
@@ -117,7 +117,7 @@ class TrainingRun(pl.Callback):
             evidence.learn_what_is_known(self.feed)
         self._save_model()
         if self.last:
-            trainer.save_checkpoint(out / run_files.BEST, weights_only=True)
+            trainer.save_checkpoint(out / run_folder.BEST, weights_only=True)
         self.summary.end_phase("solving and saving")
         self.summary.write(kept, self.selection.start, "testing")  # the run is whole before the test images are touched
         scored = {} if self.selection.val_outputs is None else {"val": (self.feed, self.selection.val_outputs)}
@@ -135,7 +135,7 @@ class TrainingRun(pl.Callback):
 
     def _save_model(self) -> None:
         def save() -> None:
-            for name in (run_files.REPORT, run_files.SCORED, run_files.MISTAKES):  # they would be an earlier model's
+            for name in (run_folder.REPORT, run_folder.SCORED, run_folder.MISTAKES):  # they would be an earlier model's
                 (self.out / name).unlink(missing_ok=True)
             save_model(self.model, self.out)
             for path in filter(Path.exists, (self.out / "model.onnx", self.out / "model.pt2")):
@@ -197,8 +197,8 @@ class TrainingRun(pl.Callback):
         return config.resolved(self.cli.settings, self.cli.objects, self.model, self.data)
 
     def _record_settings(self) -> None:
-        text = config.to_yaml(self._settings())
-        ranks.by_first(lambda: files.write_text(self.out / run_files.CONFIG, text))
+        text = to_yaml(self._settings())
+        ranks.by_first(lambda: files.write_text(self.out / run_folder.CONFIG, text))
 
     def _model(self) -> TransferLearningModel:
         arguments, classes = self.cli.section("model"), self.data.classes
@@ -249,7 +249,7 @@ class TrainingRun(pl.Callback):
         """After a NaN, save the best model from before it, and say what there is."""
         if self.summary.earlier:
             return f"{self.out} keeps the model from when it finished before. `--resume` takes a lower rate."
-        kept, last = self.selection.restore_leader(), self.out / run_files.LAST
+        kept, last = self.selection.restore_leader(), self.out / run_folder.LAST
         if kept is None and ranks.by_first(last.is_file):
             checkpoint, _ = read_checkpoint(last)
             self.model.load_state_dict(checkpoint["state_dict"])

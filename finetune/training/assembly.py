@@ -14,7 +14,7 @@ from finetune.errors import InputError, some
 from finetune.inference.saved import SavedModel
 from finetune.model.backbones import DEFAULT_BACKBONE, BackboneInfo, load_backbone, rebuild_backbone
 from finetune.model.head import Head
-from finetune.model.libraries import from_transformers
+from finetune.model.libraries import from_timm, from_transformers
 from finetune.model.network import Architecture
 from finetune.settings import HeadSettings
 from finetune.tasks import MULTICLASS, TASKS
@@ -95,8 +95,12 @@ def obtain_backbone(settings: ModelSettings, earlier: SavedModel | None) -> tupl
 
 
 def names_same_backbone(given: Any, resolved: str) -> bool:
-    """`resnet18` names `resnet18.a1_in1k`."""
-    return isinstance(given, str) and f"{resolved}.".startswith(f"{from_transformers.absolute(given)}.")
+    """`resnet18` names `resnet18.a1_in1k`. A repository's name, with its revision, names only itself."""
+    if not isinstance(given, str):
+        return False
+    if given.startswith((from_transformers.PREFIX, from_timm.HUB_PREFIX)):
+        return from_transformers.absolute(given) == resolved or given == resolved
+    return f"{resolved}.".startswith(f"{given}.")
 
 
 def inherit_head(head: Head, classes: list[str], earlier: SavedModel) -> bool:

@@ -15,7 +15,7 @@ from finetune.data.labelled import LabelledImages
 from finetune.data.listing import Listing
 from finetune.data.pixel_range import automatic_range
 from finetune.data.preprocessing import median_aspect, shaped
-from finetune.data.sources import DEFAULT_VAL, Sources
+from finetune.data.sources import Sources
 from finetune.errors import InputError
 from finetune.settings import SizeStep, TableSettings, as_group
 from finetune.training.checks import check_data, check_held_out
@@ -29,7 +29,8 @@ class ImageDataModule(pl.LightningDataModule):
 
     Args:
         train: Class folders, a folder that holds train, val and test, a table, a DataFrame, or a torch Dataset.
-        val: The same for validation, or the fraction of train to hold out.
+        val: The same for validation, or the fraction of train to hold out. auto is the val split inside train if
+            there is one, else 0.15.
         test: The same for testing. Nothing is ever chosen on it.
         task: multiclass, multilabel or regression. auto is multilabel where a row can have several labels, else
             multiclass.
@@ -59,7 +60,7 @@ class ImageDataModule(pl.LightningDataModule):
     def __init__(
         self,
         train: Any = None,
-        val: Any = DEFAULT_VAL,
+        val: Any = "auto",
         test: Any = None,
         *,
         task: str = "auto",

@@ -2,12 +2,14 @@
 
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.accelerators import cuda
 
 from finetune.console import warn
 from finetune.units import show_bytes
@@ -73,6 +75,20 @@ def workers_that_fit(workers: int, batch_bytes: int) -> int:
     return fitting
 
 
+def _allow_tf32(allowed: bool, *_hook_arguments: Any) -> None:
+    """Set torch's older flag. That sets the newer one too, so other code can still read either."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+def _advise_on_tf32(device: torch.device, advise: Callable[..., None] = cuda._check_cuda_matmul_precision) -> None:
+    """Lightning reads the older flag to print a tip, and torch raises if the program has set the newer one."""
+    with suppress(RuntimeError):
+        advise(device)
+
+
+cuda._check_cuda_matmul_precision = _advise_on_tf32  # type: ignore[assignment]
+
+
 class Acceleration(pl.Callback):
     """TF32 and `model.compile`, for as long as training lasts."""
 
@@ -80,10 +96,16 @@ class Acceleration(pl.Callback):
         self.model, self._undo = model, ExitStack()
 
     def on_fit_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        # Only this way of asking works after either of torch's two ways of setting it. A program's own choice stays.
         matmul = torch.backends.cuda.matmul
-        if self.model.device.type == "cuda":
-            self._undo.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
-            matmul.allow_tf32 = True
+        if self.model.device.type != "cuda" or matmul.fp32_precision != "none":
+            return
+        self._undo.callback(setattr, matmul, "fp32_precision", "none")
+        self._undo.callback(_allow_tf32, False)
+        _allow_tf32(True)
+        # The head stays in full precision, as it is when the model predicts.
+        self._undo.enter_context(self.model.fc.register_forward_pre_hook(partial(_allow_tf32, False)))
+        self._undo.enter_context(self.model.fc.register_forward_hook(partial(_allow_tf32, True), always_call=True))
 
     def on_train_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         """Each block is compiled apart, so that the hooks between them, which tap and cut, stay as they are."""

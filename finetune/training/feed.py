@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from finetune import ranks
-from finetune.cache.activations import Activations, FrozenPart, Precision
-from finetune.cache.fingerprints import as_ids
+from finetune.cache.activations import Activations, FrozenPart, Precision, send
+from finetune.cache.fingerprints import as_ids, hex_digest
 from finetune.cache.store import Store
 from finetune.console import note
 from finetune.data.decoding import Size
@@ -106,7 +106,7 @@ class Feed(ImageFeed):
         self._features, self._resident = None, ResidentFeatures()
 
     def count_among(self, split: str, digests: set[str]) -> int:
-        return sum(key.hex() in digests for key in self.pixels.keys[getattr(self.images, split)])
+        return sum(hex_digest(key) in digests for key in self.pixels.keys[getattr(self.images, split)])
 
     @property
     def seen_earlier(self) -> bool:
@@ -244,7 +244,7 @@ class Feed(ImageFeed):
 
         def make(positions: np.ndarray, pixels: Tensor) -> Tensor:
             draws = augmenter.draws(as_ids(self.pixels.keys[positions]), view or 0)
-            return augmenter(pixels, draws.to(pixels.device), part.size)
+            return augmenter(pixels, send(draws, pixels.device), part.size)
 
         if view not in self._stored_views:
             started = time.perf_counter()

@@ -13,16 +13,16 @@ from finetune.cache.images import ImageSet
 from finetune.cache.store import Store
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.labelled import LabelledImages
-from finetune.machine import usable_cores
+from finetune.launchers import own_cores
 from finetune.training import devices
 from finetune.training.loaders import Augmented, Fetched, Shuffled, Unaugmented, loader, own_in_order
 from finetune.training.views import Views
+from finetune.training.workers import workers_pay_off
 
 if TYPE_CHECKING:
     from finetune.training.datamodule import ImageDataModule
     from finetune.training.module import TransferLearningModel
 
-_FEWEST_BATCHES_FOR_WORKERS = 8  # below that, starting them takes longer than they save
 _WORKERS_TO_DECODE, _WORKERS_TO_COPY = 12, 4
 
 
@@ -106,8 +106,8 @@ class ImageFeed:
         trainer, workers = self.data.trainer, self.data.num_workers
         device, sharing = (trainer.strategy.root_device, trainer.num_devices) if trainer else (torch.device("cpu"), 1)
         if workers == "auto":
-            most = self._useful_workers(batches, device) if len(jobs) >= _FEWEST_BATCHES_FOR_WORKERS else 0
-            workers = max(0, min(most, usable_cores() // sharing - 1))
+            most = self._useful_workers(batches, device) if workers_pay_off(len(jobs)) else 0
+            workers = max(0, min(most, own_cores(sharing) - 1))
         size = getattr(jobs, "batch_size", self.batch_size)
         workers = devices.workers_that_fit(int(workers), max(1, batches.row_bytes) * size * sharing)
         return loader(batches, jobs, own_images, workers, pin_memory=device.type == "cuda")

@@ -1,8 +1,5 @@
 """DataLoaders that fetch a whole batch at a time, in an order that depends only on the seed and the epoch."""
 
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -16,12 +13,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from finetune import ranks
 from finetune.cache.fingerprints import as_ids
 from finetune.cache.images import ImageSet
-from finetune.console import warn
 from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
-from finetune.machine import usable_cores
 from finetune.portions import chunks
-from finetune.signals import deferring_stops
+from finetune.training.workers import WorkerLoader
 
 
 class Job(NamedTuple):
@@ -162,43 +157,16 @@ class _Jobs(DistributedSampler[Job]):
         return len(self.jobs)
 
 
-class _Loader(DataLoader[Any]):
-    def _get_iterator(self) -> Any:
-        with deferring_stops():  # an iterator whose workers have half started cannot end them
-            return super()._get_iterator()
-
-    def check_worker_number_rationality(self) -> None:
-        """In place of torch's own warning, which is long and comes twice in each epoch."""
-        if self.num_workers > usable_cores():
-            warn(f"data.num_workers: {self.num_workers} workers on {usable_cores()} cores may be slow.", once=True)
-
-
 def loader(batches: Dataset[Any], jobs: Any, own_images: int | None, workers: int, pin_memory: bool) -> DataLoader[Any]:
-    return _Loader(
+    return WorkerLoader(
         batches,
         batch_size=None,
         sampler=_Jobs(jobs, own_images),
-        worker_init_fn=_leave_signals_to_the_parent,
         collate_fn=_as_it_is,
         num_workers=workers,
         pin_memory=pin_memory,
         generator=torch.Generator(),  # or each loader would take a draw from the model's random numbers
     )
-
-
-def _leave_signals_to_the_parent(_worker: int) -> None:
-    """A terminal or a scheduler signals every process. A worker that died of it would keep the run from saving."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-
-    def wait() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=wait, daemon=True).start()
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -48,8 +48,8 @@ class TransferLearningModel(Network, pl.LightningModule):
     """A pretrained `feature_extractor`, frozen unless a setting says otherwise, and a new head `fc`.
 
     Args:
-        backbone: A timm name, torchvision/<name>, hf/<name>, a class_path, or (for `fit`) auto. By default that of
-            `init_from`, else hf/facebook/dinov2-small.
+        backbone: A timm name, hf-hub:<name>, torchvision/<name>, hf/<name>, a class_path, or (for `fit`) auto. A name
+            on the Hub may end in @<revision>. By default that of `init_from`, else hf/facebook/dinov2-small.
         classes: The names of the classes or targets, or how many there are.
         task: multiclass, multilabel or regression. auto is that of `data.classes`, else multiclass.
         pretrained: true downloads the weights, false starts from random ones, and a path loads that file.

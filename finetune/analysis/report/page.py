@@ -15,7 +15,7 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import Tensor
 
-from finetune import files
+from finetune import files, run_folder
 from finetune.analysis.calibration import calibration_error
 from finetune.analysis.heatmaps import heatmaps
 from finetune.analysis.report import charts, pictures
@@ -24,8 +24,8 @@ from finetune.analysis.report.scores import Scores
 from finetune.console import warn
 from finetune.data.decoding import UnreadableError, decode
 from finetune.data.refs import ImageRef, content
-from finetune.errors import InputError, first_line
-from finetune.inference import run_files
+from finetune.data.shards import images_named
+from finetune.errors import InputError, first_line, some
 from finetune.model.network import Network
 from finetune.portions import evenly
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
@@ -37,19 +37,22 @@ _MOST_ROWS, _LARGEST_TABLE, _MOST_DOTS, _MOST_TARGETS = 1000, 16, 600, 6
 Finder = Callable[[Iterable[str]], Sequence[ImageRef]]
 
 
-def write_report(folder: Path, network: Network, find: Finder = run_files.images_named) -> Path:
-    """`find` turns the paths in the run's lists into images. Those that are gone are shown by name only."""
-    if not (summary := run_files.read_summary(folder)):
-        raise InputError(f"{folder} has no {run_files.SUMMARY}. Give a run that finished, or `--resume` it.")
+def write_report(folder: Path, network: Network, find: Finder = images_named) -> Path:
+    """`find` turns the paths in the run's lists into images. Those that are gone keep any earlier picture."""
+    if not (summary := run_folder.read_summary(folder)):
+        raise InputError(f"{folder} has no {run_folder.SUMMARY}. Give a run that finished, or `--resume` it.")
     task, metric = network.task, summary.get("metric", network.task.main_metric)
-    splits = (Scores(folder, split, network.architecture) for split in ("test", "val") if summary[split])
-    scored = {each.split: each for each in splits if each.paths}
+    scored = _read_scores(folder, summary, network)
     scores = next(iter(scored.values()), None)
-    curves = [
-        {name: float(cell) for name, cell in row.items() if cell} for row in run_files.rows(folder, run_files.METRICS)
+    curves = _read_curves(folder, summary)
+    suspects: list[dict[str, Any]] = [
+        row for row in islice(run_folder.rows(folder, run_folder.SUSPECTS), _SUSPECTS) if float(row["score"]) > 0
     ]
-    suspects = [row for row in islice(run_files.rows(folder, run_files.SUSPECTS), _SUSPECTS) if float(row["score"]) > 0]
-    batch, config = folder / run_files.BATCH, folder / run_files.CONFIG
+    for row, pixels in zip(suspects, _decoded([row["path"] for row in suspects], network, find), strict=True):
+        row["photo"] = _shown(pixels)
+    mistakes = _mistakes(scores, network, find) if scores else []
+    _restore_missing_pictures([*mistakes, *suspects], folder / run_folder.REPORT)
+    batch, config = folder / run_folder.BATCH, folder / run_folder.CONFIG
     shown = {
         "name": folder.resolve().name,
         "summary": summary,
@@ -65,11 +68,9 @@ def write_report(folder: Path, network: Network, find: Finder = run_files.images
         "curves": _curves(curves, summary, metric),
         "scores": scores,
         **(_by_class(scores) if scores else {}),
-        "mistakes": _mistakes(scores, network, find) if scores else [],
-        "suspects": list(
-            zip(suspects, map(_shown, _decoded([row["path"] for row in suspects], network, find)), strict=True)
-        ),
-        "has_suspects": (folder / run_files.SUSPECTS).is_file(),
+        "mistakes": mistakes,
+        "suspects": suspects,
+        "has_suspects": (folder / run_folder.SUSPECTS).is_file(),
         "batch": base64.b64encode(batch.read_bytes()).decode() if batch.is_file() else None,
         "config": _without_loggers(config.read_text(encoding="utf-8")) if config.is_file() else "",
     }
@@ -78,15 +79,64 @@ def write_report(folder: Path, network: Network, find: Finder = run_files.images
     )
     templates.filters |= {"seconds": show_seconds, "file_name": lambda path: Path(path).name}
     templates.filters["label"] = lambda text: text if task is MULTICLASS else ", ".join(json.loads(text)) or "none"
-    files.write_text(folder / run_files.REPORT, templates.get_template("page.html").render(shown, box=charts))
-    return folder / run_files.REPORT
+    files.write_text(folder / run_folder.REPORT, templates.get_template("page.html").render(shown, box=charts))
+    return folder / run_folder.REPORT
+
+
+def _restore_missing_pictures(cards: list[dict[str, Any]], earlier_report: Path) -> None:
+    """Give each card whose image has gone its pictures from the earlier report, which is about to be replaced."""
+    gone = [card for card in cards if card["photo"] is None]
+    if not gone:
+        return
+    earlier = pictures.in_report(earlier_report)
+    for card in gone:
+        card["photo"], card["heat"] = earlier.get(card["path"], (None, None))
+    paths = dict.fromkeys(card["path"] for card in gone)
+    restored = sum(path in earlier for path in paths)
+    warn(
+        f"{len(paths):,} of the report's images have moved or cannot be read: {some(paths, 2)}. "
+        f"{restored:,} keep their pictures from the earlier report, and {len(paths) - restored:,} are shown by name."
+    )
+
+
+def _read_scores(folder: Path, summary: dict[str, Any], network: Network) -> dict[str, Scores]:
+    """Read the held-out predictions of the test and the validation images, where the run kept them."""
+    scored: dict[str, Scores] = {}
+    if not (folder / run_folder.SCORED).is_file():
+        return scored
+    listed = Counter(row["split"] for row in run_folder.listed_images(folder, "test", "val"))
+    for split in ("test", "val"):
+        # A split that was only scored in part, as with limit_test_batches, has no predictions.
+        if not summary[split] or summary[split]["images"] < listed[split]:
+            continue
+        scored[split] = Scores(folder, split, network.architecture)
+        count, expected = len(scored[split].paths), summary[split]["images"]
+        if count < expected:
+            raise run_folder.damaged(folder / run_folder.SCORED, f"it has {count:,} of the {expected:,} {split} images")
+    return scored
+
+
+def _read_curves(folder: Path, summary: dict[str, Any]) -> list[dict[str, float]]:
+    """Read the metrics of each epoch. Summaries of the first release do not say how many there should be."""
+    path = folder / run_folder.METRICS
+    try:
+        curves = [
+            {name: float(cell) for name, cell in row.items() if cell} for row in run_folder.rows(folder, path.name)
+        ]
+    except InputError:
+        raise
+    except ValueError as error:
+        raise run_folder.damaged(path, first_line(error)) from error
+    if len(curves) < (expected := summary.get("metrics_rows", 0)) and path.is_file():
+        raise run_folder.damaged(path, f"it has {len(curves):,} of its {expected:,} rows")
+    return curves
 
 
 def _class_counts(folder: Path, network: Network) -> dict[str, int]:
     if network.task is REGRESSION:
         return {}
     counts = Counter(dict.fromkeys(network.classes, 0))
-    for label, count in Counter(row["label"] for row in run_files.listed_images(folder, "train")).items():
+    for label, count in Counter(row["label"] for row in run_folder.listed_images(folder, "train")).items():
         counts.update(dict.fromkeys([label] if network.task is MULTICLASS else json.loads(label), count))
     return counts
 

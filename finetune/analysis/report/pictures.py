@@ -1,8 +1,11 @@
 """The page's pictures, as data URLs."""
 
 import base64
+import html
 import io
+import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -38,3 +41,14 @@ def matrix(confusions: Counter[tuple[int, int]], classes: int) -> str:
     share = np.sqrt(counts / counts.sum(axis=1, keepdims=True).clip(min=1))[..., None]
     colour = np.where(np.eye(side, dtype=bool)[..., None], (37, 99, 160), (200, 60, 40))
     return data_url(Image.fromarray((255 + share * (colour - 255)).astype(np.uint8)), "png")
+
+
+def in_report(path: Path) -> dict[str, tuple[str, str | None]]:
+    """Read the photo, and any heatmap, that a written report shows for each image's path."""
+    page = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    found: dict[str, tuple[str, str | None]] = {}
+    for card, title in re.findall(r'<figure><div class="photos">(.*?)<div title="(.*?)">', page, re.DOTALL):
+        if shown := re.findall(r'src="(data:image/jpeg;base64,[\w+/=]+)"', card):
+            # An image may have two cards. The first is among the mistakes, and has the heatmap.
+            found.setdefault(html.unescape(title), (shown[0], shown[1] if shown[1:] else None))
+    return found

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from finetune import metrics
-from finetune.inference import run_files
+from finetune import metrics, run_folder
 from finetune.model.network import Architecture
 from finetune.tasks import MULTICLASS, MULTILABEL, TASKS
 
@@ -29,7 +28,7 @@ class Scores:
     """One split of `scored.csv`. `truth` and `predicted` are encoded labels."""
 
     def __init__(self, folder: Path, split: str, architecture: Architecture) -> None:
-        rows = [row for row in run_files.rows(folder, run_files.SCORED) if row["split"] == split]
+        rows = [row for row in run_folder.rows(folder, run_folder.SCORED) if row["split"] == split]
         self.split, self.classes, self.task = split, architecture.classes, TASKS[architecture.task]
         self.paths = [row["path"] for row in rows]
         self.confidence = np.array([float(row["confidence"] or 0) for row in rows])

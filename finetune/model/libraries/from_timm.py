@@ -1,4 +1,7 @@
-"""timm's classifiers, by their own names. timm is imported on use, since it takes seconds."""
+"""timm's classifiers, by their own names or as `hf-hub:<owner>/<name>[@<revision>]`.
+
+timm is imported on use, since it takes seconds.
+"""
 
 import sys
 from typing import Any
@@ -8,7 +11,10 @@ from torch import Tensor, nn
 from finetune import plugins
 from finetune.errors import InputError, did_you_mean
 from finetune.model import weights
+from finetune.model.libraries import hub
+from finetune.settings import plain
 
+HUB_PREFIX = "hf-hub:"
 # The arguments with which transformers in timm take any image size.
 _ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}
 
@@ -22,10 +28,15 @@ def knows(name: str) -> bool:
 def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, dict[str, Any]]:
     import timm
 
-    _check_name(name, pretrained is True)
-    arguments = _any_size_arguments(name)
+    if name.startswith(HUB_PREFIX):
+        arguments = _hub_arguments(name)
+        options = _any_size_arguments(arguments["architecture"])
+        arguments |= options
+    else:
+        _check_name(name, pretrained is True)
+        arguments = options = _any_size_arguments(name)
     try:
-        module = timm.create_model(name, pretrained=pretrained is True, num_classes=0, **arguments)
+        module = timm.create_model(name, pretrained=pretrained is True, num_classes=0, **options)
     except Exception as error:
         if pretrained is not True:
             raise
@@ -33,22 +44,51 @@ def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, di
     if isinstance(pretrained, dict):
         weights.load_into(module, pretrained, name)
     config = module.pretrained_cfg
+    licence = config.get("license")
+    if name.startswith(HUB_PREFIX):
+        licence = licence or hub.read_licence(name.removeprefix(HUB_PREFIX))
+    else:
+        name = ".".join(filter(None, [config["architecture"], config.get("tag")]))
     return module, {
-        "name": ".".join(filter(None, [config["architecture"], config.get("tag")])),
+        "name": name,
         "arguments": arguments,
         "mean": list(config["mean"]),
         "std": list(config["std"]),
         "size": list(config["input_size"][-2:]),
-        "licence": config.get("license"),
+        "licence": licence,
     }
 
 
 def rebuild(name: str, arguments: dict[str, Any]) -> nn.Module:
     import timm
 
-    _check_name(name, needs_weights=False)
-    module: nn.Module = timm.create_model(name, pretrained=False, num_classes=0, **arguments)
+    options = dict(arguments)
+    architecture = options.pop("architecture", name)
+    _check_name(architecture, needs_weights=False)
+    module: nn.Module = timm.create_model(architecture, pretrained=False, **options | {"num_classes": 0})
     return module
+
+
+def _hub_arguments(name: str) -> dict[str, Any]:
+    """What a repository's config says of its network, so that it can be built again without the Hub."""
+    import timm
+
+    source = name.removeprefix(HUB_PREFIX)
+    try:
+        config, architecture, model_args = timm.models.load_model_config_from_hf(source)
+    except KeyError as error:
+        raise InputError(
+            f"model.backbone: {name} is not a timm model. For one of transformers, write hf/{source}."
+        ) from error
+    except Exception as error:
+        raise weights.download_failed(name, error) from error
+    if not timm.is_model(architecture):
+        raise InputError(f"model.backbone: {name} is a {architecture}, which this timm does not know. Upgrade timm.")
+    # The rest of a repository's arguments are the factory's own, such as a file to load, and timm ignores them too.
+    own = {key: value for key, value in model_args.items() if key not in plugins.arguments_of(timm.create_model)}
+    shape = {key: config[key] for key in ("input_size", "fixed_input_size") if key in config}
+    arguments: dict[str, Any] = plain({**own, "architecture": architecture, "pretrained_cfg_overlay": shape})
+    return arguments
 
 
 def _check_name(name: str, needs_weights: bool) -> None:
@@ -60,7 +100,7 @@ def _check_name(name: str, needs_weights: bool) -> None:
         near = did_you_mean(name, tagged or timm.list_models(include_tags=bool(tag)))
         raise InputError(
             f"model.backbone: {name!r} is not a timm model. {near}\n"
-            "Other backbones are written torchvision/resnet50, hf/facebook/dinov2-small, or as a class_path."
+            "Other backbones are written torchvision/resnet50, hf/owner/name, hf-hub:owner/name, or as a class_path."
         )
     if needs_weights and not getattr(timm.get_pretrained_cfg(name), "has_weights", False):
         raise InputError(

@@ -1,0 +1,105 @@
+"""The names of a run folder's files, and reading them. Nothing here needs torch or Lightning."""
+
+import csv
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune import files
+from finetune.errors import InputError
+from finetune.yaml_text import describe_error, from_yaml
+
+CONFIG, SUMMARY, METRICS, CHECKPOINTS = "config.yaml", "summary.json", "metrics.csv", "checkpoints"
+DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
+LAST, BEST = f"{CHECKPOINTS}/last.ckpt", f"{CHECKPOINTS}/best.ckpt"
+IMAGES, SKIPPED, SCORED = "images.csv", "skipped.csv", "scored.csv"
+MISTAKES, SUSPECTS, BATCH, REPORT = "mistakes.csv", "suspect_labels.csv", "training_batch.jpg", "report.html"
+OWN_NAMES = (
+    *(CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS),
+    *(SCORED, MISTAKES, SUSPECTS, BATCH, REPORT),
+)
+_DIGEST_LENGTH = 32
+
+
+def run_folder_of(path: str | os.PathLike[str]) -> Path:
+    """The folder, also when one of the model's two files is given."""
+    given = Path(path).expanduser()
+    return given.parent if given.name in (DESCRIPTION, WEIGHTS) else given
+
+
+def is_run_file(path: Path) -> bool:
+    """Whether a path is that of a file that a run has written, or may write when it is resumed."""
+    marks = [(DESCRIPTION, WEIGHTS), (CONFIG, IMAGES), (LAST,)]
+    is_in_run = any(all((path.parent / name).is_file() for name in names) for names in marks)
+    return is_in_run and path.name.lower() in OWN_NAMES
+
+
+def label_text(label: Any) -> str:
+    """A class name as it is; several names, or numbers, as a JSON list."""
+    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+
+
+def rows(folder: Path, name: str) -> Iterator[dict[str, str]]:
+    """Read one of the run's tables. There are no rows if the run has no such table."""
+    if not (folder / name).is_file():
+        return
+    try:
+        yield from files.read_csv(folder / name)
+    except csv.Error as error:
+        raise damaged(folder / name, str(error)) from error
+    except OSError as error:
+        raise InputError(f"Cannot read {folder / name}: {error.strerror}.") from error
+
+
+def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
+    """Read the rows of `images.csv` that belong to these splits."""
+    counts: Counter[str] = Counter()
+    for row in rows(folder, IMAGES):
+        counts[row["split"]] += 1
+        if row["split"] in splits:
+            # The first release left the zero bytes off the end of a digest.
+            yield row | {"digest": row["digest"].ljust(_DIGEST_LENGTH, "0")}
+    if not (folder / IMAGES).is_file():
+        return
+    # A file that was cut between two rows looks whole. Test images are listed only when a run ends.
+    summary = read_summary(folder)
+    for split in ("train", "val", "test") if summary.get("status") == "finished" else ("train", "val"):
+        if counts[split] < (expected := (summary.get(split) or {}).get("images", 0)):
+            raise damaged(folder / IMAGES, f"it lists {counts[split]:,} of the {expected:,} {split} images")
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Empty for a run that did not finish."""
+    try:
+        summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise damaged(folder / SUMMARY, "it is not whole JSON") from error
+    return summary
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    try:
+        stored = from_yaml((folder / CONFIG).read_text(encoding="utf-8"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        raise damaged(folder / CONFIG, describe_error(error)) from error
+    return stored if isinstance(stored, dict) else {}
+
+
+def data_sources(folder: Path) -> dict[str, str]:
+    """The paths that the run's data came from, by their config keys."""
+    data = read_config(folder).get("data") or {}
+    return {f"data.{split}": data[split] for split in ("train", "val", "test") if isinstance(data.get(split), str)}
+
+
+def damaged(path: Path, why: str) -> InputError:
+    return InputError(f"{path} is damaged or cut short: {why}.\nCopy it again from the original.")
