@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from finetune.errors import InputError
-from finetune.machine import threads_within_quota
 from finetune.runs.fitting import fit_run
 from finetune.runs.folder import Run
 
@@ -39,5 +38,4 @@ def fit(
             raise InputError(f"{section}.{name} is given twice: as `{name}`, and in `{section}`.")
     configs = [config] if isinstance(config, str | os.PathLike) else config or []
     overrides = settings | {name: section for name, section in sections.items() if section}
-    with threads_within_quota():
-        return fit_run([f"--config={os.fspath(each)}" for each in configs], overrides)
+    return fit_run([f"--config={os.fspath(each)}" for each in configs], overrides)

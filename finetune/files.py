@@ -85,7 +85,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
 def read_csv(path: Path) -> Iterator[dict[str, str]]:
     """Read back what `write_csv` wrote. Raises `csv.Error` on reaching a row that is not whole."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        reader = csv.reader(_whole_lines(file), strict=True)
+        reader = csv.reader(file, strict=True)
         header = next(reader, None)
         if header is None:
             raise csv.Error("it is empty")
@@ -93,13 +93,6 @@ def read_csv(path: Path) -> Iterator[dict[str, str]]:
             if len(row) != len(header):
                 raise csv.Error(f"line {reader.line_num} has {len(row)} of {len(header)} cells")
             yield dict(zip(header, map(restored, row), strict=True))
-
-
-def _whole_lines(lines: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, start=1):
-        if not line.endswith(("\n", "\r")):
-            raise csv.Error(f"it ends in the middle of line {number}")
-        yield line
 
 
 def restored(cell: str) -> str:

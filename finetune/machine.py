@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -62,15 +62,19 @@ def cpu_quota() -> int | None:
 @contextmanager
 def threads_within_quota() -> Iterator[None]:
     """Keep torch to the CPU quota. It would start a thread for each core of the host, and all would be throttled."""
-    with ExitStack() as undo:
-        cores = usable_cores()
-        if cores < _allowed_cores() and "OMP_NUM_THREADS" not in os.environ:
-            os.environ["OMP_NUM_THREADS"] = str(cores)  # for a torch that is yet to be imported, here or in a rank
-            undo.callback(os.environ.pop, "OMP_NUM_THREADS", None)
-            if torch := sys.modules.get("torch"):
-                undo.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(min(cores, torch.get_num_threads()))
+    quota = cpu_quota()
+    if quota is None or "OMP_NUM_THREADS" in os.environ:
         yield
+        return
+    import torch
+
+    threads = torch.get_num_threads()
+    share = max(1, quota // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    torch.set_num_threads(min(threads, share))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def allow_many_open_files() -> None:

@@ -29,12 +29,12 @@ def start_cuda() -> str | None:
 
 
 def why_cuda_is_unusable() -> str | None:
-    """The cause and the fix, if there is an NVIDIA card that torch cannot start. None if it can, or there is none."""
+    """The cause and the fix, if there is an NVIDIA card that torch cannot use. None if it can, or there is none."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
         return None
     failure = start_cuda()
     if failure is None and torch.cuda.device_count():
-        return None
+        return _why_too_old()
     listed = _listed_card()
     if failure is None and listed is None:
         return None
@@ -65,19 +65,16 @@ def falls_back_to_cpu() -> bool:
     return problem is not None
 
 
-def warn_if_too_old(device: torch.device) -> None:
+def _why_too_old() -> str | None:
     """CUDA starts on a card that torch has no kernels for, and then fails at the first operation."""
-    if device.type != "cuda":
-        return
     built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
-    major, minor = torch.cuda.get_device_capability(device)
-    if built_for and 10 * major + minor < min(built_for):
-        warn(
-            f"This card is too old for this build of torch: {torch.cuda.get_device_name(device)} has compute "
-            f"capability {major}.{minor}, and the build needs {min(built_for) / 10}. "
-            "Install a build of torch for an older CUDA, or use the CPU.",
-            once=True,
-        )
+    major, minor = max(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
+    if not built_for or 10 * major + minor >= min(built_for):
+        return None
+    return (
+        f"This machine's GPU has compute capability {major}.{minor}, but this build of torch needs "
+        f"{min(built_for) / 10} or later. Install a build of torch for an older CUDA."
+    )
 
 
 def _listed_card() -> tuple[str, str] | None:

@@ -1,10 +1,12 @@
 """The names of a run folder's files, and reading them. Nothing here needs torch or Lightning."""
 
 import csv
+import hashlib
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +63,8 @@ def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
     counts: Counter[str] = Counter()
     for row in rows(folder, IMAGES):
         counts[row["split"]] += 1
+        if len(row["digest"]) % 2 or len(row["digest"]) < _DIGEST_LENGTH - 8:
+            raise damaged(folder / IMAGES, f"the digest of {row['path']} is not whole")
         if row["split"] in splits:
             # The first release left the zero bytes off the end of a digest.
             yield row | {"digest": row["digest"].ljust(_DIGEST_LENGTH, "0")}
@@ -95,10 +99,27 @@ def read_config(folder: Path) -> dict[str, Any]:
     return stored if isinstance(stored, dict) else {}
 
 
-def data_sources(folder: Path) -> dict[str, str]:
-    """The paths that the run's data came from, by their config keys."""
-    data = read_config(folder).get("data") or {}
-    return {f"data.{split}": data[split] for split in ("train", "val", "test") if isinstance(data.get(split), str)}
+def table_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_LENGTH]
+
+
+def find_run_that_read(table: Path, run: Path) -> Path | None:
+    """Look for a run that took its labels from this table, among `run` and the runs beside it.
+
+    A table is known by its path, or after a move by its content.
+    """
+    digest = table_digest(table)
+    beside = sorted(path.parent for path in run.absolute().parent.glob(f"*/{IMAGES}"))
+    for folder in (run, *beside):
+        with suppress(InputError):  # a damaged run must not keep another from predicting
+            if digest in read_summary(folder).get("table_digests", {}).values():
+                return folder
+            data = read_config(folder).get("data") or {}
+            sources = [data[split] for split in ("train", "val", "test") if isinstance(data.get(split), str)]
+            if any(os.path.isfile(source) and table.samefile(source) for source in sources):  # noqa: PTH113 (a URL may be too long for Path's own)
+                return folder
+    return None
 
 
 def damaged(path: Path, why: str) -> InputError:

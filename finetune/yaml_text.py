@@ -61,30 +61,32 @@ def describe_error(error: Exception) -> str:
 
 def _refuse_repeated_keys(root: yaml.Node | None) -> None:
     first_lines: dict[str, int] = {}
-    for key, node in _keys(root, "", set()):
-        # A section also replaces the dotted keys of its own that stand above it.
-        replaced = (
-            key if key in first_lines else next((each for each in first_lines if each.startswith(f"{key}.")), None)
-        )
-        if replaced is not None:
-            problem = f"{key} repeats {replaced} from line {first_lines[replaced]}. Put the two together"
-            raise RepeatedKeyError(f"line {node.start_mark.line + 1}: {problem}")
-        first_lines[key] = node.start_mark.line + 1
+    for name, key, value in _entries(root, "", set()):
+        line = key.start_mark.line + 1
+        replaced = [name] if name in first_lines else []
+        if isinstance(value, yaml.MappingNode):  # a section also replaces its own dotted keys that stand above it
+            replaced += [earlier for earlier in first_lines if earlier.startswith(f"{name}.")]
+        if replaced:
+            first = replaced[0]
+            raise RepeatedKeyError(
+                f"line {line}: {name} repeats {first} from line {first_lines[first]}. Put the two together"
+            )
+        first_lines[name] = line
 
 
-def _keys(node: yaml.Node | None, prefix: str, visited: set[int]) -> Iterator[tuple[str, yaml.Node]]:
-    """Each key by its dotted name, so that `data.train` is the same key as `train` inside `data`."""
+def _entries(node: yaml.Node | None, prefix: str, visited: set[int]) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
+    """Each key and its value, with a dotted name, so that `data.train` is the same as `train` inside `data`."""
     if id(node) in visited:  # an alias
         return
     visited.add(id(node))
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            yield from _keys(item, f"{prefix}{index}.", visited)
+            yield from _entries(item, f"{prefix}{index}.", visited)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             if key.value != "<<":  # what a merge brings in is meant to be overridden
-                yield f"{prefix}{key.value}", key
-                yield from _keys(value, f"{prefix}{key.value}.", visited)
+                yield f"{prefix}{key.value}", key, value
+                yield from _entries(value, f"{prefix}{key.value}.", visited)
 
 
 class _Dumper(yaml.SafeDumper):

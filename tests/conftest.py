@@ -1,5 +1,4 @@
 import json
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -10,18 +9,47 @@ from pytorch_lightning.accelerators import MPSAccelerator
 from simulated_cuda import simulated_cuda
 
 import finetune
+from finetune import nvidia
 from finetune.cli.main import main
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")
 
-HAS_CUDA = torch.cuda.is_available()
-if HAS_CUDA:
-    torch.cuda.init()  # CUDA reads CUDA_VISIBLE_DEVICES once, which must not be while a test hides the card
+# CUDA reads CUDA_VISIBLE_DEVICES once, when it starts, which must be before the card is hidden.
+HAS_CUDA = nvidia.why_cuda_is_unusable() is None and torch.cuda.is_available()
+HIDING = pytest.MonkeyPatch()
+
+
+def hide_gpus():
+    """Hide any real GPU, also from child processes. Most tests expect the CPU's exact numbers."""
+    HIDING.setenv("CUDA_VISIBLE_DEVICES", "")
+    HIDING.setattr(torch.cuda, "is_available", lambda: False)
+    HIDING.setattr(torch.cuda, "device_count", lambda: 0)
+    HIDING.setattr(torch.accelerator, "is_available", lambda: False)
+    HIDING.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
+    HIDING.setattr(MPSAccelerator, "is_available", staticmethod(lambda: False))
 
 
 def pytest_configure():
     torch.set_num_threads(1)  # miniature models are quicker so
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cpu_by_default():
+    """It comes before the fixtures of every scope, some of which train."""
+    hide_gpus()
+    yield
+    HIDING.undo()
+
+
+@pytest.fixture(autouse=True)
+def _real_gpu_if_marked(request):
+    if not (HAS_CUDA and request.node.get_closest_marker("gpu")):
+        yield
+        return
+    HIDING.undo()
+    yield
+    hide_gpus()
 
 
 @pytest.fixture(autouse=True)
@@ -32,28 +60,6 @@ def _own_folders(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-@contextmanager
-def without_gpus():
-    """Hide any real GPU, also from child processes. Most tests expect the CPU's exact numbers."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setattr(torch.cuda, "is_available", lambda: False)
-        patch.setattr(torch.cuda, "device_count", lambda: 0)
-        patch.setattr(torch.accelerator, "is_available", lambda: False)
-        patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
-        patch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: False))
-        yield
-
-
-@pytest.fixture(autouse=True)
-def _cpu_unless_marked(request):
-    if request.node.get_closest_marker("gpu"):
-        yield
-        return
-    with without_gpus():
-        yield
-
-
 @pytest.fixture
 def cuda(request):
     """A CUDA device: the real one where there is one, else a simulated one. The test must be marked `gpu`."""
@@ -61,7 +67,7 @@ def cuda(request):
     if HAS_CUDA:
         yield
         return
-    with without_gpus(), pytest.MonkeyPatch.context() as patch, simulated_cuda():
+    with pytest.MonkeyPatch.context() as patch, simulated_cuda():
         patch.delenv("CUDA_VISIBLE_DEVICES")
         yield
 
@@ -81,7 +87,7 @@ def other_photos(tmp_path_factory):
 def run(tmp_path_factory, photos, other_photos):
     """A finished default run. Shared, so never change it."""
     folder = tmp_path_factory.mktemp("run")
-    with without_gpus(), pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FINETUNE_CACHE", str(folder / "cache"))
         return finetune.fit(photos, model=TINY, data={"test": other_photos, "image_size": 32}, out=folder / "run")
 

@@ -222,13 +222,15 @@ def test_tf32_is_on_unless_the_program_has_chosen_in_either_way(setting, value, 
     assert getattr(matmul, setting) == value
 
 
-def test_the_head_runs_without_tf32(matmul, photos):
+@pytest.mark.parametrize("chosen", ["none", "tf32"])
+def test_the_head_runs_without_tf32(chosen, matmul, photos):
+    matmul.fp32_precision = chosen
     model = tiny_model(train_bn=True)
     seen = set()
-    model.fc.layers.register_forward_hook(lambda *_: seen.add(("head", matmul.allow_tf32)))
-    model.feature_extractor.register_forward_hook(lambda *_: seen.add(("backbone", matmul.allow_tf32)))
+    model.fc.layers.register_forward_hook(lambda *_: seen.add(("head", matmul.fp32_precision)))
+    model.feature_extractor.register_forward_hook(lambda *_: seen.add(("backbone", matmul.fp32_precision)))
     data = tiny_data(photos)
     watch = Watch(lambda *_: set(seen))
     watch.on_train_batch_start = lambda *_: seen.clear()
     trainer(accelerator="cuda", devices=1, max_epochs=1, callbacks=[watch]).fit(model, data)
-    assert watch.seen[-1] == {("head", False), ("backbone", True)}
+    assert watch.seen[-1] == {("head", "ieee"), ("backbone", "tf32")}

@@ -192,12 +192,14 @@ def test_a_time_budget_stretches_the_whole_schedule(seconds, photos, monkeypatch
     assert watch.seen[-1][1] < 1e-5, "the cosine reached its end"
 
 
-def test_a_time_budget_does_not_take_kernel_search_for_the_cost_of_a_step(photos, monkeypatch):
+@pytest.mark.parametrize("stages", [[], [{"epoch": 1, "trainable": "all"}]])
+def test_a_time_budget_does_not_take_kernel_search_for_the_cost_of_a_step(stages, photos, monkeypatch):
     """As on a GPU, the first pass in each mode and shape takes seconds, and the later ones very little."""
     clock, seen, run_backbone = [0.0], set(), finetune.TransferLearningModel.run_backbone
 
     def timed(self, images, *args, **kwargs):
-        kind = (images.shape[2:], self.training, torch.is_grad_enabled(), len(images) == 8)
+        trainable = sum(parameter.requires_grad for parameter in self.parameters()) * self.training
+        kind = (images.shape[2:], trainable, torch.is_grad_enabled(), len(images) == 8)
         clock[0] += 0.5 * torch.is_grad_enabled() if kind in seen else 10
         seen.add(kind)
         return run_backbone(self, images, *args, **kwargs)
@@ -206,14 +208,14 @@ def test_a_time_budget_does_not_take_kernel_search_for_the_cost_of_a_step(photos
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     done = finetune.fit(
         photos,
-        model=TINY | {"freeze": {"trainable": "all"}},
-        data={"image_size": 32, "batch_size": 4},
-        trainer={"max_epochs": 3},
-        time_budget="100s",
+        model=TINY | {"freeze": {"last_blocks": 1, "stages": stages}},
+        data={"image_size": 32, "batch_size": 4, "views": None},
+        trainer={"max_epochs": 6},
+        time_budget="200s",
     )
     batches = done.summary["batches_per_epoch"]
     assert min(batches) > 0.7 * max(batches)
-    assert done.summary["seconds"] == pytest.approx(100, rel=0.05)
+    assert done.summary["seconds"] == pytest.approx(200, rel=0.05)
 
 
 def test_a_budget_that_cannot_be_met_says_so(fit):

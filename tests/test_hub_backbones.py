@@ -73,6 +73,20 @@ def test_the_backbone_gets_what_its_own_image_processor_gives(family):
         torch.testing.assert_close(first_layers_input(network, pixels), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_model_that_was_saved_without_that_check_keeps_its_input_and_says_so(capsys, monkeypatch):
+    monkeypatch.setattr("finetune.console._warned", set())
+    save_model(finetune.TransferLearningModel(published(*mobilevit()), 3), Path("run"))
+    pixels = torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8)
+    as_bgr = first_layers_input(finetune.load("run"), pixels)
+    assert "wrong input" not in capsys.readouterr().err
+
+    saved = json.loads(Path("run/model.json").read_text())
+    del saved["backbone"]["arguments"]["bgr"]
+    Path("run/model.json").write_text(json.dumps(saved))
+    assert torch.equal(first_layers_input(finetune.load("run"), pixels), as_bgr.flip(1))
+    assert "wrong input" in capsys.readouterr().err
+
+
 def test_vit_mae_sees_every_patch_in_its_place(fit, cli):
     original = transformers.ViTMAEModel(transformers.ViTMAEConfig(intermediate_size=32, **SMALL_VIT)).eval()
     name = published(original, transformers.ViTImageProcessor(size=SIZE))

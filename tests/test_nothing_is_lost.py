@@ -41,13 +41,30 @@ def test_predict_does_not_replace_the_table_that_the_run_was_trained_on(fit, cli
     assert fit("--data.train", table, "--data.table.label=red").status == 0
     Path("link").symlink_to("set", target_is_directory=True)
     for spelling in (table, table.absolute(), "link/table.csv", "set/../set/table.csv"):
-        assert_refused_and_kept(cli, ["predict", "run", "set"], spelling, "holds the labels of the run's data.train")
+        assert_refused_and_kept(cli, ["predict", "run", "set"], spelling, "is not an earlier output")
 
 
 def test_predictions_that_were_trained_on_are_labels_now(run, fit, cli, photos):
-    assert cli("predict", run.path, photos, "--output=labels.csv").status == 0
-    assert fit("--data.train=labels.csv").status == 0
-    assert_refused_and_kept(cli, ["predict", "run", photos], "labels.csv", "holds the labels")
+    shutil.copytree(run.path, "project/runs/first")
+    labels = Path("project/labels.csv")
+    assert cli("predict", "project/runs/first", photos, "--output", labels).status == 0
+    assert fit("--data.train", labels, "--out=project/runs/second").status == 0
+
+    trained_on = labels.read_bytes()
+    labels.write_bytes(trained_on.replace(b",red,", b",pink,", 1))
+    for name in ("first", "second"):
+        assert_refused_and_kept(cli, ["predict", f"project/runs/{name}", photos], labels, "holds the labels of the run")
+
+    labels.write_bytes(trained_on)
+    Path("project").rename("moved")
+    assert_refused_and_kept(cli, ["predict", "moved/runs/first", photos], "moved/labels.csv", "holds the labels")
+
+
+def test_predict_needs_only_the_model_of_a_run(own_run, cli, photos):
+    for name in ("config.yaml", "summary.json"):
+        (own_run / name).write_text("{cut")
+    for _ in range(2):
+        assert cli("predict", "run", photos, "--output=out.csv").status == 0
 
 
 @pytest.mark.parametrize(
@@ -127,11 +144,11 @@ def test_a_report_keeps_its_pictures_after_the_photos_have_moved(fit, cli, photo
 
 
 @pytest.mark.parametrize("name", ["images.csv", "scored.csv", "metrics.csv"])
-@pytest.mark.parametrize("cut", ["to nothing", "within a row", "between rows", "in the last cell"])
+@pytest.mark.parametrize("cut", ["to nothing", "within a row", "between rows"])
 def test_a_cut_off_list_is_named_and_the_report_stays(name, cut, own_run, cli):
     content = (own_run / name).read_bytes()
     second_row = content.index(b"\n", content.index(b"\n") + 1) + 1
-    length = {"to nothing": 0, "within a row": second_row + 9, "between rows": second_row, "in the last cell": -3}[cut]
+    length = {"to nothing": 0, "within a row": second_row + 9, "between rows": second_row}[cut]
     (own_run / name).write_bytes(content[:length])
     before = (own_run / "report.html").read_bytes()
     done = cli("report", "run")
@@ -140,8 +157,9 @@ def test_a_cut_off_list_is_named_and_the_report_stays(name, cut, own_run, cli):
     assert (own_run / "report.html").read_bytes() == before
 
 
-def test_every_command_that_reads_a_cut_off_image_list_says_so(own_run, cli, fit, photos):
-    os.truncate(own_run / "images.csv", 1000)
+@pytest.mark.parametrize("lost", [3, 1000])
+def test_every_command_that_reads_a_cut_off_image_list_says_so(lost, own_run, cli, fit, photos):
+    os.truncate(own_run / "images.csv", (own_run / "images.csv").stat().st_size - lost)
     for done in (
         cli("export", "run", "--format=pt2"),
         cli("test", "run", "--data.test", photos),
@@ -160,6 +178,7 @@ def test_lists_that_a_spreadsheet_saved_again_still_give_the_report(own_run, cli
             writer = csv.DictWriter(file, table[0], quoting=csv.QUOTE_ALL)
             writer.writeheader()
             writer.writerows(table)
+        (own_run / name).write_bytes((own_run / name).read_bytes().rstrip())
     assert cli("report", "run").status == 0
     assert (own_run / "report.html").read_bytes() == before
 
@@ -196,6 +215,12 @@ def test_a_repeated_key_is_refused_with_both_lines(config, words, cli):
 def test_a_repeated_key_is_refused_in_a_sections_own_file_too(cli):
     Path("data.yaml").write_text("train: a\ntrain: b")
     assert "line 2: train repeats train from line 1" in cli("fit", "--data=data.yaml", "--print_config").err
+
+
+def test_prefixes_that_lie_inside_each_other_are_not_repeats(fit, cli):
+    multipliers = {"layer4.0.conv1": 2, "layer4": 0.5}
+    assert fit("--model.freeze.last_blocks=1", "--model.rates.multipliers", multipliers).status == 0
+    assert cli("fit", "--resume=run", "--trainer.max_epochs=11").status == 0
 
 
 def test_a_merged_key_may_be_overridden(cli):
@@ -304,6 +329,8 @@ def test_a_data_folder_whose_name_is_not_utf_8_is_refused_with_a_fix_that_works(
     assert fit("--data.train=photos").status == 0
     assert cli("predict", "run", folder, "--output", folder / "out.csv").status == 0
     assert cli("check", folder).status == 0
+    assert cli("test", "run", "--data.test", folder).status == 0
+    assert fit("--out", os.fsdecode(b"r\xfcn")).status == 0
 
     monkeypatch.chdir(folder)
     assert "is not UTF-8" in fit("--data.train=.").err

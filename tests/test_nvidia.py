@@ -85,11 +85,11 @@ def test_there_is_no_warning_without_a_card_or_with_one_that_is_hidden(machine, 
     assert nvidia.why_cuda_is_unusable() is None
 
 
-@pytest.mark.parametrize(("capability", "warns"), [((7, 0), True), ((7, 5), False), ((12, 1), False)])
-def test_a_card_that_the_build_has_no_kernels_for_is_named(capability, warns, monkeypatch, capsys):
-    monkeypatch.setattr("finetune.console._warned", set())
+@pytest.mark.parametrize(("capability", "is_usable"), [((7, 0), False), ((7, 5), True), ((12, 1), True)])
+def test_a_card_that_the_build_has_no_kernels_for_is_not_used(capability, is_usable, machine, monkeypatch, capsys):
+    machine("580.65.06", "13.0")
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _device: "Tesla V100")
-    nvidia.warn_if_too_old(torch.device("cuda"))
-    assert ("the build needs 7.5" in capsys.readouterr().err) == warns
+    assert nvidia.falls_back_to_cpu() != is_usable
+    assert ("needs 7.5 or later" in capsys.readouterr().err) != is_usable

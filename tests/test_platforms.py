@@ -66,13 +66,36 @@ def test_the_readmes_script_trains_with_workers_and_no_main_guard(method, photos
     assert Path("in-a-worker").exists()
 
 
-def test_data_that_cannot_be_sent_to_workers_is_loaded_without_them(photos, monkeypatch, capsys):
+def test_workers_import_a_script_that_has_a_main_guard(photos):
+    Path("train.py").write_text(f"""
+import multiprocessing, pathlib, finetune
+with pathlib.Path("started").open("a") as log:
+    log.write(__name__ + " ")
+
+def main():
+    multiprocessing.set_start_method("spawn")
+    data = finetune.ImageDataModule({str(photos)!r}, val=0, image_size=32, num_workers=1)
+    print(sum(len(labels) for _, labels in data.train_dataloader()))
+
+if __name__ == "__main__":
+    main()
+""")
+    done = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, timeout=300, check=False)
+    assert done.stdout == "42\n", done.stderr
+    assert Path("started").read_text().split() == ["__main__", "__mp_main__"]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_data_that_cannot_be_sent_to_workers_is_loaded_without_them(is_guarded, photos, monkeypatch, capsys):
     monkeypatch.setattr(workers, "_forks_workers", lambda: False)
+    monkeypatch.setattr(workers, "_script_is_guarded", lambda: is_guarded)
     monkeypatch.setattr("finetune.console._warned", set())
     lock = threading.Lock()
     loader = tiny_data(photos, val=0, num_workers=1, augment=[lambda image: lock and image]).train_dataloader()
+    loader.multiprocessing_context = "spawn"
     assert sum(len(labels) for _, labels in loader) == 42
-    assert "cannot be sent to loader workers" in capsys.readouterr().err
+    assert "Loader workers cannot be started" in capsys.readouterr().err
 
 
 def test_workers_that_must_import_torch_are_started_only_for_long_epochs(monkeypatch):
@@ -265,8 +288,10 @@ def test_a_cpu_quota_limits_the_cores(membership, files, expected, container):
     assert launchers.own_cores(devices=2) == max(1, expected // 2)
 
 
-def test_torch_keeps_to_the_quota_for_as_long_as_a_fit_lasts(container, photos, monkeypatch, request):
-    container(64, files={"cpu.max": "100000 100000"})
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_torch_keeps_to_its_share_of_the_quota_while_a_fit_lasts(ranks, container, photos, monkeypatch, request):
+    container(64, files={"cpu.max": f"{ranks * 100000} 100000"})
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     torch.set_num_threads(2)
     request.addfinalizer(lambda: torch.set_num_threads(1))
@@ -274,4 +299,3 @@ def test_torch_keeps_to_the_quota_for_as_long_as_a_fit_lasts(container, photos, 
     finetune.fit(photos, model=TINY, data={"image_size": 32}, trainer={"callbacks": [watch]})
     assert set(watch.seen) == {1}
     assert torch.get_num_threads() == 2
-    assert "OMP_NUM_THREADS" not in os.environ

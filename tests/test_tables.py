@@ -42,8 +42,8 @@ def folder(shared_folder, tmp_path):
 
 def text(table=CLEAN, separator=",", end="\n", **dialect):
     out = io.StringIO()
-    csv.writer(out, delimiter=separator, lineterminator=end, **dialect).writerows(table)
-    return out.getvalue()
+    csv.writer(out, delimiter=separator, lineterminator="\r\n", **dialect).writerows(table)
+    return out.getvalue().replace("\r\n", end)
 
 
 def listing(folder, content, name="labels.csv", split="train", **arguments):

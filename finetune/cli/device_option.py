@@ -27,7 +27,6 @@ def chosen_device(name: str) -> "torch.device":
     if name == "cuda" and (place := launchers.launch()):
         name = f"cuda:{place.local_rank}"
     try:
-        nvidia.warn_if_too_old(torch.device(name))
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"--device: cannot use {name!r} ({first_line(error)}). Try auto or cpu.") from error

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 
 import finetune
@@ -45,7 +46,8 @@ def main(args: Sequence[str]) -> int:
             )
         else:
             module, _, function = COMMANDS[args[0]][0].partition(":")
-            with threads_within_quota():
+            # A fit limits its threads itself, once it has started the clock that torch's import counts towards.
+            with nullcontext() if module == "fit" else threads_within_quota():
                 status = getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:])) or 0
         sys.stdout.flush()
     except (InputError, TrainingError) as error:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from finetune import run_folder
@@ -17,10 +17,10 @@ _OUR_OUTPUTS = {
 _BYTES_TO_RECOGNISE = 2**22  # the first line has a column for each class of a multi-label model
 
 
-def checked_output(given: str | None, suffixes: Sequence[str], sources: Mapping[str, str] | None = None) -> Path | None:
+def checked_output(given: str | None, suffixes: Sequence[str], run: Path | None = None) -> Path | None:
     """Return the path of `--output`, once it is known that writing there works and destroys nothing.
 
-    `sources` maps settings such as `data.train` to the paths that they name.
+    `run` is the run that the command uses. Its tables of labels, and those of the runs beside it, are protected.
     """
     if given is None:
         return None
@@ -34,14 +34,13 @@ def checked_output(given: str | None, suffixes: Sequence[str], sources: Mapping[
         raise InputError(f"--output: {given} is one of a run's own files. Choose another name.")
     if not output.is_file():
         return output
-    # Predictions that were corrected and then trained on still look like ours.
-    for key, source in (sources or {}).items():
-        if Path(source).is_file() and output.samefile(source):
-            raise InputError(f"--output: {given} holds the labels of the run's {key}. Choose another name.")
     if not _may_replace(output):
         raise InputError(
             f"--output: {given} exists, and is not an earlier output of finetune. Choose another name, or delete it."
         )
+    # Predictions that were corrected and then trained on still look like ours.
+    if run and (reader := run_folder.find_run_that_read(output, run)):
+        raise InputError(f"--output: {given} holds the labels of the run {reader}. Choose another name.")
     return output
 
 

@@ -14,7 +14,7 @@ from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
 from finetune.console import Progress, format_table, note, printable, warn
 from finetune.errors import InputError
-from finetune.run_folder import data_sources, run_folder_of
+from finetune.run_folder import run_folder_of
 from finetune.settings import add_trust_option
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def predict(args: list[str]) -> None:
     add_device_option(parser)
     add_trust_option(parser)
     options = parser.parse_args(args)
-    output = checked_output(options.output, (".csv", ".jsonl"), data_sources(run_folder_of(options.run)))
+    output = checked_output(options.output, (".csv", ".jsonl"), run_folder_of(options.run))
 
     from finetune import launchers
     from finetune.data.shards import names_shards

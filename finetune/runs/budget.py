@@ -44,7 +44,7 @@ class TimeBudget(pl.Callback):
         self._per_pixel = 0.0  # seconds of training for each pixel, with what learns at present
         self._per_decode = 0.0
         self._between_epochs = 0.3
-        self._epoch_start_up = 0.0  # seconds that an epoch's first step takes beyond a usual one
+        self._start_ups: list[float] = []  # seconds that each epoch's first step took beyond a usual one
         self._first_step_ended: float | None = None
         self._views_cached = 0
         self._epoch_ended: float | None = None
@@ -105,14 +105,20 @@ class TimeBudget(pl.Callback):
         if self._first_step_ended is None:
             self._first_step_ended = now
             self._pixels_since_first_step = 0
-            if self._epoch_ended:  # what the very first step of a run sets up is not set up again
-                self._epoch_start_up = max(0.0, now - self._epoch_started - pixels * self._per_pixel)
+            if self._epoch_ended and self._is_like_the_one_before(trainer.current_epoch):
+                self._start_ups.append(max(0.0, now - self._epoch_started - pixels * self._per_pixel))
             return
         self._pixels_since_first_step += pixels
         self._per_pixel = (now - self._first_step_ended) / self._pixels_since_first_step
 
     def on_train_epoch_end(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self._epoch_ended, self._views_cached = time.perf_counter(), len(self.feed.seconds_caching)
+
+    def _is_like_the_one_before(self, epoch: int) -> bool:
+        """A new stage or size has its kernels set up once, which says nothing of the epochs after it."""
+        same_shape = self._pixels(epoch) == self._pixels(epoch - 1)
+        same_batch = self._batch_size(epoch) == self._batch_size(epoch - 1)
+        return same_shape and same_batch and epoch not in self.model.plan.stage_epochs
 
     def _pixels(self, epoch: int) -> int:
         return math.prod(self.feed.views.size(epoch))
@@ -139,7 +145,7 @@ class TimeBudget(pl.Callback):
         caching = new_views * max(feed.seconds_caching, default=0.0)
         testing = len(self.test_images) * (self._per_image + self._per_decode) / ranks.count()
         checkpoints = (len(epochs) + 1) * self._between_epochs
-        starting = len(epochs) * self._epoch_start_up
+        starting = len(epochs) * min(self._start_ups, default=0.0)
         return validating + extracting + caching + testing + checkpoints + starting + _SECONDS_TO_SAVE
 
     def _validate_less_often(self, epochs: int) -> None:

@@ -14,6 +14,7 @@ from finetune import launchers, ranks, run_folder
 from finetune.console import fall_silent, note
 from finetune.data.labelled import LabelledImages
 from finetune.errors import InputError, TrainingError
+from finetune.machine import threads_within_quota
 from finetune.runs import config, folder, resuming, trainers
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
@@ -36,7 +37,7 @@ def fit_run(
         fall_silent()
     stops = StopRequests()
     try:
-        with quiet_lightning(), honest_exits(), ExitStack() as stack:
+        with threads_within_quota(), quiet_lightning(), honest_exits(), ExitStack() as stack:
             cli, changed = resuming.parse_fit(args, overrides)
             if (done := _already_finished(cli, changed)) is not None:
                 return done

@@ -108,8 +108,8 @@ class FinetuneCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         overrides = [f"--config={json.dumps(self._overrides, ensure_ascii=False)}"] if self._overrides else []
-        for text in (*args, *map(str, flattened(self._overrides).values())):
-            require_utf_8(text)
+        for value in flattened(self._overrides).values():
+            require_utf_8(str(value))
         # Parsing starts from the default optimizer without its own arguments, or SGD would inherit AdamW's decay.
         start = parser.get_defaults()
         start["model.optimizer"] = Namespace(class_path=DEFAULT_OPTIMIZER)
@@ -165,7 +165,6 @@ class FinetuneCLI(LightningCLI):
                 ) from error
             raise InputError(f"trainer: {first_line(error)}.") from error
         check_devices(trainer)
-        nvidia.warn_if_too_old(trainer.strategy.root_device)
         return trainer
 
     def _explained(self, error: ArgumentError) -> str:

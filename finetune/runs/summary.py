@@ -2,6 +2,7 @@
 
 import platform
 import time
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 
 from finetune import files, ranks, run_folder
 from finetune.console import warn
+from finetune.data.sources import SPLITS
+from finetune.data.tables.grids import TABLE_SUFFIXES
 from finetune.machine import usable_cores
 from finetune.run_folder import run_folder_of
 from finetune.runs import folder
@@ -34,6 +37,14 @@ class Summary:
         self.earlier: dict[str, Any] = {}  # the summary of a run that had finished, and trains on
         self._phases, self._phase_began = {"before it was resumed": earlier} if earlier else {}, started
         self.started -= earlier
+
+    @cached_property
+    def _table_digests(self) -> dict[str, str]:
+        """By these, a table of labels is still known after it has moved, and is not overwritten with predictions."""
+        sources = {split: getattr(self.model.data, split) for split in SPLITS}
+        paths = {split: Path(source) for split, source in sources.items() if isinstance(source, str)}
+        tables = {split: path for split, path in paths.items() if path.suffix.lower() in TABLE_SUFFIXES}
+        return {split: run_folder.table_digest(path) for split, path in tables.items() if path.is_file()}
 
     def end_phase(self, name: str) -> None:
         now = time.perf_counter()
@@ -92,6 +103,7 @@ class Summary:
             "blocks": model.block_table,
             "unfreezes": model.plan.stage_epochs,
             "skipped": skipped,
+            "table_digests": self._table_digests,
             "metrics_rows": sum(1 for _ in run_folder.rows(self.out, run_folder.METRICS)),
             **({"batches_per_epoch": data.epoch_batches} if data.epoch_batches else {}),
             **_environment(model),

@@ -75,9 +75,8 @@ def workers_that_fit(workers: int, batch_bytes: int) -> int:
     return fitting
 
 
-def _allow_tf32(allowed: bool, *_hook_arguments: Any) -> None:
-    """Set torch's older flag. That sets the newer one too, so other code can still read either."""
-    torch.backends.cuda.matmul.allow_tf32 = allowed
+def _set_matmul_precision(precision: str, *_hook_arguments: Any) -> None:
+    torch.backends.cuda.matmul.fp32_precision = precision
 
 
 def _advise_on_tf32(device: torch.device, advise: Callable[..., None] = cuda._check_cuda_matmul_precision) -> None:
@@ -96,16 +95,20 @@ class Acceleration(pl.Callback):
         self.model, self._undo = model, ExitStack()
 
     def on_fit_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
+        if self.model.device.type != "cuda":
+            return
         # Only this way of asking works after either of torch's two ways of setting it. A program's own choice stays.
         matmul = torch.backends.cuda.matmul
-        if self.model.device.type != "cuda" or matmul.fp32_precision != "none":
-            return
-        self._undo.callback(setattr, matmul, "fp32_precision", "none")
-        self._undo.callback(_allow_tf32, False)
-        _allow_tf32(True)
-        # The head stays in full precision, as it is when the model predicts.
-        self._undo.enter_context(self.model.fc.register_forward_pre_hook(partial(_allow_tf32, False)))
-        self._undo.enter_context(self.model.fc.register_forward_hook(partial(_allow_tf32, True), always_call=True))
+        if matmul.fp32_precision == "none":
+            matmul.allow_tf32 = True  # the older flag sets the newer one too, so other code can still read either
+            self._undo.callback(_set_matmul_precision, "none")
+            self._undo.callback(setattr, matmul, "allow_tf32", False)
+        if matmul.fp32_precision == "tf32":  # the head stays in full precision, as it is when the model predicts
+            head = self.model.fc
+            self._undo.enter_context(head.register_forward_pre_hook(partial(_set_matmul_precision, "ieee")))
+            self._undo.enter_context(
+                head.register_forward_hook(partial(_set_matmul_precision, "tf32"), always_call=True)
+            )
 
     def on_train_start(self, _trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         """Each block is compiled apart, so that the hooks between them, which tap and cut, stay as they are."""

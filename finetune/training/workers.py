@@ -1,16 +1,19 @@
 """A DataLoader whose workers start safely under every start method, and leave signals to the run.
 
-On macOS and Windows, and on Linux from Python 3.14, a worker is a new interpreter and not a fork. It would import the
-user's script again, and a script that trains at its top level would start training in each worker. So the script is
-hidden while workers start, and what they need of it, such as a Dataset class or a transform, is sent by cloudpickle.
+On macOS and Windows, and on Linux from Python 3.14, a worker is a new interpreter and not a fork. It imports the user's
+script again, so a script that trains at its top level would start training in each worker. Such a script is hidden
+while workers start, and what they need of it, such as a Dataset class or a transform, is sent by cloudpickle.
 """
 
+import ast
 import copy
+import inspect
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -42,16 +45,22 @@ class WorkerLoader(DataLoader[Any]):
     def _get_iterator(self) -> Any:
         self.worker_init_fn = partial(_set_up_worker, ImageFile.LOAD_TRUNCATED_IMAGES)
         with deferring_stops():  # an iterator whose workers have half started cannot end them
-            if not self.num_workers or _forks_workers():
+            if not self.num_workers:
                 return super()._get_iterator()
-            loader = copy.copy(self)
             try:
-                vars(loader)["dataset"] = _SentByValue(self.dataset)
+                return self._iterator_with_workers()
             except Exception as error:  # an object's own pickling may raise anything
-                warn(f"The data cannot be sent to loader workers ({first_line(error)}), so none are used.", once=True)
-                loader.num_workers = 0
-            with _script_hidden():
-                return DataLoader._get_iterator(loader)
+                warn(f"Loader workers cannot be started ({first_line(error)}), so none are used.", once=True)
+                self.num_workers = 0
+                return super()._get_iterator()
+
+    def _iterator_with_workers(self) -> Any:
+        if _forks_workers() or _script_is_guarded():
+            return super()._get_iterator()
+        loader = copy.copy(self)
+        vars(loader)["dataset"] = _SentByValue(self.dataset)
+        with _script_hidden():
+            return DataLoader._get_iterator(loader)
 
     def check_worker_number_rationality(self) -> None:
         """In place of torch's own warning, which is long and comes twice in each epoch."""
@@ -75,6 +84,22 @@ def _forks_workers() -> bool:
     return method == "fork"
 
 
+def _script_is_guarded() -> bool:
+    """Whether the script's current line is under `if __name__ == "__main__"`.
+
+    Workers then import it as usual, since they may need what it sets up, such as a plug-in for Pillow.
+    """
+    script = sys.modules["__main__"]
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    lines = [line for frame, line in stack if frame.f_globals is vars(script)]
+    try:
+        statements = ast.parse(inspect.getsource(script)).body
+    except (OSError, TypeError, SyntaxError):  # there is no script, as in a notebook
+        return False
+    guards = [each for each in statements if isinstance(each, ast.If) and "__name__" in ast.unparse(each.test)]
+    return bool(lines) and any(guard.lineno <= lines[-1] <= (guard.end_lineno or 0) for guard in guards)
+
+
 @contextmanager
 def _script_hidden() -> Iterator[None]:
     """Processes that start inside the block find no script to import, as when Python is interactive."""
@@ -87,7 +112,7 @@ def _script_hidden() -> Iterator[None]:
 
 
 def _set_up_worker(loads_truncated_images: bool, _worker: int) -> None:
-    ImageFile.LOAD_TRUNCATED_IMAGES = loads_truncated_images  # scripts often set this, and a worker does not run them
+    ImageFile.LOAD_TRUNCATED_IMAGES = loads_truncated_images  # scripts often set this, and a hidden one is not run
     _leave_signals_to_the_run()
 
 

@@ -15,12 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from finetune import plugins
+from finetune.console import warn
 from finetune.errors import InputError, TrainingError, first_line, some
 from finetune.model import weights
 from finetune.model.libraries import hub
 from finetune.model.libraries.image_processors import input_size, measure_normalisation, unmatched
 
 PREFIX = "hf/"
+# It did not ask the image processor, and stored no "bgr" among a backbone's arguments.
+_MISREAD_BY_THE_FIRST_RELEASE = ("mobilevit", "mobilevitv2", "efficientnet", "vit_mae")
 
 
 def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, dict[str, Any]]:
@@ -46,8 +49,7 @@ def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, di
         arguments: dict[str, Any] = {
             "config": json.loads(config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
         }
-        if normalisation.is_bgr:
-            arguments["bgr"] = True
+        arguments["bgr"] = normalisation.is_bgr
         if pretrained is False:
             module = rebuild(name, arguments)
         else:
@@ -99,6 +101,12 @@ def _config(name: str, arguments: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     stored = arguments["config"]
+    if "bgr" not in arguments and stored.get("model_type") in _MISREAD_BY_THE_FIRST_RELEASE:
+        warn(
+            f"This model was made when {name} could be given the wrong input, and it keeps that input. "
+            "A new fit, without init_from, may be more accurate.",
+            once=True,
+        )
     if stored.get("quantization_config"):
         raise InputError(f"model.backbone: {name} is quantised. Choose the model that it was made from.")
     return AutoConfig.for_model(**{key: value for key, value in stored.items() if "attn_implementation" not in key})
