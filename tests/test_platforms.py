@@ -106,7 +106,7 @@ def test_workers_that_must_import_torch_are_started_only_for_long_epochs(monkeyp
     assert workers.workers_pay_off(2000)
 
 
-# ---- Windows' rules for files
+# ---- Windows' rules for files, and its encodings
 
 
 def files_in_use():
@@ -215,6 +215,19 @@ def test_training_goes_on_while_its_metrics_are_open_in_another_program(temporar
     finetune.fit(photos, model=TINY, data={"image_size": 32}, trainer={"callbacks": [Watch(open_and_close)]}, out="run")
     assert summary()["status"] == "finished"
     assert [row["epoch"] for row in rows("run/metrics.csv")] == ["-1", "0", "1", "2"]
+
+
+def test_a_config_is_utf_8_in_any_locale():
+    Path("run.yaml").write_text("data:\n  table: {label: Größe}\n", encoding="utf-8")
+    environment = os.environ | {
+        "LC_ALL": "C",
+        "PYTHONUTF8": "0",
+        "PYTHONCOERCECLOCALE": "0",
+        "PYTHONIOENCODING": "utf-8",
+    }
+    command = [sys.executable, "-m", "finetune", "fit", "--config=run.yaml", "--print_config"]
+    done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", check=False)
+    assert "label: Größe" in done.stdout, done.stderr
 
 
 # ---- cores

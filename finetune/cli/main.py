@@ -9,7 +9,6 @@ from importlib import import_module
 
 import finetune
 from finetune.errors import InputError, TrainingError, did_you_mean
-from finetune.machine import threads_within_quota
 from finetune.signals import handling_stops, stop_at_once
 
 # Each command: the module and function behind it, how it is called, and what it does.
@@ -45,6 +44,8 @@ def main(args: Sequence[str]) -> int:
                 f"{args[0]!r} is not a command. {did_you_mean(args[0], COMMANDS)}`finetune --help` lists them."
             )
         else:
+            from finetune.machine import threads_within_quota
+
             module, _, function = COMMANDS[args[0]][0].partition(":")
             # A fit limits its threads itself, once it has started the clock that torch's import counts towards.
             with nullcontext() if module == "fit" else threads_within_quota():

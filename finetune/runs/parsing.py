@@ -1,6 +1,8 @@
 """The LightningCLI subclass: which options there are, and how a command line and config files become settings."""
 
+import codecs
 import json
+import locale
 import os
 import re
 from argparse import ArgumentError
@@ -217,7 +219,10 @@ def _configs_first(args: Sequence[str]) -> list[str]:
 def _config_file(given: str) -> str:
     """A file, the name of a shipped recipe, or a config written out."""
     if os.path.isfile(given):  # noqa: PTH113 (Path's own raises on a config written out, as too long a name)
-        _check_yaml(Path(given))
+        text = _checked_yaml(Path(given))
+        # The parser reads a file in the locale's encoding, which on Windows would garble a path such as `Äpfel`.
+        if not text.isascii() and codecs.lookup(locale.getpreferredencoding(False)).name != "utf-8":
+            return text
     if given.lstrip().startswith("{") or "\n" in given or (Path(given).exists() and not Path(given).is_dir()):
         return given
     recipes = {path.stem: path for path in shipped("configs").glob("*.yaml")}
@@ -227,10 +232,11 @@ def _config_file(given: str) -> str:
     return str(recipes[name])
 
 
-def _check_yaml(path: Path) -> None:
-    """The parser's own complaints do not say which file they are about."""
+def _checked_yaml(path: Path) -> str:
+    """Read a config file and check it here, as the parser's own complaints do not say which file they are about."""
     try:
-        content = from_yaml(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        content = from_yaml(text)
     except RepeatedKeyError as error:
         raise InputError(f"--config: {path}, {error}.") from error
     except (OSError, UnicodeError, yaml.YAMLError) as error:
@@ -240,3 +246,4 @@ def _check_yaml(path: Path) -> None:
     if not isinstance(content, dict):
         raise InputError(f"--config: {path} holds no settings. Expected lines such as `data: {{train: photos}}`.")
     check_version(content.get("format_version"))  # before its newer keys are taken for typing errors
+    return text
