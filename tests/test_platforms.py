@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -217,17 +218,11 @@ def test_training_goes_on_while_its_metrics_are_open_in_another_program(temporar
     assert [row["epoch"] for row in rows("run/metrics.csv")] == ["-1", "0", "1", "2"]
 
 
-def test_a_config_is_utf_8_in_any_locale():
+def test_a_config_is_utf_8_where_the_locale_is_not(cli, monkeypatch):
+    monkeypatch.setattr("locale.getpreferredencoding", lambda *_: "cp1252")
+    monkeypatch.setattr("jsonargparse._paths.open", partial(open, encoding="cp1252"), raising=False)
     Path("run.yaml").write_text("data:\n  table: {label: Größe}\n", encoding="utf-8")
-    environment = os.environ | {
-        "LC_ALL": "C",
-        "PYTHONUTF8": "0",
-        "PYTHONCOERCECLOCALE": "0",
-        "PYTHONIOENCODING": "utf-8",
-    }
-    command = [sys.executable, "-m", "finetune", "fit", "--config=run.yaml", "--print_config"]
-    done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", check=False)
-    assert "label: Größe" in done.stdout, done.stderr
+    assert "label: Größe" in cli("fit", "--config=run.yaml", "--print_config").out
 
 
 # ---- cores

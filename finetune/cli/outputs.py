@@ -35,9 +35,7 @@ def checked_output(given: str | None, suffixes: Sequence[str], run: Path | None 
     if not output.is_file():
         return output
     if not _may_replace(output):
-        raise InputError(
-            f"--output: {given} exists, and is not an earlier output of finetune. Choose another name, or delete it."
-        )
+        raise InputError(f"--output: {given} exists, and is not an earlier output of finetune. Choose another name.")
     # Predictions that were corrected and then trained on still look like ours.
     if run and (reader := run_folder.find_run_that_read(output, run)):
         raise InputError(f"--output: {given} holds the labels of the run {reader}. Choose another name.")
