@@ -26,6 +26,7 @@ OWN_NAMES = (
     *(SCORED, MISTAKES, SUSPECTS, BATCH, REPORT),
 )
 _DIGEST_LENGTH = 32
+_SHORTEST_STORED_DIGEST = 24  # a shorter one was cut off, as no digest is likely to end in five zero bytes
 
 
 def run_folder_of(path: str | os.PathLike[str]) -> Path:
@@ -63,7 +64,7 @@ def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
     counts: Counter[str] = Counter()
     for row in rows(folder, IMAGES):
         counts[row["split"]] += 1
-        if len(row["digest"]) % 2 or len(row["digest"]) < _DIGEST_LENGTH - 8:
+        if len(row["digest"]) % 2 or len(row["digest"]) < _SHORTEST_STORED_DIGEST:
             raise damaged(folder / IMAGES, f"the digest of {row['path']} is not whole")
         if row["split"] in splits:
             # The first release left the zero bytes off the end of a digest.

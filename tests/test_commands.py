@@ -72,6 +72,13 @@ def test_flags_win_wherever_they_stand_and_configs_layer(cli, tmp_path):
     assert [parsed["model"]["optimizer"]["init_args"][name] for name in ("lr", "weight_decay")] == [3e-4, 0.5]
 
 
+def test_a_section_that_is_a_file_is_found_beside_its_config(cli):
+    Path("configs").mkdir()
+    Path("configs/run.yaml").write_text("data: data.yaml")
+    Path("configs/data.yaml").write_text("batch_size: 5")
+    assert from_yaml(cli("fit", "--config=configs/run.yaml", "--print_config").out)["data"]["batch_size"] == 5
+
+
 def test_another_optimizer_does_not_inherit_the_default_ones_weight_decay(cli):
     for way in ("--model.optimizer=torch.optim.SGD", "--config={model: {optimizer: {class_path: torch.optim.SGD}}}"):
         shown = from_yaml(cli("fit", way, "--print_config").out)

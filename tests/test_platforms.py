@@ -219,7 +219,6 @@ def test_training_goes_on_while_its_metrics_are_open_in_another_program(temporar
 
 
 def test_a_config_is_utf_8_where_the_locale_is_not(cli, monkeypatch):
-    monkeypatch.setattr("locale.getpreferredencoding", lambda *_: "cp1252")
     monkeypatch.setattr("jsonargparse._paths.open", partial(open, encoding="cp1252"), raising=False)
     Path("run.yaml").write_text("data:\n  table: {label: Größe}\n", encoding="utf-8")
     assert "label: Größe" in cli("fit", "--config=run.yaml", "--print_config").out

@@ -1,12 +1,11 @@
 """The LightningCLI subclass: which options there are, and how a command line and config files become settings."""
 
-import codecs
 import json
-import locale
 import os
 import re
 from argparse import ArgumentError
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import chdir
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,6 +54,16 @@ _LOGGER_EXTRAS = {"TensorBoardLogger": "tensorboard", "MLFlowLogger": "mlflow"}
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
+class _Utf8Parser(LightningArgumentParser):
+    """Reads a config file as UTF-8. jsonargparse takes the locale's encoding, which on Windows garbles `Äpfel`."""
+
+    def parse_path(self, path: str | os.PathLike[str], *args: Any, **options: Any) -> Namespace:
+        file = Path(path).expanduser()
+        text = file.read_text(encoding="utf-8-sig")
+        with chdir(file.parent):  # a section that is given as a file is looked for beside the config
+            return self.parse_string(text, file.name, *args, **options)
+
+
 class FinetuneCLI(LightningCLI):
     """Parses into `settings`, a plain dict. `overrides` come last, as from Python, and may hold objects."""
 
@@ -72,6 +81,7 @@ class FinetuneCLI(LightningCLI):
                 "exit_on_error": False,
                 "parser_mode": PARSER_MODE,
             },
+            parser_class=_Utf8Parser,
             args=list(args),
             run=False,
             auto_configure_optimizers=False,
@@ -219,10 +229,7 @@ def _configs_first(args: Sequence[str]) -> list[str]:
 def _config_file(given: str) -> str:
     """A file, the name of a shipped recipe, or a config written out."""
     if os.path.isfile(given):  # noqa: PTH113 (Path's own raises on a config written out, as too long a name)
-        text = _checked_yaml(Path(given))
-        # The parser reads a file in the locale's encoding, which on Windows would garble a path such as `Äpfel`.
-        if not text.isascii() and codecs.lookup(locale.getpreferredencoding(False)).name != "utf-8":
-            return text
+        _check_yaml(Path(given))
     if given.lstrip().startswith("{") or "\n" in given or (Path(given).exists() and not Path(given).is_dir()):
         return given
     recipes = {path.stem: path for path in shipped("configs").glob("*.yaml")}
@@ -232,11 +239,10 @@ def _config_file(given: str) -> str:
     return str(recipes[name])
 
 
-def _checked_yaml(path: Path) -> str:
-    """Read a config file and check it here, as the parser's own complaints do not say which file they are about."""
+def _check_yaml(path: Path) -> None:
+    """Check a config file here, as the parser's own complaints do not say which file they are about."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        content = from_yaml(text)
+        content = from_yaml(path.read_text(encoding="utf-8-sig"))
     except RepeatedKeyError as error:
         raise InputError(f"--config: {path}, {error}.") from error
     except (OSError, UnicodeError, yaml.YAMLError) as error:
@@ -246,4 +252,3 @@ def _checked_yaml(path: Path) -> str:
     if not isinstance(content, dict):
         raise InputError(f"--config: {path} holds no settings. Expected lines such as `data: {{train: photos}}`.")
     check_version(content.get("format_version"))  # before its newer keys are taken for typing errors
-    return text

@@ -42,7 +42,8 @@ def write_report(folder: Path, network: Network, find: Finder = images_named) ->
     if not (summary := run_folder.read_summary(folder)):
         raise InputError(f"{folder} has no {run_folder.SUMMARY}. Give a run that finished, or `--resume` it.")
     task, metric = network.task, summary.get("metric", network.task.main_metric)
-    scored = _read_scores(folder, summary, network)
+    listed = _read_label_counts(folder)
+    scored = _read_scores(folder, summary, network, listed)
     scores = next(iter(scored.values()), None)
     curves = _read_curves(folder, summary)
     suspects: list[dict[str, Any]] = [
@@ -64,7 +65,7 @@ def write_report(folder: Path, network: Network, find: Finder = images_named) ->
             for split in ("test", "val")
             if summary[split]
         ],
-        "cautions": list(cautions(summary, curves, _class_counts(folder, network), metric)),
+        "cautions": list(cautions(summary, curves, _class_counts(listed["train"], network), metric)),
         "curves": _curves(curves, summary, metric),
         "scores": scores,
         **(_by_class(scores) if scores else {}),
@@ -99,15 +100,24 @@ def _restore_missing_pictures(cards: list[dict[str, Any]], earlier_report: Path)
     )
 
 
-def _read_scores(folder: Path, summary: dict[str, Any], network: Network) -> dict[str, Scores]:
+def _read_label_counts(folder: Path) -> dict[str, Counter[str]]:
+    """Count the images of each split by their label's text, in one pass over `images.csv`."""
+    counts: dict[str, Counter[str]] = {split: Counter() for split in ("train", "val", "test")}
+    for row in run_folder.listed_images(folder, *counts):
+        counts[row["split"]][row["label"]] += 1
+    return counts
+
+
+def _read_scores(
+    folder: Path, summary: dict[str, Any], network: Network, listed: dict[str, Counter[str]]
+) -> dict[str, Scores]:
     """Read the held-out predictions of the test and the validation images, where the run kept them."""
     scored: dict[str, Scores] = {}
     if not (folder / run_folder.SCORED).is_file():
         return scored
-    listed = Counter(row["split"] for row in run_folder.listed_images(folder, "test", "val"))
     for split in ("test", "val"):
         # A split that was only scored in part, as with limit_test_batches, has no predictions.
-        if not summary[split] or summary[split]["images"] < listed[split]:
+        if not summary[split] or summary[split]["images"] < listed[split].total():
             continue
         scored[split] = Scores(folder, split, network.architecture)
         count, expected = len(scored[split].paths), summary[split]["images"]
@@ -132,11 +142,11 @@ def _read_curves(folder: Path, summary: dict[str, Any]) -> list[dict[str, float]
     return curves
 
 
-def _class_counts(folder: Path, network: Network) -> dict[str, int]:
+def _class_counts(label_counts: Counter[str], network: Network) -> dict[str, int]:
     if network.task is REGRESSION:
         return {}
     counts = Counter(dict.fromkeys(network.classes, 0))
-    for label, count in Counter(row["label"] for row in run_folder.listed_images(folder, "train")).items():
+    for label, count in label_counts.items():
         counts.update(dict.fromkeys([label] if network.task is MULTICLASS else json.loads(label), count))
     return counts
 

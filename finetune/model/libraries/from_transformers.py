@@ -42,14 +42,12 @@ def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, di
         config = getattr(whole_config, "vision_config", whole_config)  # the image tower of CLIP and its kind
         if config.model_type == "vit_mae":
             config.mask_ratio = 0.0  # or it would drop three quarters of the patches at random, as in its pretraining
-        _model_class(name, config)
+        _model_class(name, config)  # refuses a model that takes no images, before its image processor is missed
         processor, processor_settings = _image_processor(name, whole_config)
         size = input_size(processor_settings, config)
         normalisation = measure_normalisation(processor, size, name)
-        arguments: dict[str, Any] = {
-            "config": json.loads(config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
-        }
-        arguments["bgr"] = normalisation.is_bgr
+        stored_config = json.loads(config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
+        arguments = {"config": stored_config, "bgr": normalisation.is_bgr}
         if pretrained is False:
             module = rebuild(name, arguments)
         else:
