@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 
 from finetune.cli.main import run
 from finetune.runs import fitting, stopping
-from finetune.shipped_files import shipped
+from finetune.utils.shipped_files import shipped
 
 CONFIG = {
     "data": {"image_size": 32, "batch_size": 32, "augment": "medium", "views": 2, "num_workers": 1},

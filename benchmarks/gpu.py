@@ -21,7 +21,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 import finetune
-from finetune.machine import usable_cores
+from finetune.utils.system import usable_cores
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CLASSES, EPOCHS = 10, 3

@@ -16,7 +16,7 @@ from harness import FINETUNE, timed
 from PIL import Image
 
 LIST_ONLY = (
-    "import sys; from finetune.data.sources import Sources; from finetune.settings import TableSettings;"
+    "import sys; from finetune.data.sources import Sources; from finetune.config.data import TableSettings;"
     "s = Sources({'train': sys.argv[1], 'val': 0, 'test': None}, 'auto', TableSettings(), 'top');"
     "print(len(s.listing('train').images), len(s.classes))"
 )
@@ -93,7 +93,7 @@ import sys, numpy as np, torch
 from pathlib import Path
 from finetune import HeadSettings
 from finetune.cache.store import Store
-from finetune.model import solver
+from finetune.model import linear_probe
 from finetune.model.head import Head
 from finetune.model.pooling import Tap
 
@@ -105,7 +105,7 @@ keys = np.frombuffer(np.random.default_rng(0).bytes(16 * count), "S16")
 rows = Store(Path(sys.argv[2]), float("inf")).fill(count, keys, 4 * width, make)
 head = Head(HeadSettings(), [Tap("", "vector", "auto", width)], 100, True)
 features = lambda at: torch.from_numpy(rows[at].view(np.float32))
-solver.solve(head, solver.Examples(features, positions % 100, positions, positions), 0)
+linear_probe.fit_probe(head, linear_probe.ProbeData(features, positions % 100, positions, positions), 0)
 predicted = head(means.repeat(20, 1) + torch.randn(2000, width)).argmax(1)
 print(float((predicted == torch.arange(2000) % 100).float().mean()))
 """

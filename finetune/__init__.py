@@ -7,21 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from finetune.api import fit
-    from finetune.errors import InputError, TrainingError
-    from finetune.inference.classifier import Classifier, Prediction, load
-    from finetune.model.freezing import freeze, frozen, unfreeze
-    from finetune.runs.folder import Run
-    from finetune.settings import (
+    from finetune.config.data import SizeStep, TableSettings
+    from finetune.config.model import (
         DistillSettings,
         FreezeSettings,
         HeadSettings,
         LoraSettings,
         LossTerm,
         RateSettings,
-        SizeStep,
         Stage,
-        TableSettings,
     )
+    from finetune.errors import InputError, TrainingError
+    from finetune.inference.classifier import Classifier, Prediction, load
+    from finetune.model.freezing import freeze, frozen, unfreeze
+    from finetune.runs.folder import Run
     from finetune.training.datamodule import ImageDataModule
     from finetune.training.module import TransferLearningModel
 
@@ -53,6 +52,7 @@ __all__ = [
 _HOMES = {
     "api": ["fit"],
     "errors": ["InputError", "TrainingError"],
+    "config.data": ["SizeStep", "TableSettings"],
     "inference.classifier": ["Classifier", "Prediction", "load"],
     "model.freezing": ["freeze", "frozen", "unfreeze"],
     "runs.folder": ["Run"],
@@ -69,7 +69,7 @@ def __getattr__(name: str) -> Any:
     if "ipykernel" in sys.modules:  # in a notebook, tqdm would ask for widgets that we do not use
         with warnings.catch_warnings(action="ignore"):
             import_module("tqdm.auto")
-    home = next((module for module, names in _HOMES.items() if name in names), "settings")
+    home = next((module for module, names in _HOMES.items() if name in names), "config.model")
     return getattr(import_module(f"finetune.{home}"), name)
 
 

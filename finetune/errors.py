@@ -24,7 +24,7 @@ def first_line(error: BaseException) -> str:
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def join_names(names: Iterable[object], most: int = 5) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - most:,} more" if len(listed) > most else ""

@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from finetune import files
+from finetune.config.serialize import describe_error, from_yaml
 from finetune.errors import InputError
-from finetune.yaml_text import describe_error, from_yaml
+from finetune.utils import files
 
 CONFIG, SUMMARY, METRICS, CHECKPOINTS = "config.yaml", "summary.json", "metrics.csv", "checkpoints"
 DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"

@@ -21,8 +21,13 @@ _REGRESSION_STRATA = 5
 class Task(ABC):
     name: str
     main_metric: str  # higher is better
+    balanced_metric: str  # takes the main metric's place when `data.balance` is set
+    output_noun: str  # what the model's outputs are called, in the plural
+    is_classification = True
+    is_single_label = False  # a label is one class number, and not a row with a value for each output
+    has_thresholds = False  # each output has a decision threshold, which is tuned on validation images
     label_dtype = torch.float32
-    loosening: float  # what a solved head's outputs are multiplied by before a backbone trains under it
+    logit_rescale: float  # what a solved head's outputs are multiplied by before a backbone trains under it
 
     def __reduce__(self) -> str:
         """There is one of each, also in a copied or pickled model."""
@@ -55,11 +60,13 @@ class Task(ABC):
         """From a teacher's outputs. The temperature's square keeps the gradient's size the same at any."""
 
     @abstractmethod
-    def answers(self, outputs: Tensor) -> Tensor:
+    def activate(self, outputs: Tensor) -> Tensor:
         """The network's outputs as probabilities, or as values."""
 
     @abstractmethod
-    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[Any, Any]:
+    def predict_label(
+        self, answers: list[float], classes: list[str], thresholds: list[float] | None
+    ) -> tuple[Any, Any]:
         """One image's answers as a label, with the confidence in it where there is one."""
 
     def interval(self, outcomes: Tensor, metric: str | None = None) -> tuple[float, float]:
@@ -68,7 +75,7 @@ class Task(ABC):
             return metrics.wilson_interval(self.metrics(outcomes)["accuracy"], len(outcomes))
         return metrics.bootstrap_interval(outcomes, lambda rows: self.metrics(rows)[metric or self.main_metric])
 
-    def outcomes(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def per_image_rows(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """A row for each image, with all that `metrics` needs to know of it."""
         return torch.cat([outputs.float(), labels.float()], dim=1)
 
@@ -76,7 +83,7 @@ class Task(ABC):
     def metrics(self, outcomes: Tensor, thresholds: Sequence[float] | Tensor | None = None) -> dict[str, float]: ...
 
     @abstractmethod
-    def show(self, scores: Mapping[str, Any]) -> str:
+    def format_metrics(self, scores: Mapping[str, Any]) -> str:
         """The figures that matter most, in words."""
 
 
@@ -84,7 +91,10 @@ class Multiclass(Task):
     """`accuracy` is the share of images that are right; `balanced_accuracy` is the mean of that share over the classes
     that are present. `log_loss` is the plain cross-entropy, whatever loss was trained on."""
 
-    name, main_metric, label_dtype, loosening = "multiclass", "accuracy", torch.int64, 0.1
+    name, main_metric, label_dtype, logit_rescale = "multiclass", "accuracy", torch.int64, 0.1
+    balanced_metric = "balanced_accuracy"
+    output_noun = "classes"
+    is_single_label = True
 
     def encode(self, labels: Sequence[Any], classes: list[str]) -> np.ndarray:
         number = {name: at for at, name in enumerate(classes)}
@@ -109,13 +119,15 @@ class Multiclass(Task):
         own, taught = ((each.float() / temperature).log_softmax(dim=1) for each in (own, taught))
         return functional.kl_div(own, taught, reduction="batchmean", log_target=True) * temperature**2
 
-    def answers(self, outputs: Tensor) -> Tensor:
+    def activate(self, outputs: Tensor) -> Tensor:
         return outputs.float().softmax(dim=1)
 
-    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[str, float]:
+    def predict_label(
+        self, answers: list[float], classes: list[str], thresholds: list[float] | None
+    ) -> tuple[str, float]:
         return classes[answers.index(best := max(answers))], best
 
-    def outcomes(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def per_image_rows(self, outputs: Tensor, labels: Tensor) -> Tensor:
         columns = [labels, outputs.argmax(dim=1) == labels]
         columns.append(functional.cross_entropy(outputs.float(), labels, reduction="none"))
         if outputs.shape[1] > 5:
@@ -132,7 +144,7 @@ class Multiclass(Task):
             **({"top5_accuracy": float(top_five[0].mean())} if top_five else {}),
         }
 
-    def show(self, scores: Mapping[str, Any]) -> str:
+    def format_metrics(self, scores: Mapping[str, Any]) -> str:
         return f"accuracy {scores['accuracy']:.1%} (balanced {scores['balanced_accuracy']:.1%})"
 
 
@@ -150,7 +162,10 @@ class Multilabel(Task):
     """`mean_average_precision` and `macro_f1` are means over the labels that some image has. `accuracy` is the share of
     images with every label right."""
 
-    name, main_metric, loosening = "multilabel", "mean_average_precision", 0.3
+    name, main_metric, logit_rescale = "multilabel", "mean_average_precision", 0.3
+    balanced_metric = main_metric
+    output_noun = "labels"
+    has_thresholds = True
 
     def encode(self, labels: Sequence[Any], classes: list[str]) -> np.ndarray:
         number, table = {name: at for at, name in enumerate(classes)}, np.zeros((len(labels), len(classes)), np.float32)
@@ -180,10 +195,12 @@ class Multilabel(Task):
         loss, least = (functional.binary_cross_entropy_with_logits(each, taught.sigmoid()) for each in (own, taught))
         return (loss - least) * temperature**2
 
-    def answers(self, outputs: Tensor) -> Tensor:
+    def activate(self, outputs: Tensor) -> Tensor:
         return outputs.float().sigmoid()
 
-    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[Any, float]:
+    def predict_label(
+        self, answers: list[float], classes: list[str], thresholds: list[float] | None
+    ) -> tuple[Any, float]:
         """Its confidence is that of its least sure yes or no."""
         chosen = np.array(answers) >= (thresholds or 0.5)
         return self.decode(chosen, classes), float(np.where(chosen, answers, 1 - np.array(answers)).min())
@@ -201,14 +218,17 @@ class Multilabel(Task):
             "log_loss": float(functional.binary_cross_entropy_with_logits(logits, labels)),
         }
 
-    def show(self, scores: Mapping[str, Any]) -> str:
+    def format_metrics(self, scores: Mapping[str, Any]) -> str:
         return f"mean average precision {scores['mean_average_precision']:.3f} (macro F1 {scores['macro_f1']:.3f})"
 
 
 class Regression(Task):
     """Each metric is a mean over the targets. `mae` and `rmse` are in the targets' own units."""
 
-    name, main_metric, loosening = "regression", "r2", 1.0
+    name, main_metric, logit_rescale = "regression", "r2", 1.0
+    balanced_metric = main_metric
+    output_noun = "targets"
+    is_classification = False
 
     def encode(self, labels: Sequence[Any], classes: list[str]) -> np.ndarray:
         return np.array(labels, dtype=np.float32).reshape(len(labels), len(classes))
@@ -226,10 +246,12 @@ class Regression(Task):
     def divergence(self, own: Tensor, taught: Tensor, temperature: float) -> Tensor:
         return functional.mse_loss(own.float(), taught.float())
 
-    def answers(self, outputs: Tensor) -> Tensor:
+    def activate(self, outputs: Tensor) -> Tensor:
         return outputs.float()
 
-    def decide(self, answers: list[float], classes: list[str], thresholds: list[float] | None) -> tuple[Any, None]:
+    def predict_label(
+        self, answers: list[float], classes: list[str], thresholds: list[float] | None
+    ) -> tuple[Any, None]:
         return self.decode(np.array(answers, np.float32), classes), None
 
     def metrics(self, outcomes: Tensor, thresholds: Sequence[float] | Tensor | None = None) -> dict[str, float]:
@@ -240,7 +262,7 @@ class Regression(Task):
             "rmse": float((predicted - truth).square().mean(0).sqrt().mean()),
         }
 
-    def show(self, scores: Mapping[str, Any]) -> str:
+    def format_metrics(self, scores: Mapping[str, Any]) -> str:
         return f"R² {scores['r2']:.3f} (mean absolute error {scores['mae']:.4g})"
 
 

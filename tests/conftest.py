@@ -9,8 +9,8 @@ from pytorch_lightning.accelerators import MPSAccelerator
 from simulated_cuda import simulated_cuda
 
 import finetune
-from finetune import nvidia
 from finetune.cli.main import main
+from finetune.utils import nvidia
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")

@@ -16,7 +16,7 @@ from kit import TINY, Watch, make_photos, make_table, rows, summary
 
 import finetune
 from finetune.cache import store
-from finetune.units import parse_bytes, show_bytes
+from finetune.utils.units import format_bytes, parse_bytes
 
 
 @pytest.fixture
@@ -268,12 +268,12 @@ def test_an_explicit_fraction_wins_in_python_too(photos, other_photos):
     ("count", "text"), [(0, "0 B"), (999, "999 B"), (999_400, "999 KB"), (999_900_000, "1 GB"), (2.5e15, "2,500 TB")]
 )
 def test_sizes_are_shown_in_the_unit_that_they_round_to(count, text):
-    assert show_bytes(count) == text
+    assert format_bytes(count) == text
 
 
 @given(st.integers(1, 9 * 10**14))
 def test_a_shown_size_reads_back_to_three_digits(count):
-    assert parse_bytes(show_bytes(count), "size") == pytest.approx(count, rel=0.005)
+    assert parse_bytes(format_bytes(count), "size") == pytest.approx(count, rel=0.005)
 
 
 # ---- failures of the machine

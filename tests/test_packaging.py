@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from kit import ROOT, summary
 
-from finetune import extras
+from finetune.utils import extras
 
 PROGRAM = """
 import json, sys

@@ -19,10 +19,10 @@ from kit import ROOT, TINY, Watch, rows, summary, tiny_data, tiny_model, tiny_tr
 from safetensors.torch import save_file
 
 import finetune
-from finetune import launchers, machine
-from finetune.cache.fingerprints import KEY
+from finetune.cache.keys import KEY
 from finetune.cache.store import Store
 from finetune.training import image_feed, workers
+from finetune.utils import launcher, system
 
 # ---- start methods
 
@@ -91,7 +91,7 @@ if __name__ == "__main__":
 def test_data_that_cannot_be_sent_to_workers_is_loaded_without_them(is_guarded, photos, monkeypatch, capsys):
     monkeypatch.setattr(workers, "_forks_workers", lambda: False)
     monkeypatch.setattr(workers, "_script_is_guarded", lambda: is_guarded)
-    monkeypatch.setattr("finetune.console._warned", set())
+    monkeypatch.setattr("finetune.utils.console._warned", set())
     lock = threading.Lock()
     loader = tiny_data(photos, val=0, num_workers=1, augment=[lambda image: lock and image]).train_dataloader()
     loader.multiprocessing_context = "spawn"
@@ -236,8 +236,8 @@ def container(tmp_path, monkeypatch):
 
     def set_up(cores, membership="0::/", files=()):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
-        monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "membership")
-        monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path / "groups")
+        monkeypatch.setattr(system, "_OWN_CGROUPS", tmp_path / "membership")
+        monkeypatch.setattr(system, "_CGROUP_ROOT", tmp_path / "groups")
         (tmp_path / "membership").write_text(membership)
         for name, content in dict(files).items():
             (tmp_path / "groups" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -263,7 +263,7 @@ def test_a_rank_takes_its_own_share_of_the_cores(environment, affinity, expected
     container(affinity)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert launchers.own_cores() == expected
+    assert launcher.cores_for_this_process() == expected
 
 
 def test_a_slurm_tasks_loader_gets_a_worker_for_each_of_its_other_cores(container, photos, monkeypatch):
@@ -291,8 +291,8 @@ def test_a_slurm_tasks_loader_gets_a_worker_for_each_of_its_other_cores(containe
 )
 def test_a_cpu_quota_limits_the_cores(membership, files, expected, container):
     container(64, membership, files)
-    assert machine.usable_cores() == expected
-    assert launchers.own_cores(devices=2) == max(1, expected // 2)
+    assert system.usable_cores() == expected
+    assert launcher.cores_for_this_process(devices=2) == max(1, expected // 2)
 
 
 @pytest.mark.parametrize("ranks", [1, 4])

@@ -12,7 +12,7 @@ from torchmetrics import functional as reference
 
 import finetune
 from finetune import metrics
-from finetune.model import solver
+from finetune.model import linear_probe
 from finetune.model.head import Head
 from finetune.model.pooling import Tap
 from finetune.tasks import MULTILABEL, REGRESSION
@@ -125,7 +125,7 @@ def test_fit_takes_a_dataframe(table):
 
 def test_metrics_agree_with_torchmetrics():
     logits, truth = torch.randn(200, 4).round(decimals=1), torch.rand(200, 4) < 0.3
-    ours = MULTILABEL.metrics(MULTILABEL.outcomes(logits, truth), [0.61] * 4)
+    ours = MULTILABEL.metrics(MULTILABEL.per_image_rows(logits, truth), [0.61] * 4)
     assert ours["mean_average_precision"] == pytest.approx(
         float(reference.average_precision(logits, truth.long(), "multilabel", num_labels=4))
     )
@@ -133,7 +133,7 @@ def test_metrics_agree_with_torchmetrics():
         theirs = reference.f1_score(logits, truth.long(), "multilabel", 0.61, num_labels=4, average=average)
         assert ours[f"{average}_f1"] == pytest.approx(float(theirs))
     values = logits + torch.randn(200, 4)
-    assert REGRESSION.metrics(REGRESSION.outcomes(logits, values))["r2"] == pytest.approx(
+    assert REGRESSION.metrics(REGRESSION.per_image_rows(logits, values))["r2"] == pytest.approx(
         float(reference.r2_score(logits, values)), abs=1e-5
     )
 
@@ -150,7 +150,8 @@ def test_the_reported_f1_does_not_come_from_thresholds_tuned_on_the_same_images(
     model, logits, labels = tiny_model(classes=40, task="multilabel"), torch.randn(40, 40), torch.rand(40, 40) < 0.1
     fair = tune_thresholds(model, logits, labels.float())["macro_f1"]
     assert (
-        fair < MULTILABEL.metrics(MULTILABEL.outcomes(logits, labels), model.architecture.thresholds)["macro_f1"] - 0.1
+        fair
+        < MULTILABEL.metrics(MULTILABEL.per_image_rows(logits, labels), model.architecture.thresholds)["macro_f1"] - 0.1
     )
 
 
@@ -159,8 +160,11 @@ def test_the_regression_head_is_the_textbook_ridge(count, width):
     features, targets, positions = torch.randn(count, width), 50 + 9 * torch.randn(count, 2), np.arange(count)
     head = Head(finetune.HeadSettings(), [Tap("", "vector", "auto", width)], 2, True, REGRESSION)
     head.scale.fit(targets)
-    solver.solve(
-        head, solver.Examples(features.__getitem__, targets.numpy(), positions, positions), 0, solver.Tuning(0.3)
+    linear_probe.fit_probe(
+        head,
+        linear_probe.ProbeData(features.__getitem__, targets.numpy(), positions, positions),
+        0,
+        linear_probe.ProbeHyperparameters(0.3),
     )
     variance = features.var(0, correction=0)
     z = (features - features.mean(0)) / (variance + 1e-3 * variance.mean()).sqrt()
@@ -193,7 +197,9 @@ def test_balance_reaches_a_solved_head():
     features, recalls = torch.randn(2000, 4) + 0.7 * labels[:, None], []
     for balanced in (False, True):
         head = Head(finetune.HeadSettings(), [Tap("", "vector", "auto", 4)], 2, True)
-        solver.solve(head, solver.Examples(features.__getitem__, labels.numpy(), positions, positions, balanced), 0)
+        linear_probe.fit_probe(
+            head, linear_probe.ProbeData(features.__getitem__, labels.numpy(), positions, positions, balanced), 0
+        )
         recalls.append(head(features[labels == 1]).argmax(1).float().mean())
     assert recalls[0] < 0.3 < 0.65 < recalls[1]
 

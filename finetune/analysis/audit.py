@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from finetune.cache.images import ImageSet
-from finetune.console import Progress
+from finetune.cache.images import ImageCache
+from finetune.data.dataset import RARE, ImageDataset
 from finetune.data.decoding import PixelRange, upright_size
-from finetune.data.labelled import RARE, LabelledImages
+from finetune.data.descriptors import SIZE_FOR_SIGNATURES
 from finetune.data.listing import spelt_alike
 from finetune.data.refs import content
-from finetune.data.signatures import SIZE_FOR_SIGNATURES
 from finetune.data.sources import SPLITS, Sources
 from finetune.tasks import MULTICLASS, REGRESSION
+from finetune.utils.console import Progress
 
 FORMAT_VERSION = 1
 # What would make a run lose images or misreport. The rest is worth a look, but may be as it should be.
@@ -27,10 +27,10 @@ def audit(sources: Sources, pixel_range: PixelRange | None) -> dict[str, Any]:
     listings = {split: sources.listing(split) for split in SPLITS if sources.has(split)}
     task, known = sources.task, sources.classes
     others = sorted({name for listing in listings.values() for name in listing.class_counts} - set(known))
-    images = LabelledImages(listings, [*known, *others], task)
-    pixels = ImageSet(images.images, SIZE_FOR_SIGNATURES, pixel_range, None)
-    signatures = pixels.signatures()
-    images.leave_out(pixels.problems)
+    images = ImageDataset.from_listings(listings, [*known, *others], task)
+    pixels = ImageCache(images.images, SIZE_FOR_SIGNATURES, pixel_range, None)
+    signatures = pixels.descriptors()
+    images = images.without_unreadable(pixels.problems)
     splits = {split: getattr(images, split) for split in listings}
     split_of = {at: split for split, positions in splits.items() for at in positions.tolist()}
     readable = np.concatenate(list(splits.values()))
@@ -93,14 +93,14 @@ def _differ(duplicate: dict[str, Any], key: str) -> bool:
     return len({image[key] for image in duplicate["images"]}) > 1
 
 
-def _columns(images: LabelledImages, positions: np.ndarray) -> dict[str, dict[str, float]]:
+def _columns(images: ImageDataset, positions: np.ndarray) -> dict[str, dict[str, float]]:
     return {
         name: {"min": float(column.min()), "mean": float(column.mean()), "max": float(column.max())}
         for name, column in zip(images.classes, images.labels[positions].T, strict=True)
     }
 
 
-def _sizes(images: LabelledImages, positions: np.ndarray) -> dict[str, Any]:
+def _sizes(images: ImageDataset, positions: np.ndarray) -> dict[str, Any]:
     counts: Counter[tuple[int, int]] = Counter()
     with Progress("Measuring", len(positions)) as progress:
         for at in positions.tolist():

@@ -11,23 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune import ranks
-from finetune.cache.fingerprints import KEY, as_ids, content_digest, stat_digest
+from finetune.cache.keys import KEY, as_ids, content_digest, stat_digest
 from finetune.cache.store import Rows, Store
-from finetune.console import Progress
 from finetune.data.decoding import PixelRange, Size, UnreadableError, decode
+from finetune.data.descriptors import DESCRIPTOR_BYTES, Descriptors, compute_descriptors
 from finetune.data.refs import ImageRef, content, safe_threads
-from finetune.data.signatures import SIGNATURE_BYTES, Signatures, signatures
 from finetune.errors import InputError
-from finetune.launchers import own_cores
-from finetune.portions import chunks
+from finetune.utils import distributed
+from finetune.utils.batching import batched
+from finetune.utils.console import Progress
+from finetune.utils.launcher import cores_for_this_process
 
 Result = TypeVar("Result")
 
 _DECODER_VERSION = 2  # part of each cache key: raise it when the decoder gives other pixels
 
 
-class ImageSet:
+class ImageCache:
     """`keys` are digests of content. `problems` says, by position, why an image cannot be used."""
 
     def __init__(self, images: list[ImageRef], size: Size, pixel_range: PixelRange | None, store: Store | None) -> None:
@@ -35,7 +35,7 @@ class ImageSet:
         self.way = [_DECODER_VERSION, size, pixel_range]  # all that the pixels depend on besides the file
         self.problems: dict[int, str] = {}
         # A few bytes for each image are always stored, if only for this run.
-        fits = store and store.promise(len(images), KEY.itemsize + SIGNATURE_BYTES)
+        fits = store and store.reserve(len(images), KEY.itemsize + DESCRIPTOR_BYTES)
         self._notes = store if store and fits else Store.scratch()
         self.keys = self._fingerprints()
         self._stored: Rows | None = None
@@ -60,7 +60,7 @@ class ImageSet:
 
         self._stored = store.fill(["pixels", self.way], self.keys, self.row_bytes, make)
 
-    def signatures(self) -> Signatures:
+    def descriptors(self) -> Descriptors:
         """Of each readable image. Getting them decodes what nothing has decoded yet, and so finds bad files."""
 
         def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -70,17 +70,17 @@ class ImageSet:
             self._noted.seek(0)
             in_order = np.flatnonzero(self._noted_at >= 0)
             is_missing = np.isin(np.arange(len(self.keys)), missing)
-            for part in chunks(in_order[self._noted_at[in_order].argsort()], 4096):
-                rows = np.frombuffer(self._noted.read(len(part) * SIGNATURE_BYTES), np.uint8).reshape(len(part), -1)
+            for part in batched(in_order[self._noted_at[in_order].argsort()], 4096):
+                rows = np.frombuffer(self._noted.read(len(part) * DESCRIPTOR_BYTES), np.uint8).reshape(len(part), -1)
                 yield part[is_missing[part]], rows[is_missing[part]]
 
-        rows = self._notes.fill(["signatures", self.way], self.keys, SIGNATURE_BYTES, make)
+        rows = self._notes.fill(["signatures", self.way], self.keys, DESCRIPTOR_BYTES, make)
         if self._noted:
             self._noted.close()
         self._noted = None
-        for problems in ranks.gathered(self.problems):
+        for problems in distributed.all_gather(self.problems):
             self.problems |= problems
-        return Signatures(as_ids(self.keys), rows.__getitem__)
+        return Descriptors(as_ids(self.keys), rows.__getitem__)
 
     def batches(
         self, positions: np.ndarray, count: int, title: str, in_background: bool = False
@@ -89,7 +89,7 @@ class ImageSet:
 
         With `in_background`, the next batches are decoded while the caller works: enough of them for every core.
         """
-        ahead = max(2, math.ceil(2 * own_cores() / count)) if in_background else 0
+        ahead = max(2, math.ceil(2 * cores_for_this_process() / count)) if in_background else 0
         positions = np.setdiff1d(positions, list(self.problems))
         batches: Iterator[tuple[np.ndarray, Tensor]]
         if self._stored is None:
@@ -99,12 +99,12 @@ class ImageSet:
         for found, pixels in batches:
             if self._noted and (new := self._noted_at[found] < 0).any():
                 self._noted_at[found[new]] = self._noted.tell() + np.arange(new.sum())
-                self._noted.write(signatures(pixels)[new].tobytes())
+                self._noted.write(compute_descriptors(pixels)[new].tobytes())
             yield found, pixels
 
     def _from_store(self, positions: np.ndarray, count: int, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
         with Progress(title, len(positions)) as progress:
-            for found in chunks(positions, count):
+            for found in batched(positions, count):
                 yield found, self.pixels(found)
                 progress.advance(len(found))
 

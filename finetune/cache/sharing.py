@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from finetune import ranks
+from finetune.utils import distributed
 
 if TYPE_CHECKING:
     from finetune.cache.store import Rows
@@ -17,19 +17,19 @@ _BYTES_PER_EXCHANGE = 32 * 2**20
 
 def own_share(positions: np.ndarray) -> np.ndarray:
     """A rank's share depends only on the position, so each pass over the images finds what the last one left it."""
-    return positions[positions % ranks.count() == ranks.index()]
+    return positions[positions % distributed.world_size() == distributed.rank()]
 
 
 def from_the_others(rows: "Rows", folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The rows that others made and our folder lacks, for the first rank that uses it. All must run this to its end."""
     missing = np.flatnonzero(~rows.present)
-    places = ranks.gathered((socket.gethostname(), str(folder)))
-    receives = places.index(places[ranks.index()]) == ranks.index()
-    wanted = np.unique(np.concatenate(ranks.gathered(missing)))
+    places = distributed.all_gather((socket.gethostname(), str(folder)))
+    receives = places.index(places[distributed.rank()]) == distributed.rank()
+    wanted = np.unique(np.concatenate(distributed.all_gather(missing)))
     step = max(1, _BYTES_PER_EXCHANGE // rows.width)
     has = rows.present
     for start in range(0, len(wanted), step):
         own = own_share(wanted[start : start + step])
-        for positions, values in ranks.gathered((own[has[own]], rows[own[has[own]]])):
+        for positions, values in distributed.all_gather((own[has[own]], rows[own[has[own]]])):
             if receives and (lacking := ~has[positions]).any():
                 yield positions[lacking], values[lacking]

@@ -23,13 +23,13 @@ from weakref import WeakSet
 
 import numpy as np
 
-from finetune import ranks
-from finetune.cache.fingerprints import KEY, digest
+from finetune.cache.keys import KEY, digest
 from finetune.cache.sharing import from_the_others, own_share
-from finetune.console import warn
 from finetune.errors import TrainingError
-from finetune.files import temporary_sibling
-from finetune.machine import allow_many_open_files, cache_folder
+from finetune.utils import distributed
+from finetune.utils.console import warn
+from finetune.utils.files import temporary_sibling
+from finetune.utils.system import allow_many_open_files, cache_folder
 
 _SHARD_BYTES = 256 * 2**20
 _SECONDS_PER_SHARD = 60  # the most work that a killed run loses
@@ -129,11 +129,11 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_handed_out": ()}  # a loader worker only reads
 
-    def promise(self, count: int, width: int) -> bool:
+    def reserve(self, count: int, width: int) -> bool:
         """Set aside room for that many rows, if the limit and the disk have it beside what this run needs already."""
         needed = self._promised + count * (width + KEY.itemsize)
         room = min(self.limit, self._free_bytes() + sum(self._sizes().values()))
-        if ranks.anyone(needed > room)[0]:
+        if distributed.any_rank(needed > room)[0]:
             return False
         self._promised = needed
         return True
@@ -153,12 +153,12 @@ class Store:
         self._handed_out.add(rows)
         self._take_all(folder, keys, rows)
         if len(missing := own_share(np.flatnonzero(~rows.present))):
-            self._write(folder, keys, make(missing), rows, len(missing) * ranks.count())
-        if ranks.count() > 1:
-            made = sum(ranks.gathered(rows.made))
+            self._write(folder, keys, make(missing), rows, len(missing) * distributed.world_size())
+        if distributed.world_size() > 1:
+            made = sum(distributed.all_gather(rows.made))
             self._take_all(folder, keys, rows)
             self._write(folder, keys, from_the_others(rows, folder), rows, 0)
-            ranks.anyone(False)  # until every folder has been written
+            distributed.any_rank(False)  # until every folder has been written
             self._take_all(folder, keys, rows)
             rows.made = made
         return rows

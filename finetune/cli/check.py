@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from finetune import files
 from finetune.cli.data_options import add_data_options, read_data
 from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
-from finetune.console import format_table, printable
-from finetune.errors import some
+from finetune.errors import join_names
+from finetune.utils import files
+from finetune.utils.console import format_table, printable
 
 _TITLES = {
     "unreadable": "Unreadable files",
@@ -86,7 +86,7 @@ def _example(finding: Any) -> str:
         return finding if isinstance(finding, str) else shown_apart(finding)
     if "images" in finding:
         images = (f"{each['path']} ({each['split']}, {each['label']})" for each in finding["images"])
-        return f"{finding['kind']} {finding.get('group', 'copies')}: {some(images, 3)}"
+        return f"{finding['kind']} {finding.get('group', 'copies')}: {join_names(images, 3)}"
     if "class" in finding:
         return f"{finding['class']} in {finding['split']}"
     return finding["path"] + (f" ({finding['detail']})" if finding["detail"] else "")

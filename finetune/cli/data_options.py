@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Literal
 
 from finetune.cli.plain_parser import PlainParser
+from finetune.config.data import TableSettings
 from finetune.errors import InputError
-from finetune.settings import TableSettings
 
 if TYPE_CHECKING:
     from finetune.data.decoding import PixelRange

@@ -16,7 +16,7 @@ def add_device_option(parser: PlainParser) -> None:
 def chosen_device(name: str) -> "torch.device":
     import torch
 
-    from finetune import launchers, nvidia
+    from finetune.utils import launcher, nvidia
 
     if name == "auto" and nvidia.falls_back_to_cpu():
         name = "cpu"
@@ -24,7 +24,7 @@ def chosen_device(name: str) -> "torch.device":
         name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     elif name.startswith("cuda") and (problem := nvidia.why_cuda_is_unusable()):
         raise InputError(f"--device: cannot use {name!r}.\n{problem}")
-    if name == "cuda" and (place := launchers.launch()):
+    if name == "cuda" and (place := launcher.launch()):
         name = f"cuda:{place.local_rank}"
     try:
         return torch.zeros(1, device=name).device

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
-from finetune.console import printable
+from finetune.config.options import add_trust_option
 from finetune.errors import InputError
 from finetune.run_folder import listed_images, run_folder_of
-from finetune.settings import add_trust_option
-from finetune.units import show_bytes
+from finetune.utils.console import printable
+from finetune.utils.units import format_bytes
 
 _MOST_CHECKED = 200
 
@@ -32,16 +32,16 @@ def export(args: list[str]) -> None:
     output = output or run / f"model.{options.format or 'onnx'}"
     images, kind = (list(islice(each_image(options.images), _MOST_CHECKED)), "given") if options.images else _own(run)
     agreed, count, gap = export_checked(classifier, output, images)
-    print(printable(f"Wrote {output} ({show_bytes(output.stat().st_size)})."))
+    print(printable(f"Wrote {output} ({format_bytes(output.stat().st_size)})."))
     print(f"It agrees with `predict` on {agreed} of {count} {kind} images ({agreed / count:.1%}).", end=" ")
     print(f"The largest difference in an output is {gap:.2g}.")
 
 
 def _own(run: Path) -> tuple[list[Any], str]:
-    from finetune.data.shards import images_named
-    from finetune.portions import evenly
+    from finetune.data.readers.shards import images_named
+    from finetune.utils.batching import subsample
 
     for split, kind in (("val", "validation"), ("train", "training")):
         if paths := [row["path"] for row in listed_images(run, split)]:
-            return images_named(evenly(paths, _MOST_CHECKED)), kind
+            return images_named(subsample(paths, _MOST_CHECKED)), kind
     raise InputError(f"{run} lists no images to check the export on. Give some with --images FOLDER.")

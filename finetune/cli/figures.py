@@ -8,4 +8,4 @@ def figures_line(split: str, figures: dict[str, Any]) -> str:
 
     task = next(each for each in reversed(TASKS.values()) if each.main_metric in figures)
     title = "Validation" if split == "val" else "Test"
-    return f"{title} {task.show(figures)} on {figures['images']:,} images: {figures['method']}"
+    return f"{title} {task.format_metrics(figures)} on {figures['images']:,} images: {figures['method']}"

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.cli.figures import figures_line
-from finetune.shipped_files import shipped
-from finetune.units import show_seconds
+from finetune.utils.shipped_files import shipped
+from finetune.utils.units import format_seconds
 
 if TYPE_CHECKING:
     from finetune.runs.folder import Run
@@ -47,11 +47,11 @@ def fit(args: list[str]) -> None:
     started = time.perf_counter()
     if {"-h", "--help"} & set(args):
         print(COMMON_OPTIONS, flush=True)
-    from finetune.launchers import speaks_for_the_run
     from finetune.runs.fitting import fit_run
+    from finetune.utils.launcher import is_main_process
 
     run = fit_run(args, started=started)
-    if speaks_for_the_run():
+    if is_main_process():
         _show(run)
 
 
@@ -62,8 +62,8 @@ def demo(args: list[str]) -> None:
 
 
 def _show(run: "Run") -> None:
-    from finetune.console import printable
     from finetune.run_folder import REPORT, listed_images
+    from finetune.utils.console import printable
 
     for split in ("val", "test"):
         if run.summary[split]:
@@ -72,7 +72,7 @@ def _show(run: "Run") -> None:
         print(printable(f"Skipped {skipped:,}: see {run.path / 'skipped.csv'}"))
     if (run.path / REPORT).is_file():
         print(printable(f"Report: {run.path / REPORT}"))
-    print(printable(f"Saved in {run.path} after {show_seconds(run.summary['seconds'])}. Next, try:"))
+    print(printable(f"Saved in {run.path} after {format_seconds(run.summary['seconds'])}. Next, try:"))
     rows = (row for split in ("test", "val", "train") for row in listed_images(run.path, split))
     example = _example(next(rows)["path"])
     trust = ["--trust_code"] if _names_code(run) else []
@@ -90,7 +90,9 @@ def _example(image: str) -> str:
 def _names_code(run: "Run") -> bool:
     from finetune.model.network import Architecture
 
-    return bool(Architecture.from_plain(json.loads((run.path / "model.json").read_bytes()), run.path).foreign_code)
+    return bool(
+        Architecture.from_plain(json.loads((run.path / "model.json").read_bytes()), run.path).untrusted_class_paths
+    )
 
 
 def _program() -> str:

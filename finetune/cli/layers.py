@@ -1,7 +1,7 @@
 """`finetune layers`."""
 
 from finetune.cli.plain_parser import PlainParser
-from finetune.console import format_table, note
+from finetune.utils.console import format_table, note
 
 
 def layers(args: list[str]) -> None:
@@ -10,8 +10,8 @@ def layers(args: list[str]) -> None:
     parser.add_argument("--all", action="store_true", help="List every parameter, not only each block's prefixes.")
     options = parser.parse_args(args)
 
-    from finetune.model.backbones import load_backbone
-    from finetune.model.names import choose
+    from finetune.model.backbones.loading import load_backbone
+    from finetune.model.names import match_prefix
     from finetune.model.structure import Structure
 
     net, info = load_backbone(options.backbone, pretrained=False)
@@ -20,7 +20,7 @@ def layers(args: list[str]) -> None:
     for at, block in enumerate(blocks):
         sizes: dict[str, int] = {}
         for name in filter(parameters.__contains__, block.tensors):
-            prefix = name if options.all else choose(name, {module: module for module in block.modules}, name)
+            prefix = name if options.all else match_prefix(name, {module: module for module in block.modules}, name)
             sizes[prefix] = sizes.get(prefix, 0) + parameters[name].numel()
         rows += [[prefix, f"{size:,}", block.name, str(len(blocks) - at)] for prefix, size in sizes.items()]
     print(format_table(["prefix", "parameters", "block", "last_blocks"], rows, right=[1, 3]))

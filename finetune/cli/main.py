@@ -9,7 +9,7 @@ from importlib import import_module
 
 import finetune
 from finetune.errors import InputError, TrainingError, did_you_mean
-from finetune.signals import handling_stops, stop_at_once
+from finetune.utils.signals import handling_stops, stop_at_once
 
 # Each command: the module and function behind it, how it is called, and what it does.
 COMMANDS = {
@@ -44,7 +44,7 @@ def main(args: Sequence[str]) -> int:
                 f"{args[0]!r} is not a command. {did_you_mean(args[0], COMMANDS)}`finetune --help` lists them."
             )
         else:
-            from finetune.machine import threads_within_quota
+            from finetune.utils.system import threads_within_quota
 
             module, _, function = COMMANDS[args[0]][0].partition(":")
             # A fit limits its threads itself, once it has started the clock that torch's import counts towards.
@@ -52,7 +52,7 @@ def main(args: Sequence[str]) -> int:
                 status = getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:])) or 0
         sys.stdout.flush()
     except (InputError, TrainingError) as error:
-        from finetune.console import printable
+        from finetune.utils.console import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -4,9 +4,9 @@ from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser
 
+from finetune.config.options import format_parser_error
+from finetune.config.serialize import PARSER_MODE
 from finetune.errors import InputError
-from finetune.settings import parser_complaint
-from finetune.yaml_text import PARSER_MODE
 
 
 class PlainParser(ArgumentParser):
@@ -16,4 +16,4 @@ class PlainParser(ArgumentParser):
         super().__init__(*args, **{"parser_mode": PARSER_MODE, **options})
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(f"{parser_complaint(ValueError(message))}\n`{self.prog} --help` lists the options.") from ex
+        raise InputError(f"{format_parser_error(ValueError(message))}\n`{self.prog} --help` lists the options.") from ex

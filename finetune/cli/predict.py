@@ -8,14 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune import files
 from finetune.cli.device_option import add_device_option, chosen_device
 from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
-from finetune.console import Progress, format_table, note, printable, warn
+from finetune.config.options import add_trust_option
 from finetune.errors import InputError
 from finetune.run_folder import run_folder_of
-from finetune.settings import add_trust_option
+from finetune.utils import files
+from finetune.utils.console import Progress, format_table, note, printable, warn
 
 if TYPE_CHECKING:
     from finetune.inference.classifier import Classifier, Prediction
@@ -39,10 +39,10 @@ def predict(args: list[str]) -> None:
     options = parser.parse_args(args)
     output = checked_output(options.output, (".csv", ".jsonl"), run_folder_of(options.run))
 
-    from finetune import launchers
-    from finetune.data.shards import names_shards
+    from finetune.data.readers.shards import names_shards
     from finetune.inference.classifier import each_image, load
     from finetune.inference.shared_stream import joining_any_ranks, shared_stream
+    from finetune.utils import launcher
 
     if missing := [path for path in options.paths if not os.path.lexists(path) and not names_shards(path)]:
         raise InputError(f"{missing[0]} does not exist. Give image files, or folders of them.")
@@ -56,7 +56,7 @@ def predict(args: list[str]) -> None:
     asked = {name: options[name] for name in ("tta", "min_confidence", "unknown")}
     with joining_any_ranks():
         predictions = _some_readable(shared_stream(classifier, options.paths, options.batch_size, **asked))
-        if launchers.speaks_for_the_run():
+        if launcher.is_main_process():
             _write(predictions, layout, total, output)
         else:
             deque(predictions, maxlen=0)
@@ -80,7 +80,7 @@ def _write(predictions: Iterator["Prediction"], layout: "_Layout", total: int | 
     elif output.suffix.lower() == ".csv":
         files.write_csv(output, columns, rows)
     else:
-        with files.replacing(output) as temporary, temporary.open("w", encoding="utf-8") as file:
+        with files.atomic_write(output) as temporary, temporary.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
     if output:
         print(printable(f"Wrote {statuses.total():,} predictions to {output}"))

@@ -4,14 +4,14 @@ import json
 import shlex
 from dataclasses import asdict
 
-from finetune import files
 from finetune.cli.data_options import add_data_options, read_data
 from finetune.cli.device_option import add_device_option, chosen_device
 from finetune.cli.outputs import checked_output
 from finetune.cli.plain_parser import PlainParser
-from finetune.console import printable
 from finetune.errors import InputError
-from finetune.units import parse_bytes, parse_seconds
+from finetune.utils import files
+from finetune.utils.console import printable
+from finetune.utils.units import parse_bytes, parse_seconds
 
 
 def rank(args: list[str]) -> None:
@@ -30,20 +30,22 @@ def rank(args: list[str]) -> None:
     if options.data.val or options.data.test:
         raise InputError("Only training images take part in the choice. Leave --data.val and --data.test out.")
 
-    from finetune.analysis import ranking
-    from finetune.cache.activations import usual_precision
+    from finetune.analysis import backbone_ranking
     from finetune.cache.store import Store
+    from finetune.model.engine import default_engine
 
     sources, pixel_range = read_data(options, cache_indexes=True)
     device = chosen_device(options.device)
     size = options.data.image_size
     size = (size, size) if isinstance(size, int) else size
-    setting = ranking.Setting(device, pixel_range, size, 1.0, usual_precision(device), options.model.pretrained)
+    setting = backbone_ranking.Setting(device, pixel_range, size, 1.0, default_engine(device), options.model.pretrained)
     store = Store.shared(parse_bytes(options.model.cache_limit, "model.cache_limit"))
-    entries = ranking.rank(sources, options.backbones or ranking.CANDIDATES, seconds, setting, store, options.seed)
+    entries = backbone_ranking.rank(
+        sources, options.backbones or backbone_ranking.CANDIDATES, seconds, setting, store, options.seed
+    )
     if output:
         files.write_json(output, {"metric": sources.task.main_metric, "backbones": list(map(asdict, entries))})
-    print(ranking.ranking_table(entries, sources.task.main_metric))
+    print(backbone_ranking.ranking_table(entries, sources.task.main_metric))
     best = ["finetune", "fit", "--data.train", options.source, "--model.backbone", entries[0].backbone]
     given, defaults = options.data.as_flat(), vars(parser.get_defaults().data.as_flat())
     for name, value in vars(given).items():

@@ -1,9 +1,9 @@
 """`finetune report`."""
 
 from finetune.cli.plain_parser import PlainParser
-from finetune.console import printable
+from finetune.config.options import add_trust_option
 from finetune.run_folder import run_folder_of
-from finetune.settings import add_trust_option
+from finetune.utils.console import printable
 
 
 def report(args: list[str]) -> None:

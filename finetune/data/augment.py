@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune import plugins
+from finetune.config import instantiate
 from finetune.data.decoding import Size, UnreadableError, as_image, decode
 from finetune.data.preprocessing import resize
 from finetune.data.randomness import uniform
@@ -83,7 +83,9 @@ class Transforms:
     def __init__(self, given: Any) -> None:
         listed = given if isinstance(given, list | tuple) else [given]
         self.steps: list[Callable[[Any], Any]] = [
-            plugins.build(plugins.as_spec(each, "data.augment"), "data.augment") if plugins.is_spec(each) else each
+            instantiate.instantiate(instantiate.to_spec(each, "data.augment"), "data.augment")
+            if instantiate.is_spec(each)
+            else each
             for each in listed
         ]
 

@@ -15,8 +15,8 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from finetune import extras
 from finetune.errors import first_line
+from finetune.utils import extras
 
 Size = tuple[int, int]  # height, width
 PixelRange = tuple[float, float]  # the values that are black and white in an image of more than 8 bits

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.data.preprocessing import resize
-from finetune.portions import chunks
+from finetune.utils.batching import batched
 
 _SIDE = 12
 THUMBNAIL_BYTES = 3 * _SIDE * _SIDE
@@ -44,7 +44,7 @@ def duplicate_groups(ids: np.ndarray, thumbnails_at: Thumbnails) -> np.ndarray:
 
     pairs = _candidates(len(unique), lambda among: rows(among)[0])
     distances = np.empty(len(pairs), dtype=np.float32)
-    for chunk in chunks(np.arange(len(pairs)), _CHUNK):
+    for chunk in batched(np.arange(len(pairs)), _CHUNK):
         (shapes, colour), (other_shapes, other_colour) = rows(pairs[chunk, 0]), rows(pairs[chunk, 1])
         shift = colour - other_colour
         # Blank pictures have only their colour to tell them apart, so for them a small shift counts.
@@ -92,7 +92,7 @@ def _candidates(count: int, shapes: Callable[[np.ndarray], Tensor]) -> np.ndarra
     centre = sample.sum(dim=0) / (len(sample) + 10)
     bits = [
         np.packbits(((shapes(chunk) - centre) @ planes > 0).numpy(), axis=1)
-        for chunk in chunks(np.arange(count), _CHUNK)
+        for chunk in batched(np.arange(count), _CHUNK)
     ]
     packed, found = np.concatenate(bits), [np.empty(0, dtype=np.int64)]
     for key in packed.view(">u4").T:

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from finetune.console import Progress, note, warn
 from finetune.data.decoding import PixelRange, UnreadableError, deep_values
 from finetune.data.preprocessing import sample
 from finetune.data.refs import ImageRef, content, safe_threads
+from finetune.utils.console import Progress, note, warn
 
 _USUAL_WHITES = (63, 255, 1023, 4095, 16383, 65535)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from finetune.data.decoding import Size, upright_size
 from finetune.data.refs import ImageRef, content
-from finetune.portions import evenly
+from finetune.utils.batching import subsample
 
 _SAMPLED_HEADERS = 200
 _MOST_ELONGATED = 4.0
@@ -32,7 +32,7 @@ class Normalize(nn.Module):
 
 
 def sample(images: Sequence[ImageRef]) -> Sequence[ImageRef]:
-    return evenly(images, _SAMPLED_HEADERS)
+    return subsample(images, _SAMPLED_HEADERS)
 
 
 def median_aspect(images: Sequence[ImageRef]) -> float:

@@ -9,7 +9,7 @@ import fsspec
 from torch.utils.data import Dataset
 
 from finetune.errors import TrainingError, first_line
-from finetune.launchers import own_cores
+from finetune.utils.launcher import cores_for_this_process
 
 _SECONDS_BEFORE_RETRIES = (1, 4, 15)
 
@@ -64,4 +64,4 @@ def content(image: Any) -> Any:
 
 def safe_threads(images: Sequence[ImageRef] = ()) -> int:
     """How many threads may read these images at once. A user's Dataset may not be safe to share."""
-    return 1 if any(isinstance(each, DatasetItem) for each in images) else own_cores()
+    return 1 if any(isinstance(each, DatasetItem) for each in images) else cores_for_this_process()

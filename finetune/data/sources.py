@@ -7,17 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune import plugins
-from finetune.console import note, warn
-from finetune.data import folders
-from finetune.data.datasets import from_values, read_dataset
+from finetune.config import instantiate
+from finetune.config.data import TableSettings
 from finetune.data.listing import Listing, shown_apart, spelt_alike
-from finetune.data.shards import names_shards, read_shards
-from finetune.data.tables.grids import TABLE_SUFFIXES, is_frame
-from finetune.data.tables.reading import read_table
+from finetune.data.readers import folders
+from finetune.data.readers.shards import names_shards, read_shards
+from finetune.data.readers.tables.grids import TABLE_SUFFIXES, is_frame
+from finetune.data.readers.tables.reading import read_table
+from finetune.data.readers.torch_datasets import from_values, read_dataset
 from finetune.errors import InputError, did_you_mean
-from finetune.settings import TableSettings
 from finetune.tasks import MULTICLASS, MULTILABEL, TASKS, Classes, Task
+from finetune.utils.console import note, warn
 
 SPLITS = ("train", "val", "test")
 DEFAULT_VAL = 0.15
@@ -94,7 +94,7 @@ class Sources:
         if isinstance(source, Listing):
             return source
         if isinstance(source, Mapping):
-            source = plugins.build(plugins.as_spec(source, key), key)
+            source = instantiate.instantiate(instantiate.to_spec(source, key), key)
         if names_shards(source):
             return read_shards(source, key, task, self.caches_indexes)
         if isinstance(source, str | os.PathLike):

@@ -16,13 +16,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from finetune.data.decoding import Size, UnreadableError, decode
-from finetune.data.folders import files_under, looks_like_image
 from finetune.data.preprocessing import resize
+from finetune.data.readers.folders import files_under, looks_like_image
+from finetune.data.readers.shards import names_shards, samples, shard_urls
 from finetune.data.refs import ShardItem, content, safe_threads
-from finetune.data.shards import names_shards, samples, shard_urls
 from finetune.errors import InputError
-from finetune.inference.saved import SavedModel
-from finetune.model.freezing import evaluating
+from finetune.inference.saved_model import SavedModel
+from finetune.model.freezing import eval_mode
 from finetune.model.network import Network
 from finetune.tasks import REGRESSION
 
@@ -123,7 +123,7 @@ class Classifier(Network):
         by_name = dict(zip(self.classes, answers, strict=True))
         if self.task is REGRESSION:
             return Prediction(path, "", None, "unknown" if is_unknown else "ok", values={} if is_unknown else by_name)
-        label, confidence = self.task.decide(answers, self.classes, self.architecture.thresholds)
+        label, confidence = self.task.predict_label(answers, self.classes, self.architecture.thresholds)
         status = "unknown" if is_unknown else "unsure" if confidence < least else "ok"
         labels = tuple(self.task.names_in(label)) if status == "ok" else ()
         return Prediction(path, ";".join(labels), confidence, status, probabilities=by_name, labels=labels)
@@ -143,7 +143,7 @@ class Classifier(Network):
             top, left = (side // 16 for side in self.image_size)
             views.append(resize(views[0][..., top : -top or None, left : -left or None], self.image_size))
             views += [view.flip(-1) for view in views if self.architecture.may_mirror]
-        with evaluating(self), torch.no_grad():
+        with eval_mode(self), torch.no_grad():
             features = [self.features(view) for view in views]
             answers = torch.stack([self.answers(self.fc(each)) for each in features]).mean(dim=0)
         strange = self.novelty.is_unknown(features[0]).tolist() if unknown and self.novelty else [False] * len(images)

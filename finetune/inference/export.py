@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune import extras, files
-from finetune.console import Progress, log_levels
 from finetune.data.decoding import UnreadableError, decode
 from finetune.data.refs import content
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.inference.classifier import Classifier
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
+from finetune.utils import extras, files
+from finetune.utils.console import Progress, log_levels
 
 _LEAST_AGREEMENT = 0.99
 _SAME_VALUE = 0.05  # for a regression, in each target's standard deviations
@@ -52,7 +52,7 @@ def export_checked(classifier: Classifier, output: Path, images: Sequence[Any]) 
     metadata |= {"pixel_range": architecture.pixel_range}  # type: ignore[dict-item]
     texts = {key: json.dumps(value) for key, value in metadata.items() if value is not None}
 
-    with files.replacing(output) as temporary:
+    with files.atomic_write(output) as temporary:
         with warnings.catch_warnings(action="ignore"), log_levels(_EXPORTERS):
             try:
                 run = (_write_onnx if is_onnx else _write_pt2)(_Whole(classifier).eval(), temporary, texts)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from finetune.model.names import choose, prefixes_of, tensor_names
+from finetune.model.names import match_prefix, prefixes_of, tensor_names
 from finetune.model.pooling import is_spatial
 from finetune.model.tracing import Call
 
@@ -45,7 +45,7 @@ def find_blocks(net: nn.Module, calls: dict[str, Call]) -> list[Block]:
 
     owners = {module: block for block in blocks for module in block.modules}
     for name in tensor_names(net):  # a class token or a position embedding belongs to no module: the stem's
-        choose(name, owners, blocks[0]).tensors.append(name)
+        match_prefix(name, owners, blocks[0]).tensors.append(name)
     for block in blocks:
         block.can_cut = block.end is not None and calls[block.end].is_cut
     return [block for block in blocks if block.tensors or len(blocks) == 1]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.portions import chunks
+from finetune.utils.batching import batched
 
 Features = Callable[[np.ndarray], Tensor]  # the features at these positions
 
@@ -56,7 +56,7 @@ class Discriminant:
         priors = self.sizes.clamp(max=1) if balanced else self.sizes
         self.offsets = (priors / priors.sum()).clamp(min=1e-12).log()
         self.means, squares = torch.zeros(classes, width), torch.zeros(width, dtype=torch.float64)
-        for chunk in chunks(positions):
+        for chunk in batched(positions):
             part = rows(chunk)
             self.means.index_add_(0, labels[chunk], part)
             squares += part.square().sum(0)
@@ -64,7 +64,7 @@ class Discriminant:
         # From here on each feature is in units of its spread within classes, which turns D into the identity.
         within = (squares.float() - self.sizes.float() @ self.means.square()).clamp(min=0) / count
         self.spread = (within + _WITHIN_FLOOR).sqrt()
-        residuals = ((rows(chunk) - self.means[labels[chunk]]) / self.spread for chunk in chunks(positions))
+        residuals = ((rows(chunk) - self.means[labels[chunk]]) / self.spread for chunk in batched(positions))
         self.covariance = _Covariance(residuals, count, width)
 
     def solved(self, shrinkage: float) -> tuple[Tensor, Tensor]:
@@ -84,11 +84,11 @@ class Ridge:
         count, width = len(positions), rows(positions[:1]).shape[1]
         self.offsets = targets[positions].mean(dim=0)
         self.mean, self.cross = torch.zeros(width), torch.zeros(targets.shape[1], width)
-        for chunk in chunks(positions):
+        for chunk in batched(positions):
             part = rows(chunk)
             self.mean += part.sum(dim=0) / count
             self.cross.addmm_((targets[chunk] - self.offsets).T, part, alpha=1 / count)
-        self.covariance = _Covariance((rows(chunk) - self.mean for chunk in chunks(positions)), count, width)
+        self.covariance = _Covariance((rows(chunk) - self.mean for chunk in batched(positions)), count, width)
 
     def solved(self, shrinkage: float) -> tuple[Tensor, Tensor]:
         """The weights and biases, without the offsets."""

@@ -7,9 +7,9 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from finetune.console import warn
 from finetune.errors import InputError
-from finetune.model.names import check_prefixes, choose, tensor_names
+from finetune.model.names import check_prefixes, match_prefix, tensor_names
+from finetune.utils.console import warn
 
 Net = TypeVar("Net", bound=nn.Module)
 
@@ -39,13 +39,13 @@ def freeze(
     if train_bn and not has_batch_norm(net):
         warn(f"train_bn has no effect: {type(net).__name__} has no BatchNorm.")
     rules = prefix_rules(trainable, frozen)
-    hold(net, learning_tensors(net, lambda name: choose(name, rules, everything), train_bn, bn_stats))
+    set_trainable(net, learning_tensors(net, lambda name: match_prefix(name, rules, everything), train_bn, bn_stats))
     return net
 
 
 def unfreeze(net: Net) -> Net:
     """Let every parameter learn, and give each module the mode that it would have had without `freeze`."""
-    hold(net, set(tensor_names(net)))
+    set_trainable(net, set(tensor_names(net)))
     return net
 
 
@@ -91,7 +91,7 @@ def learning_tensors(net: nn.Module, learns: Callable[[str], bool], train_bn: bo
     return learning
 
 
-def hold(net: nn.Module, learning: Collection[str], still: Collection[str] = ()) -> None:
+def set_trainable(net: nn.Module, learning: Collection[str], still: Collection[str] = ()) -> None:
     """Let exactly the tensors named in `learning` change. The modules named in `still` are kept in eval mode too."""
     tensors = (*net.named_parameters(remove_duplicate=False), *net.named_buffers(remove_duplicate=False))
     changing = {id(tensor) for name, tensor in tensors if name in learning}
@@ -135,7 +135,7 @@ def _set_held(module: nn.Module, held: bool) -> None:
 
 
 @contextmanager
-def evaluating(net: nn.Module) -> Iterator[None]:
+def eval_mode(net: nn.Module) -> Iterator[None]:
     """Eval mode inside the block, and each module's own mode after it."""
     modes = [(module, module.training) for module in net.modules()]
     for module, _ in modes:

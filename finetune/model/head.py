@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finetune import plugins, ranks
+from finetune.config import instantiate
+from finetune.config.model import HeadSettings
 from finetune.errors import InputError, did_you_mean
 from finetune.model.pooling import Tap
-from finetune.settings import HeadSettings
 from finetune.tasks import MULTICLASS, REGRESSION, Task
+from finetune.utils import distributed
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -39,8 +40,9 @@ class Standardize(nn.Module):
     """Takes the square root of features that follow a ReLU, which evens out their skew, then gives each feature a mean
     of 0 and a deviation of `gain`.
 
-    While the backbone learns, its features drift, and augmented small views shift them further. `follows_batch` then
-    has training use each batch's own statistics, as BatchNorm does. Among several ranks, `portion` is this one's
+    While the backbone learns, its features drift, and augmented small views shift them further.
+    `uses_batch_statistics` then has training use each batch's own statistics, as BatchNorm does.
+    Among several ranks, `portion` is this one's
     share of the whole batch, and that batch's size.
     """
 
@@ -52,7 +54,7 @@ class Standardize(nn.Module):
 
     def __init__(self, taps: list[Tap]) -> None:
         super().__init__()
-        self.follows_batch = False
+        self.uses_batch_statistics = False
         self.portion: tuple[float, int] | None = None
         self.register_buffer("rooted", torch.cat([torch.full((tap.width,), tap.non_negative) for tap in taps]))
         for name, value in (("mean", 0.0), ("variance", 1.0), ("floor", 1e-5)):
@@ -66,8 +68,8 @@ class Standardize(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         features, mean, variance = self.root(features.to(self.mean.dtype)), self.mean, self.variance
         share, count = self.portion or (1.0, features.shape[0])
-        if self.training and self.follows_batch and count >= _FEWEST_FOR_BATCH_STATISTICS:
-            total = ranks.summed if self.portion else torch.as_tensor
+        if self.training and self.uses_batch_statistics and count >= _FEWEST_FOR_BATCH_STATISTICS:
+            total = distributed.all_reduce_sum if self.portion else torch.as_tensor
             mean = total(features.mean(dim=0) * share)
             variance = total((features - mean).square().mean(dim=0) * share) * (count / (count - 1))
             self.mean.lerp_(mean.detach(), _MOMENTUM)
@@ -167,10 +169,10 @@ def _activation(name: str | None) -> Callable[[], nn.Module] | None:
 
 
 def _own_layers(settings: HeadSettings, width: int, classes: int) -> nn.Module:
-    spec = plugins.as_spec({"class_path": settings.class_path, "init_args": settings.init_args}, "model.head")
-    names = plugins.arguments_of(plugins.find(spec["class_path"], "model.head"))
+    spec = instantiate.to_spec({"class_path": settings.class_path, "init_args": settings.init_args}, "model.head")
+    names = instantiate.arguments_of(instantiate.import_class(spec["class_path"], "model.head"))
     spec["init_args"] = dict(zip(names, (width, classes), strict=False)) | spec["init_args"]
-    layers: nn.Module = plugins.build(spec, "model.head")
+    layers: nn.Module = instantiate.instantiate(spec, "model.head")
     try:
         with torch.no_grad():
             shape = tuple(layers.eval()(torch.zeros(2, width)).shape)

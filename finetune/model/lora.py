@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from finetune.config.model import LoraSettings
 from finetune.errors import InputError
-from finetune.model.names import check_prefixes, choose
-from finetune.settings import LoraSettings
+from finetune.model.names import check_prefixes, match_prefix
 
 
 def lora_targets(net: nn.Module, settings: LoraSettings, backbone: str) -> list[str]:
@@ -26,7 +26,7 @@ def lora_targets(net: nn.Module, settings: LoraSettings, backbone: str) -> list[
         check_prefixes(settings.targets, net, "model.lora.targets", backbone)
     found: list[str] = []
     for prefix in [None] if settings.targets == "all" else settings.targets:
-        under = [name for name in eligible if prefix is None or choose(name, {prefix: True}, False)]
+        under = [name for name in eligible if prefix is None or match_prefix(name, {prefix: True}, False)]
         if not under:
             raise InputError(
                 f"model.lora.targets: {prefix or 'all'!r} holds no linear or convolution weight above rank "

@@ -16,7 +16,7 @@ def prefixes_of(name: str) -> list[str]:
     return [".".join(segments[:end]) for end in range(len(segments), 0, -1)]
 
 
-def choose(name: str, rules: Mapping[str, Value], default: Value) -> Value:
+def match_prefix(name: str, rules: Mapping[str, Value], default: Value) -> Value:
     """The value of the longest prefix that matches `name`."""
     return next((rules[prefix] for prefix in prefixes_of(name) if prefix in rules), default)
 

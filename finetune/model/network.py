@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from finetune.config.model import HeadSettings
+from finetune.config.serialize import find_values, to_plain
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.preprocessing import Normalize
 from finetune.errors import InputError
-from finetune.model.backbones import BackboneInfo
+from finetune.model.backbones.loading import BackboneInfo
 from finetune.model.head import Head
 from finetune.model.lora import Adapters
-from finetune.model.novelty import Novelty
+from finetune.model.ood import OODDetector
 from finetune.model.pooling import OUTPUT, Tap
 from finetune.model.tracing import first_tensor
-from finetune.settings import HeadSettings, holds, plain
 from finetune.tasks import MULTICLASS, TASKS, Task
 
 FORMAT_VERSION = 1
@@ -47,7 +48,7 @@ class Architecture:
     may_mirror: bool = True
 
     def to_plain(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **plain(self)}
+        return {"format_version": FORMAT_VERSION, **to_plain(self)}
 
     @classmethod
     def from_plain(cls, stored: Any, where: object) -> "Architecture":
@@ -75,22 +76,22 @@ class Architecture:
             raise InputError(f"{where} is damaged, or was not written by finetune ({error!r}).") from error
 
     @property
-    def foreign_code(self) -> list[str]:
+    def untrusted_class_paths(self) -> list[str]:
         """What building this model would import, besides the libraries."""
         backbone = self.backbone.name if self.backbone.library == "class_path" else None
-        return foreign_code([{"class_path": backbone}, plain(self.backbone.arguments), plain(self.head)])
+        return untrusted_class_paths([{"class_path": backbone}, to_plain(self.backbone.arguments), to_plain(self.head)])
 
     def require_trust(self, where: object) -> None:
-        if named := self.foreign_code:
+        if named := self.untrusted_class_paths:
             raise InputError(
                 f"Loading {where} would import and run {', '.join(named)}.\n"
                 "If you trust it, add --trust_code (in Python, trust_code=True)."
             )
 
 
-def foreign_code(settings: Any) -> list[str]:
+def untrusted_class_paths(settings: Any) -> list[str]:
     """The class paths in plain settings that lead outside torch's and timm's layers, losses and optimizers."""
-    return [path for path in map(str, holds(settings, "class_path")) if not _is_library_class(path)]
+    return [path for path in map(str, find_values(settings, "class_path")) if not _is_library_class(path)]
 
 
 def _is_library_class(path: str) -> bool:
@@ -99,7 +100,7 @@ def _is_library_class(path: str) -> bool:
     return path.startswith(_SAFE_TO_IMPORT) and name[:1].isupper() and not {"os", "sys", "torch"} & set(modules[1:])
 
 
-class Frozen(NamedTuple):
+class CachedFeatures(NamedTuple):
     """A batch that has been through the frozen part already.
 
     `pooled` holds the features of the taps so far. With a `cut`, `activation` is that module's output for images of
@@ -126,7 +127,7 @@ class Network(nn.Module):
             architecture.head, architecture.taps, len(architecture.classes), architecture.standardized, self.task
         )
         self.adapters: Adapters | None = None
-        self.novelty: Novelty | None = None
+        self.novelty: OODDetector | None = None
         for module in backbone.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
@@ -139,18 +140,18 @@ class Network(nn.Module):
     def task(self) -> Task:
         return TASKS[self.architecture.task]
 
-    def forward(self, images: Tensor | Frozen) -> Tensor:
+    def forward(self, images: Tensor | CachedFeatures) -> Tensor:
         """Logits, or a regression's values. uint8 images are normalised here, and float ones taken as normalised."""
         logits: Tensor = self.fc(self.features(images))
         return logits
 
     def answers(self, outputs: Tensor) -> Tensor:
         """The outputs as calibrated probabilities, or a regression's values."""
-        return self.task.answers(outputs / self.architecture.temperature)
+        return self.task.activate(outputs / self.architecture.temperature)
 
-    def features(self, images: Tensor | Frozen) -> Tensor:
+    def features(self, images: Tensor | CachedFeatures) -> Tensor:
         """The pooled features that `fc` takes."""
-        if not isinstance(images, Frozen):
+        if not isinstance(images, CachedFeatures):
             return self.run_backbone(images, self.fc.taps).pooled
         if images.cut is None:
             return images.pooled.to(self.normalize.mean.dtype)
@@ -161,8 +162,8 @@ class Network(nn.Module):
         return self.run_backbone(blank, self.fc.taps, resume=images).pooled
 
     def run_backbone(
-        self, images: Tensor, taps: Sequence[Tap], stop: str | None = None, resume: Frozen | None = None
-    ) -> Frozen:
+        self, images: Tensor, taps: Sequence[Tap], stop: str | None = None, resume: CachedFeatures | None = None
+    ) -> CachedFeatures:
         """Run the backbone and pool `taps` on the way: all of it, only up to `stop`, or on from `resume`."""
         net, thread = self.feature_extractor, threading.get_ident()
         tap_on = {tap.module: tap for tap in taps}
@@ -195,7 +196,11 @@ class Network(nn.Module):
                 output = torch.func.functional_call(net, self.adapters.merged(net), inputs)
             watch(OUTPUT, None, None, output)
         features = torch.cat(pooled, dim=1) if pooled else inputs.new_zeros(len(images), 0)
-        return Frozen(features, reached[0], stop, (images.shape[2], images.shape[3])) if reached else Frozen(features)
+        return (
+            CachedFeatures(features, reached[0], stop, (images.shape[2], images.shape[3]))
+            if reached
+            else CachedFeatures(features)
+        )
 
     def backbone_state(self) -> dict[str, Tensor]:
         """The backbone's tensors, with any LoRA updates merged in."""

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import nn
 
-from finetune.console import note
 from finetune.data.decoding import Size
 from finetune.data.preprocessing import Normalize, rounded, shaped
 from finetune.errors import InputError, first_line
-from finetune.model.backbones import BackboneInfo
+from finetune.model.backbones.loading import BackboneInfo
 from finetune.model.blocks import STEM, find_blocks
-from finetune.model.freezing import evaluating
+from finetune.model.freezing import eval_mode
 from finetune.model.pooling import OUTPUT, Tap, is_spatial, tap_on
-from finetune.model.tracing import first_tensor, probe_images, trace
+from finetune.model.tracing import first_tensor, noise_images, trace
+from finetune.utils.console import note
 
 # The solver's time grows with the cube of the width, and neighbouring blocks say much the same.
 _MOST_FEATURES = 4096
@@ -88,7 +88,7 @@ class Structure:
         if size == self.native_size:
             return None
         try:
-            with evaluating(net), torch.no_grad():
+            with eval_mode(net), torch.no_grad():
                 output = first_tensor(net(self._images(net, size)))
         except Exception as error:
             return first_line(error)
@@ -96,7 +96,7 @@ class Structure:
         return "its output's width changes" if changed else None
 
     def _images(self, net: nn.Module, size: Size) -> torch.Tensor:
-        images = Normalize(self.info.mean, self.info.std)(probe_images(1, size))
+        images = Normalize(self.info.mean, self.info.std)(noise_images(1, size))
         return images.to(next(net.parameters(), images))
 
 

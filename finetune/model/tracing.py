@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finetune.model.freezing import evaluating
+from finetune.model.freezing import eval_mode
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def first_tensor(output: Any) -> Tensor | None:
     return output if isinstance(output, Tensor) else None
 
 
-def probe_images(count: int, size: tuple[int, int]) -> Tensor:
+def noise_images(count: int, size: tuple[int, int]) -> Tensor:
     """The same uint8 noise every time, drawn without touching the global generator."""
     return torch.randint(256, (count, 3, *size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
@@ -47,7 +47,7 @@ def trace(net: nn.Module, images: Tensor) -> dict[str, Call]:
 
     hooks = [module.register_forward_hook(partial(record, name)) for name, module in net.named_modules()]
     try:
-        with evaluating(net), torch.inference_mode(False), torch.enable_grad():
+        with eval_mode(net), torch.inference_mode(False), torch.enable_grad():
             start = images.clone().requires_grad_().clone()
             first = start.grad_fn
             net(start)

@@ -13,16 +13,16 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from finetune import ranks
-from finetune.console import note, warn
 from finetune.data.decoding import UnreadableError, decode
 from finetune.data.refs import ImageRef, content, safe_threads
-from finetune.model.freezing import evaluating
-from finetune.model.tracing import probe_images
+from finetune.model.freezing import eval_mode
+from finetune.model.tracing import noise_images
 from finetune.runs.evidence import KNOWN_IF_COSTLY
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
-from finetune.units import show_seconds
+from finetune.utils import distributed
+from finetune.utils.console import note, warn
+from finetune.utils.units import format_seconds
 
 _SECONDS_TO_SAVE = 2.5  # solving, writing the model and the report, and the process's own end
 _MOST_SPENT_VALIDATING = 0.1
@@ -58,7 +58,7 @@ class TimeBudget(pl.Callback):
         """The batches of every epoch: those that are done as they were, and the rest as the clock now allows."""
         trainer = self.model.trainer
         self._plan_from(epoch, sample, one_pass)
-        plans = ranks.gathered((self.batches, trainer.check_val_every_n_epoch))
+        plans = distributed.all_gather((self.batches, trainer.check_val_every_n_epoch))
         self.batches, trainer.check_val_every_n_epoch = plans[0]
         return [self.batches.get(each, one_pass) for each in range(max(self.batches) + 1)]
 
@@ -83,10 +83,10 @@ class TimeBudget(pl.Callback):
         if batches < 1 and not self.batches:
             least = self.seconds - left + self._per_pixel * sum(self._batch_size(e) * self._pixels(e) for e in epochs)
             warn(
-                f"time_budget: this run needs about {show_seconds(least)} even with one batch in each epoch. "
+                f"time_budget: this run needs about {format_seconds(least)} even with one batch in each epoch. "
                 "Lower trainer.max_epochs or data.image_size, or choose a smaller backbone."
             )
-        if not self.model.plan.ever_changes and self.model.settings.head.solve and batches > one_pass:
+        if not self.model.plan.trains_backbone and self.model.settings.head.solve and batches > one_pass:
             if not self.batches:
                 note(
                     "time_budget: only a solved head learns, which more time would not improve, so the run ends early."
@@ -125,9 +125,13 @@ class TimeBudget(pl.Callback):
 
     def _pass_seconds(self, images: int) -> float:
         """For that many training or validation images to be scored. A frozen backbone's features are stored."""
-        if not self.model.plan.ever_changes and self.feed.store:
+        if not self.model.plan.trains_backbone and self.feed.store:
             return 0.0
-        return images * (self._per_image + (0 if self.feed.pixels.is_stored else self._per_decode)) / ranks.count()
+        return (
+            images
+            * (self._per_image + (0 if self.feed.pixels.is_stored else self._per_decode))
+            / distributed.world_size()
+        )
 
     def _validation_seconds(self) -> float:
         return self._pass_seconds(len(self.feed.images.val)) * self.model.trainer.enable_validation
@@ -136,14 +140,14 @@ class TimeBudget(pl.Callback):
         """The time that the rest of the run needs besides its training steps."""
         model, feed, every = self.model, self.feed, self.model.trainer.check_val_every_n_epoch or 1
         validating = sum((epoch + 1) % every == 0 for epoch in epochs) * self._validation_seconds()
-        extracts_again = model.plan.ever_changes and model.settings.head.solve
+        extracts_again = model.plan.trains_backbone and model.settings.head.solve
         some = min(KNOWN_IF_COSTLY, len(feed.images.train)) * self.reports + len(feed.images.val)
         extracting = self._pass_seconds(len(feed.images.labels) if extracts_again else some)
         if self.reports and not self.batches and not feed.has_features:  # the pass that finds suspect labels
             extracting += self._pass_seconds(len(feed.images.labels))
         new_views = max(0, min(feed.views.count or 0, epochs.stop) - epochs.start - 1)
         caching = new_views * max(feed.seconds_caching, default=0.0)
-        testing = len(self.test_images) * (self._per_image + self._per_decode) / ranks.count()
+        testing = len(self.test_images) * (self._per_image + self._per_decode) / distributed.world_size()
         checkpoints = (len(epochs) + 1) * self._between_epochs
         starting = len(epochs) * min(self._start_ups, default=0.0)
         return validating + extracting + caching + testing + checkpoints + starting + _SECONDS_TO_SAVE
@@ -159,8 +163,8 @@ class TimeBudget(pl.Callback):
             note(f"time_budget: validating every {trainer.check_val_every_n_epoch} epochs, to leave time for training.")
 
     def _time_forward(self) -> float:
-        images = probe_images(8, self.feed.size).to(self.model.device)
-        with evaluating(self.model), torch.no_grad(), self.feed.precision.context():
+        images = noise_images(8, self.feed.size).to(self.model.device)
+        with eval_mode(self.model), torch.no_grad(), self.feed.precision.context():
             return _fastest(lambda: self.model(images).sum().item()) / len(images)
 
     def _time_decode(self) -> float:

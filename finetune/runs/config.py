@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from finetune.config.serialize import OBJECT_KEY, find_values, to_plain
 from finetune.errors import InputError
-from finetune.settings import OBJECT_KEY, holds, plain
 from finetune.training.assembly import names_same_backbone
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.module import TransferLearningModel
@@ -23,11 +23,11 @@ def check_version(version: object) -> None:
 
 def separate_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Split settings from Python into those that a config could hold and the objects, which go round the parser."""
-    values: dict[str, Any] = plain(settings)
+    values: dict[str, Any] = to_plain(settings)
     objects: dict[str, dict[str, Any]] = {}
     for section in ("data", "model", "trainer"):
         for name, value in settings[section].items() if isinstance(settings.get(section), Mapping) else ():
-            if holds(values[section][name], OBJECT_KEY):
+            if find_values(values[section][name], OBJECT_KEY):
                 objects.setdefault(section, {})[name] = value
                 del values[section][name]
     return values, objects
@@ -39,7 +39,7 @@ def portable(settings: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[st
         {key: value for key, value in settings.items() if key not in ("out", "resume", "restart_epoch")}
     )
     for section, given in objects.items():
-        config[section] |= plain(given)
+        config[section] |= to_plain(given)
     for key in ("ckpt_path", "data.table.images", *_PATHS):
         *parents, name = key.split(".")
         holder = config
@@ -65,12 +65,14 @@ def resolved(
     if not feed.is_routed:
         feed.route(model.first_epoch)  # which settles `views`
     views = feed.views
-    config["data"] |= plain({split: getattr(data, split) for split in ("train", "val", "test")})
+    config["data"] |= to_plain({split: getattr(data, split) for split in ("train", "val", "test")})
     config["data"] |= {"task": data.task, "image_size": list(feed.size), "image_scale": 1.0}
     config["data"] |= {"batch_size": feed.batch_size, "epoch_batches": data.epoch_batches}
-    config["data"] |= {"pixel_range": plain(feed.pixel_range), "augment": plain(views.augment)}
+    config["data"] |= {"pixel_range": to_plain(feed.pixel_range), "augment": to_plain(views.augment)}
     config["data"]["views"] = views.count if views.augmenter.is_random else None
-    config["model"] |= {name: plain(getattr(model.settings, name)) for name in ("backbone", "head", "rates", "cache")}
+    config["model"] |= {
+        name: to_plain(getattr(model.settings, name)) for name in ("backbone", "head", "rates", "cache")
+    }
     config["trainer"] |= {"max_epochs": trainer.max_epochs, "check_val_every_n_epoch": trainer.check_val_every_n_epoch}
     if config["seed_everything"] is True:
         config["seed_everything"] = int(os.environ["PL_GLOBAL_SEED"])

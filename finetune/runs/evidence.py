@@ -11,20 +11,21 @@ from PIL import Image
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from finetune import files, ranks, run_folder
+from finetune import run_folder
+from finetune.analysis.label_issues import find_label_issues
 from finetune.analysis.report.page import write_report
-from finetune.analysis.suspects import suspects
-from finetune.cache.fingerprints import as_ids
+from finetune.cache.keys import as_ids
+from finetune.config.model import HeadSettings
 from finetune.data.augment import mix
 from finetune.data.preprocessing import resize
 from finetune.data.refs import ImageRef
-from finetune.model import solver
+from finetune.model import linear_probe
 from finetune.model.head import Head
-from finetune.model.novelty import Novelty
+from finetune.model.ood import OODDetector
 from finetune.run_folder import label_text
-from finetune.settings import HeadSettings
 from finetune.tasks import MULTILABEL, REGRESSION
 from finetune.training.feed import Feed
+from finetune.utils import distributed, files
 
 _KNOWN_EXAMPLES, KNOWN_IF_COSTLY = 2048, 512
 _BATCH_SHOWN, _BATCH_WIDTH = 16, 984
@@ -43,9 +44,12 @@ def write_suspects(folder: Path, feed: Feed) -> None:
     def write() -> None:
         with torch.random.fork_rng(devices=[]):
             probe = Head(HeadSettings(), model.stored_taps, len(model.classes), True, model.task)
-        examples = solver.Examples(features.pooled, images.labels, images.groups, learn, balanced=True)
-        found = suspects(
-            model.task, model.classes, images.labels, solver.out_of_fold(probe, examples, feed.seed, also=judge)
+        examples = linear_probe.ProbeData(features.pooled, images.labels, images.groups, learn, balanced=True)
+        found = find_label_issues(
+            model.task,
+            model.classes,
+            images.labels,
+            linear_probe.predict_out_of_fold(probe, examples, feed.seed, also=judge),
         )
         rows = (
             (
@@ -58,7 +62,7 @@ def write_suspects(folder: Path, feed: Feed) -> None:
         )
         files.write_csv(folder / run_folder.SUSPECTS, ["path", "given_label", "suggested_label", "score"], rows)
 
-    ranks.by_first(write)
+    distributed.on_rank_zero(write)
 
 
 def inherit_suspects(folder: Path, earlier: Path) -> None:
@@ -70,14 +74,14 @@ def inherit_suspects(folder: Path, earlier: Path) -> None:
 def learn_what_is_known(feed: Feed) -> None:
     """Give the model examples of its training images, for `predict --unknown`."""
     train = feed.images.train
-    count = _KNOWN_EXAMPLES if feed.has_features or not feed.model.plan.ever_changes else KNOWN_IF_COSTLY
+    count = _KNOWN_EXAMPLES if feed.has_features or not feed.model.plan.trains_backbone else KNOWN_IF_COSTLY
     chosen = np.sort(train[np.argsort(as_ids(feed.pixels.keys[train]), kind="stable")[:count]])
     features = feed.features_of(chosen).pooled(chosen)[:, -feed.model.fc.taps[-1].width :]
-    feed.model.novelty = Novelty.fitted(features, torch.from_numpy(feed.images.groups[chosen].astype(np.int64)))
+    feed.model.novelty = OODDetector.fit(features, torch.from_numpy(feed.images.groups[chosen].astype(np.int64)))
 
 
 def write_batch(folder: Path, feed: Feed) -> None:
-    with files.replacing(folder / run_folder.BATCH) as temporary:
+    with files.atomic_write(folder / run_folder.BATCH) as temporary:
         batch_picture(feed).save(temporary, "jpeg", quality=85)
 
 
@@ -110,7 +114,7 @@ def write_scored(folder: Path, scored: Mapping[str, tuple[Feed, Tensor]]) -> Non
 def _scored_rows(split: str, feed: Feed, outputs: Tensor) -> Iterator[list[Any]]:
     model, images = feed.model, feed.images
     for at, answers in zip(getattr(images, split), model.answers(outputs).tolist(), strict=True):
-        label, confidence = model.task.decide(answers, model.classes, model.architecture.thresholds)
+        label, confidence = model.task.predict_label(answers, model.classes, model.architecture.thresholds)
         truth = model.task.decode(images.labels[at], model.classes)
         chances = json.dumps([float(f"{each:.6g}") for each in answers]) if model.task is MULTILABEL else ""
         yield [

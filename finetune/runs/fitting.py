@@ -10,20 +10,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from finetune import launchers, ranks, run_folder
-from finetune.console import fall_silent, note
-from finetune.data.labelled import LabelledImages
+from finetune import run_folder
+from finetune.config.serialize import to_yaml
+from finetune.data.dataset import ImageDataset
 from finetune.errors import InputError, TrainingError
-from finetune.machine import threads_within_quota
 from finetune.runs import config, folder, resuming, trainers
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
 from finetune.runs.recording import Curves
 from finetune.runs.stopping import StopRequests
 from finetune.runs.training_run import TrainingRun
-from finetune.signals import Stopped, handling_stops
 from finetune.training.datamodule import ImageDataModule
-from finetune.yaml_text import to_yaml
+from finetune.utils import distributed, launcher
+from finetune.utils.console import note, silence
+from finetune.utils.signals import Stopped, handling_stops
+from finetune.utils.system import threads_within_quota
 
 
 def fit_run(
@@ -33,8 +34,8 @@ def fit_run(
     started, overrides = time.perf_counter() if started is None else started, dict(overrides or {})
     if resume := overrides.pop("resume", None):
         args = [*args, f"--resume={os.fspath(resume)}"]
-    if (place := launchers.launch()) and place.rank:
-        fall_silent()
+    if (place := launcher.launch()) and place.rank:
+        silence()
     stops = StopRequests()
     try:
         with threads_within_quota(), quiet_lightning(), honest_exits(), ExitStack() as stack:
@@ -49,9 +50,9 @@ def fit_run(
             trainer, bars = trainers.fit_trainer(cli, device, nodes, curves)
             if trainer.world_size > 1:
                 trainer.strategy.setup_environment()
-                stack.enter_context(launchers.together())
+                stack.enter_context(launcher.together())
             data = _listed(cli)
-            curves.folder = out = ranks.by_first(lambda: stack.enter_context(_opened(cli, data)))
+            curves.folder = out = distributed.on_rank_zero(lambda: stack.enter_context(_opened(cli, data)))
             stack.push(lambda _kind, error, _trace: _say_how_to_go_on(out, error))
             return TrainingRun(cli, changed, data, trainer, bars, curves, stops, started).run()
     except (Stopped, Exception) as error:
@@ -68,7 +69,7 @@ def _listed(cli: FinetuneCLI) -> ImageDataModule:
     data.sources.caches_indexes = cli.section("model")["cache"] not in (False, "off")
     data.classes  # noqa: B018 (whatever is going to be refused is refused now)
     for split in filter(data.has, ("val", "test")):
-        LabelledImages({split: data.sources.listing(split)}, data.classes, data.sources.task)
+        ImageDataset.from_listings({split: data.sources.listing(split)}, data.classes, data.sources.task)
     return data
 
 
@@ -101,7 +102,7 @@ def _on_several_devices(
     extra = [f"--config={json.dumps(config.separate_objects(overrides)[0])}"] if overrides else []
     given = cli.settings["resume"] or cli.settings["out"]
     out = Path(given or folder.new_name(cli.settings["data"]["train"])).expanduser()
-    launchers.supervise(["fit", *args, *extra, f"--out={out}"], devices, nodes)
+    launcher.supervise(["fit", *args, *extra, f"--out={out}"], devices, nodes)
     return folder.Run(out, run_folder.read_summary(out))
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from finetune import files, run_folder
-from finetune.cache.fingerprints import hex_digest
+from finetune import run_folder
+from finetune.cache.keys import hex_digest
 from finetune.data.listing import Listing
-from finetune.data.shards import images_named
+from finetune.data.readers.shards import images_named
 from finetune.errors import InputError
 from finetune.model.network import Architecture
 from finetune.run_folder import (
@@ -38,6 +38,7 @@ from finetune.runs.config import check_version
 from finetune.tasks import MULTICLASS, TASKS
 from finetune.training.devices import is_out_of_memory
 from finetune.training.feed import Feed
+from finetune.utils import files
 
 _SECONDS_FOR_WORKERS_TO_END = 7  # a killed run's loader workers may hold its lock for five
 

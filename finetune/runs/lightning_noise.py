@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from finetune.console import log_levels
 from finetune.errors import InputError, TrainingError
 from finetune.training.devices import is_out_of_memory
+from finetune.utils.console import log_levels
 
 # Advice that does not apply to how a run uses Lightning.
 _BESIDE_THE_POINT = (

@@ -20,17 +20,27 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from finetune import extras, launchers, nvidia, plugins
+from finetune.config import instantiate
+from finetune.config.data import SizeStep, TableSettings
+from finetune.config.model import LossTerm
+from finetune.config.options import format_parser_error
+from finetune.config.serialize import (
+    PARSER_MODE,
+    RepeatedKeyError,
+    describe_error,
+    find_values,
+    from_yaml,
+    require_utf_8,
+)
 from finetune.errors import InputError, did_you_mean, first_line
 from finetune.runs.config import FORMAT_VERSION, check_version, flattened, separate_objects
-from finetune.settings import LossTerm, SizeStep, TableSettings, holds, parser_complaint
-from finetune.shipped_files import shipped
 from finetune.training.checks import check_devices
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.model_settings import GROUPS
 from finetune.training.module import TransferLearningModel
 from finetune.training.optimizers import DEFAULT_OPTIMIZER
-from finetune.yaml_text import PARSER_MODE, RepeatedKeyError, describe_error, from_yaml, require_utf_8
+from finetune.utils import extras, launcher, nvidia
+from finetune.utils.shipped_files import shipped
 
 _Spec = dict[str, Any]
 # Arguments that take objects in Python, with what a config may say for each and its default.
@@ -68,7 +78,7 @@ class FinetuneCLI(LightningCLI):
     """Parses into `settings`, a plain dict. `overrides` come last, as from Python, and may hold objects."""
 
     def __init__(self, command: str, args: Sequence[str], overrides: Mapping[str, Any] | None = None) -> None:
-        plugins.prepare_parsing()
+        instantiate.enable_class_paths()
         self._overrides, self.objects = separate_objects(overrides or {})
         super().__init__(
             TransferLearningModel,
@@ -151,7 +161,7 @@ class FinetuneCLI(LightningCLI):
         try:
             built = self.parser.instantiate(Namespace(trainer=self.config.trainer)).trainer
         except Exception as error:  # a logger's library has errors of its own
-            for name in holds(self.settings["trainer"]["logger"], "class_path"):
+            for name in find_values(self.settings["trainer"]["logger"], "class_path"):
                 if extra := _LOGGER_EXTRAS.get(name := name.rpartition(".")[2]):
                     extras.require(extra, name)
             raise InputError(f"trainer: {first_line(error)}.") from error
@@ -159,8 +169,8 @@ class FinetuneCLI(LightningCLI):
         return arguments | {name: _listed(arguments[name]) for name in ("callbacks", "logger", "plugins")}
 
     def new_trainer(self, arguments: Mapping[str, Any]) -> pl.Trainer:
-        added, place = list(arguments.get("plugins") or []), launchers.launch()
-        if place and not launchers.is_supervised():
+        added, place = list(arguments.get("plugins") or []), launcher.launch()
+        if place and not launcher.is_supervised():
             if "SLURM_NTASKS" in os.environ:  # Lightning insists on it, and `srun -n 4` leaves it out
                 os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(place.devices))
         elif not any(isinstance(each, ClusterEnvironment) for each in added):
@@ -188,10 +198,10 @@ class FinetuneCLI(LightningCLI):
         ):
             unknown = ".".join(filter(None, found.groups()))
         else:
-            return parser_complaint(error)
+            return format_parser_error(error)
         known = [action.dest for action in self.parser._actions]
         if "Parser key" in text:  # an argument of a class_path, which the text names
-            return parser_complaint(error)
+            return format_parser_error(error)
         same_ending = [key for key in known if key.endswith(f".{unknown}")]
         near = f"Did you mean {' or '.join(map(repr, same_ending))}? " if same_ending else did_you_mean(unknown, known)
         return f"{unknown!r} is not a setting. {near}`{self.parser.prog} --help` lists them."

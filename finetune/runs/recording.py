@@ -11,11 +11,11 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import TorchCheckpointIO
 
-from finetune import files, ranks
-from finetune.console import Progress, note, warn
+from finetune.config.serialize import to_plain
 from finetune.errors import TrainingError
 from finetune.run_folder import METRICS
-from finetune.settings import plain
+from finetune.utils import distributed, files
+from finetune.utils.console import Progress, note, warn
 
 
 class Curves(Logger):
@@ -46,11 +46,11 @@ class Curves(Logger):
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if kept := {name: value for name, value in metrics.items() if name != "epoch" and not name.startswith("test_")}:
-            self.rows.setdefault(int(metrics.get("epoch", self.epoch)), {}).update(plain(kept))
+            self.rows.setdefault(int(metrics.get("epoch", self.epoch)), {}).update(to_plain(kept))
             self._unsaved = True
 
     def save(self) -> None:
-        if self._unsaved and ranks.index() == 0:
+        if self._unsaved and distributed.rank() == 0:
             columns = sorted({name for row in self.rows.values() for name in row}, key=_column_order)
             rows = ([epoch, *(_short(row.get(name)) for name in columns)] for epoch, row in self.rows.items())
             try:
@@ -114,7 +114,9 @@ class EpochLines(Checkpoint):
         if "train_loss" in metrics:
             parts = [f"loss {metrics['train_loss']:.3f}"]
             parts += (
-                [f"val {model.task.show(model.scores['val'])}"] if self._validated and "val" in model.scores else []
+                [f"val {model.task.format_metrics(model.scores['val'])}"]
+                if self._validated and "val" in model.scores
+                else []
             )
             parts += [f"{metrics['images_per_second']:,.0f} images/s"] if "images_per_second" in metrics else []
             note(f"{_title(trainer)}: {', '.join(parts)}")
@@ -144,7 +146,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):
             return super().save_checkpoint(checkpoint, path, storage_options)
-        with files.replacing(Path(path)) as temporary, temporary.open("wb") as file:
+        with files.atomic_write(Path(path)) as temporary, temporary.open("wb") as file:
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:  # how torch reports a full disk

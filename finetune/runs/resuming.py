@@ -6,16 +6,16 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from finetune import ranks, run_folder
-from finetune.console import note
-from finetune.errors import InputError, some
+from finetune import run_folder
+from finetune.config.serialize import OBJECT_KEY, find_values, to_yaml
+from finetune.errors import InputError, join_names
 from finetune.runs import config, folder, lightning_loops
 from finetune.runs.parsing import FinetuneCLI
-from finetune.settings import OBJECT_KEY, holds
 from finetune.training.checkpoint_files import read_checkpoint
 from finetune.training.feed import Feed
 from finetune.training.rescheduling import epochs_begun, epochs_finished
-from finetune.yaml_text import to_yaml
+from finetune.utils import distributed
+from finetune.utils.console import note
 
 _MAY_CHANGE = (
     *("trainer", "report", "model.optimizer.init_args", "model.scheduler"),
@@ -40,7 +40,7 @@ def parse_fit(args: Sequence[str], overrides: Mapping[str, Any]) -> tuple[Finetu
     if "format_version" not in stored or "out" in stored:
         raise InputError(f"--resume: {run} holds no run. Give the folder that `finetune fit` wrote.")
     for section in ("data", "model", "trainer"):
-        for name in [name for name, value in stored[section].items() if holds(value, OBJECT_KEY)]:
+        for name in [name for name, value in stored[section].items() if find_values(value, OBJECT_KEY)]:
             if name not in overrides.get(section, {}):
                 raise InputError(f"{section}.{name} was a Python object. Pass it again to finetune.fit(resume=...).")
             del stored[section][name]
@@ -81,7 +81,7 @@ class Origin:
         self.batches *= not self._restarts_epoch
 
         given, stored = (config.flattened(each, "model") for each in (settings["model"], self.arguments))
-        lost = tuple(f"model.{name}" for name, value in self.arguments.items() if holds(value, OBJECT_KEY))
+        lost = tuple(f"model.{name}" for name, value in self.arguments.items() if find_values(value, OBJECT_KEY))
         differing = [key for key in (*changed, *config.differing_keys(given, stored)) if not key.startswith(lost)]
         if refused := [
             key
@@ -89,7 +89,7 @@ class Origin:
             if not f"{key}.".startswith(tuple(f"{each}." for each in _MAY_CHANGE))
         ]:
             raise InputError(
-                f"The run was trained with another {some(refused)}, which cannot change midway.\n{_ADVICE}"
+                f"The run was trained with another {join_names(refused)}, which cannot change midway.\n{_ADVICE}"
             )
         past, own_past = (
             [stage for stage in each["freeze"]["stages"] if stage["epoch"] < epochs_begun(checkpoint)]
@@ -111,7 +111,7 @@ class Origin:
             return
         if idle := [key for key in self.changed if key.startswith(("model.", "data.batch_size", "data.epoch_batches"))]:
             raise InputError(
-                f"{some(idle)} would have no effect, as the epochs are done. Raise trainer.max_epochs too."
+                f"{join_names(idle)} would have no effect, as the epochs are done. Raise trainer.max_epochs too."
             )
         trainer.limit_train_batches = 0
         note("The epochs are done. Finishing the run.")
@@ -132,14 +132,14 @@ class Origin:
             "Changed": [path for path in both if then[path][2] != now[path][2]],
             "With another label": [path for path in both if then[path][0] != now[path][0]],
         }
-        lines = [f"{title}: {some(paths, 3)}." for title, paths in changes.items() if paths]
+        lines = [f"{title}: {join_names(paths, 3)}." for title, paths in changes.items() if paths]
         found = "\n".join(lines) or "data.val, data.table.group or the order of the images differs."
         raise InputError(f"The data is not what the run was trained on.\n{found}\nPut it back. {_ADVICE}")
 
     def check_epoch(self, feed: Feed, trainer: pl.Trainer) -> None:
         """The rest of an epoch is only the rest if its batches are cut as they were."""
         assert feed.jobs
-        shape = [len(feed.jobs), feed.jobs.batch_size * ranks.count(), trainer.accumulate_grad_batches]
+        shape = [len(feed.jobs), feed.jobs.batch_size * distributed.world_size(), trainer.accumulate_grad_batches]
         if self.batches and self.run.get("epoch_shape") not in (None, shape):
             raise InputError(
                 f"The run stopped within an epoch of {self.run['epoch_shape'][1]} images a step, so "

@@ -10,20 +10,21 @@ from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.cli import LightningArgumentParser
 
 from finetune import run_folder
-from finetune.console import note
-from finetune.errors import InputError, some
-from finetune.inference.saved import SavedModel
+from finetune.config.options import add_trust_option
+from finetune.config.serialize import find_values, to_plain
+from finetune.errors import InputError, join_names
+from finetune.inference.saved_model import SavedModel
 from finetune.model.network import Architecture
 from finetune.runs import config, folder, summary
 from finetune.runs.lightning_noise import honest_exits, quiet_lightning
 from finetune.runs.parsing import FinetuneCLI
-from finetune.settings import add_trust_option, holds, plain
 from finetune.tasks import REGRESSION
 from finetune.training import assembly
-from finetune.training.checkpoint_files import read_checkpoint, without_foreign_code
+from finetune.training.checkpoint_files import read_checkpoint, without_untrusted_code
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
+from finetune.utils.console import note
 
 _ONLY_FOR_TRAINING = {"out", "time_budget", "resume", "restart_epoch", "report"} | {
     f"data.{name}"
@@ -147,7 +148,7 @@ def _from_run(run: str, cli: FinetuneCLI) -> _Scored:
     saved = SavedModel(run)
     architecture = saved.architecture
     _require_trust(cli, architecture, saved.folder)
-    shape = {"backbone": architecture.backbone.name, "head": plain(architecture.head)}
+    shape = {"backbone": architecture.backbone.name, "head": to_plain(architecture.head)}
     settings = folder.read_config(saved.folder).get("model", shape)
     with assembly.restoring(architecture):
         model = TransferLearningModel(
@@ -163,15 +164,15 @@ def _from_checkpoint(cli: FinetuneCLI) -> _Scored:
     checkpoint, architecture = read_checkpoint(path)
     _require_trust(cli, architecture, path)
     settings = checkpoint["hyper_parameters"]
-    arguments = without_foreign_code(settings) | _cache(cli, settings)
+    arguments = without_untrusted_code(settings) | _cache(cli, settings)
     model = TransferLearningModel.load_from_checkpoint(path, "cpu", trust_code=True, **arguments)
     return _Scored(model, settings, path.parent.parent)
 
 
 def _require_trust(cli: FinetuneCLI, architecture: Architecture, where: Path) -> None:
     """Code that the user's own flags or configs name is imported at their word."""
-    named = [*holds(cli.settings["model"], "class_path"), cli.settings["model"]["backbone"]]
-    if not cli.settings["trust_code"] and any(path not in named for path in architecture.foreign_code):
+    named = [*find_values(cli.settings["model"], "class_path"), cli.settings["model"]["backbone"]]
+    if not cli.settings["trust_code"] and any(path not in named for path in architecture.untrusted_class_paths):
         architecture.require_trust(where)
 
 
@@ -188,7 +189,7 @@ def _named(flags: Sequence[str]) -> set[str]:
 
 def _refuse_flags(flags: Sequence[str], idle: set[str], why: str) -> None:
     if found := sorted(_named(flags) & idle):
-        raise InputError(f"{some(found)} would have no effect: {why}. Leave it out.")
+        raise InputError(f"{join_names(found)} would have no effect: {why}. Leave it out.")
 
 
 def _refuse_contradictions(cli: FinetuneCLI, flags: Sequence[str], stored: dict[str, Any]) -> None:
@@ -199,4 +200,4 @@ def _refuse_contradictions(cli: FinetuneCLI, flags: Sequence[str], stored: dict[
     given = config.flattened(cli.settings["model"], "model")
     asked = {key: value for key, value in given.items() if key in named or value != defaults.get(key)}
     if changed := config.differing_keys(asked, config.flattened(stored, "model")):
-        raise InputError(f"The model was trained with another {some(changed)}, which is fixed now. Leave it out.")
+        raise InputError(f"The model was trained with another {join_names(changed)}, which is fixed now. Leave it out.")

@@ -8,16 +8,17 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from finetune import metrics, ranks
+from finetune import metrics
 from finetune.analysis.calibration import best_temperature
-from finetune.console import note
-from finetune.model import solver
+from finetune.model import linear_probe
 from finetune.runs.recording import Curves
 from finetune.tasks import MULTILABEL, REGRESSION
-from finetune.training.distributed import on_first_rank
+from finetune.training.ddp import on_first_rank
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 from finetune.training.tally import tune_thresholds
+from finetune.utils import distributed
+from finetune.utils.console import note
 
 _SMALL_CLASS, _ENOUGH_TO_CALIBRATE = 20, 50
 
@@ -76,7 +77,7 @@ class Selection(pl.Callback):
         """Put the chosen weights into the model, and return what they are."""
         model, feed = self.model, self.feed
         self._score_start()
-        solves_again = model.settings.head.solve and model.plan.ever_changes
+        solves_again = model.settings.head.solve and model.plan.trains_backbone
         if self._last_epoch is not None:
             if self._validated_step != model.trainer.global_step:
                 if solves_again:
@@ -89,7 +90,7 @@ class Selection(pl.Callback):
             self._consider(self._scored(None))
         assert self.leader
         self.restore_leader()
-        if model.plan.ever_changes and self._leader_step != model.trainer.global_step:
+        if model.plan.trains_backbone and self._leader_step != model.trainer.global_step:
             feed.forget_features()
         self.val_outputs = feed.outputs("val") if len(feed.images.val) else None
         if model.task is not REGRESSION:
@@ -99,7 +100,7 @@ class Selection(pl.Callback):
             self.leader.scores = tune_thresholds(model, self.val_outputs / model.architecture.temperature, labels)
         if self.leader.tuning and self._may_join:
             everything = np.union1d(feed.images.train, feed.images.val)
-            self._solve(everything, solver.Tuning(**self.leader.tuning), None)
+            self._solve(everything, linear_probe.ProbeHyperparameters(**self.leader.tuning), None)
             model.saw_validation = True
         return self.leader
 
@@ -119,23 +120,25 @@ class Selection(pl.Callback):
         def temperature() -> float:
             held = [] if self.val_outputs is None else [(feed.images.val, self.val_outputs)]
             if examples and kept.tuning:
-                held += solver.out_of_fold(
-                    model.fc, examples, feed.seed, solver.Tuning(**kept.tuning), everything=False
+                held += linear_probe.predict_out_of_fold(
+                    model.fc, examples, feed.seed, linear_probe.ProbeHyperparameters(**kept.tuning), everything=False
                 )
             if not held:
                 return 1.0
             labels = torch.from_numpy(feed.images.labels[np.concatenate([positions for positions, _ in held])])
             return best_temperature(model.task, torch.cat([logits for _, logits in held]), labels)
 
-        model.architecture.temperature = ranks.by_first(temperature)
+        model.architecture.temperature = distributed.on_rank_zero(temperature)
 
     def restore_leader(self) -> Candidate | None:
         self.model.load_state_dict(self._weights, strict=False)
         return self.leader
 
-    def _solve(self, positions: np.ndarray, tuning: solver.Tuning | None, unseen: np.ndarray | None) -> solver.Tuning:
+    def _solve(
+        self, positions: np.ndarray, tuning: linear_probe.ProbeHyperparameters | None, unseen: np.ndarray | None
+    ) -> linear_probe.ProbeHyperparameters:
         head, examples = self.model.fc, self.feed.examples(positions)
-        return on_first_rank(head, lambda: solver.solve(head, examples, self.feed.seed, tuning, unseen))
+        return on_first_rank(head, lambda: linear_probe.fit_probe(head, examples, self.feed.seed, tuning, unseen))
 
     @property
     def _may_join(self) -> bool:
@@ -148,11 +151,11 @@ class Selection(pl.Callback):
             self.start = self._scored(None, self.model.tuning if origin == "solved" else None)
             self._consider(self.start)
 
-    def _scored(self, epoch: int | None, tuning: solver.Tuning | None = None) -> Candidate:
+    def _scored(self, epoch: int | None, tuning: linear_probe.ProbeHyperparameters | None = None) -> Candidate:
         scores = self.feed.score_head() if len(self.feed.images.val) else None
         candidate = Candidate(epoch, scores, asdict(tuning) if tuning else None)
         if scores:
-            note(f"{candidate.description.capitalize()}: val {self.model.task.show(scores)}")
+            note(f"{candidate.description.capitalize()}: val {self.model.task.format_metrics(scores)}")
             if epoch is None or not tuning:
                 row = {f"val_{name}": value for name, value in scores.items() if name != "images"}
                 self.curves.log_metrics(row | {"epoch": -1 if epoch is None else epoch})

@@ -11,13 +11,13 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from finetune import ranks
 from finetune.runs import lightning_loops
 from finetune.runs.recording import Curves
-from finetune.signals import STOPS, Stopped
 from finetune.training import devices
 from finetune.training.module import TransferLearningModel
 from finetune.training.vitals import STEPS_BETWEEN_CHECKS, check_weights
+from finetune.utils import distributed
+from finetune.utils.signals import STOPS, Stopped
 
 SECONDS_BETWEEN_SAVES = 180
 
@@ -34,7 +34,10 @@ class StopRequests:
         if os.getpid() != self._process:  # a loader worker that has only just been forked
             return
         # A rank can get one signal twice, from the terminal and from its launcher.
-        first, insists = self.received is None, self.received == number == signal.SIGINT and ranks.count() == 1
+        first, insists = (
+            self.received is None,
+            self.received == number == signal.SIGINT and distributed.world_size() == 1,
+        )
         self.received = self.received or number
         if insists or (first and not self.unsaved):
             raise Stopped(number)
@@ -68,7 +71,8 @@ class LastCheckpoint(pl.Callback):
             "curves": self.curves.rows,
             "seconds": time.perf_counter() - self.started,
             "stopped_early": trainer.should_stop,
-            "epoch_shape": jobs and [len(jobs), jobs.batch_size * ranks.count(), trainer.accumulate_grad_batches],
+            "epoch_shape": jobs
+            and [len(jobs), jobs.batch_size * distributed.world_size(), trainer.accumulate_grad_batches],
         }
         if self._saving:
             lightning_loops.tidy_position(checkpoint, trainer.validating)
@@ -85,11 +89,11 @@ class LastCheckpoint(pl.Callback):
     def _look(self, due: bool = False) -> None:
         """All ranks look at the same moments, and act on what any of them has seen."""
         self._looks += 1
-        is_fast = ranks.count() > 1 and devices.is_accelerator(self.model.device)
+        is_fast = distributed.world_size() > 1 and devices.is_accelerator(self.model.device)
         if not due and is_fast and self._looks % STEPS_BETWEEN_CHECKS:
             return
         due = due or time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
-        due, *received = ranks.anyone(due, *(self.stops.received == each for each in STOPS))
+        due, *received = distributed.any_rank(due, *(self.stops.received == each for each in STOPS))
         if any(received):
             self.stops.received = self.stops.received or (signal.SIGINT if received[0] else signal.SIGTERM)
         if due or any(received):
@@ -106,7 +110,7 @@ class SeededSteps(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, _model: pl.LightningModule, _batch: Any, index: int) -> None:
         assert self.model.feed
-        place = [self.model.feed.seed, trainer.current_epoch, index, ranks.index()]
+        place = [self.model.feed.seed, trainer.current_epoch, index, distributed.rank()]
         seed = int(np.random.SeedSequence(place).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.model.device.type != "cpu":

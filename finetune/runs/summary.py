@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from finetune import files, ranks, run_folder
-from finetune.console import warn
+from finetune import run_folder
+from finetune.data.readers.tables.grids import TABLE_SUFFIXES
 from finetune.data.sources import SPLITS
-from finetune.data.tables.grids import TABLE_SUFFIXES
-from finetune.machine import usable_cores
 from finetune.run_folder import run_folder_of
 from finetune.runs import folder
 from finetune.runs.selection import Candidate
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
+from finetune.utils import distributed, files
+from finetune.utils.console import warn
+from finetune.utils.system import usable_cores
 
 FORMAT_VERSION = 1
 _PACKAGES = ("finetune-vision", "torch", "torchvision", "pytorch-lightning", "timm", "transformers", "pillow")
@@ -52,14 +53,14 @@ class Summary:
 
     def finish(self) -> None:
         self.content |= {"status": "finished", **self._times()}
-        ranks.by_first(lambda: files.write_json(self.out / run_folder.SUMMARY, self.content))
+        distributed.on_rank_zero(lambda: files.write_json(self.out / run_folder.SUMMARY, self.content))
 
     def _times(self) -> dict[str, Any]:
         phases = {name: round(seconds, 1) for name, seconds in self._phases.items()}
         return {"seconds": round(time.perf_counter() - self.started, 1), "phases": phases}
 
     def write(self, kept: Candidate, start: Candidate | None, status: str) -> None:
-        self.content = ranks.by_first(lambda: self._written(kept, start, status))
+        self.content = distributed.on_rank_zero(lambda: self._written(kept, start, status))
 
     def withdraw(self) -> None:
         """An earlier end's summary describes its model until that is replaced, but the run is not finished now."""
@@ -71,7 +72,7 @@ class Summary:
             files.write_json(self.out / run_folder.SUMMARY, earlier | {"status": "resumed"})
             return earlier
 
-        self.earlier = ranks.by_first(mark)
+        self.earlier = distributed.on_rank_zero(mark)
 
     def learnt_earlier(self, joined: bool) -> set[str]:
         """The digests of what reached the model through `init_from`. `joined` lets that run's val images count."""

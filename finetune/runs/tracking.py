@@ -11,11 +11,11 @@ from pytorch_lightning.core.saving import save_hparams_to_yaml
 from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger
 
 from finetune import run_folder
-from finetune.console import warn
+from finetune.config.serialize import to_yaml
 from finetune.errors import first_line
 from finetune.runs import config
 from finetune.runs.recording import Curves
-from finetune.yaml_text import to_yaml
+from finetune.utils.console import warn
 
 
 class Trackers:

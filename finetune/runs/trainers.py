@@ -8,13 +8,13 @@ import torch
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.plugins import CheckpointIO, Precision
 
-from finetune import launchers
-from finetune.cache.activations import usual_precision
-from finetune.console import note
 from finetune.errors import InputError
+from finetune.model.engine import default_engine
 from finetune.runs import lightning_loops
 from finetune.runs.parsing import FinetuneCLI
 from finetune.runs.recording import AtomicCheckpointIO, Curves
+from finetune.utils import launcher
+from finetune.utils.console import note
 
 _QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -24,7 +24,7 @@ def hardware(cli: FinetuneCLI) -> tuple[torch.device, int, int]:
     given = cli.section("trainer")
     if str(given["strategy"]).startswith(("ddp_spawn", "ddp_fork", "ddp_notebook")):
         raise InputError(f"trainer.strategy: {given['strategy']} is not supported. Use auto or ddp.")
-    found, asked = launchers.launch(), {name: given[name] for name in ("accelerator", "devices")}
+    found, asked = launcher.launch(), {name: given[name] for name in ("accelerator", "devices")}
     probe = cli.new_trainer(asked | _QUIET)
     if found and probe.num_devices != found.devices:
         if str(given["devices"]) not in ("1", "auto", "-1"):
@@ -40,7 +40,7 @@ def defaults_for(device: torch.device, arguments: Mapping[str, Any]) -> dict[str
         return {}
     chosen: dict[str, Any] = {}
     if arguments["precision"] is None and not any(isinstance(each, Precision) for each in arguments["plugins"]):
-        chosen["precision"] = usual_precision(device).name
+        chosen["precision"] = default_engine(device).name
     if arguments["benchmark"] is None and not arguments["deterministic"]:
         chosen["benchmark"] = True
     return chosen

@@ -8,10 +8,10 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
-from finetune import files, ranks, run_folder
-from finetune.console import note, warn
-from finetune.errors import InputError, TrainingError, some
-from finetune.inference.saved import save_model
+from finetune import run_folder
+from finetune.config.serialize import to_yaml
+from finetune.errors import InputError, TrainingError, join_names
+from finetune.inference.saved_model import save_model
 from finetune.runs import config, evidence, folder, lightning_loops
 from finetune.runs.auto_backbone import best_backbone
 from finetune.runs.budget import TimeBudget
@@ -28,8 +28,9 @@ from finetune.training.datamodule import ImageDataModule
 from finetune.training.feed import Feed
 from finetune.training.module import TransferLearningModel
 from finetune.training.vitals import NotFiniteError
-from finetune.units import parse_seconds
-from finetune.yaml_text import to_yaml
+from finetune.utils import distributed, files
+from finetune.utils.console import note, warn
+from finetune.utils.units import parse_seconds
 
 _EPOCHS_AFTER_SOLVING = 3
 _EPOCHS_FOR_A_HEAD = 20
@@ -55,7 +56,7 @@ class TrainingRun(pl.Callback):
         seconds = None if given is None else parse_seconds(given, "time_budget")
         path = (
             self.out / run_folder.LAST
-            if ranks.by_first((self.out / run_folder.LAST).is_file)
+            if distributed.on_rank_zero((self.out / run_folder.LAST).is_file)
             else cli.settings["ckpt_path"]
         )
         self.origin = Origin(Path(path).expanduser(), cli.settings, changed) if path else None
@@ -107,7 +108,7 @@ class TrainingRun(pl.Callback):
             lightning_loops.end_workers(trainer)
         model.to(trainer.strategy.root_device)
         self._record()
-        if self.last and not ranks.by_first(self.last.path.exists):
+        if self.last and not distributed.on_rank_zero(self.last.path.exists):
             self.last.save()
         self.summary.end_phase("epochs")
         kept = self.selection.finish()
@@ -141,10 +142,10 @@ class TrainingRun(pl.Callback):
             for path in filter(Path.exists, (self.out / "model.onnx", self.out / "model.pt2")):
                 warn(f"{path} is the model from before the run was resumed. Run `finetune export` again.")
 
-        ranks.by_first(save)
+        distributed.on_rank_zero(save)
 
     def _report(self, scored: dict[str, tuple[Feed, Tensor]]) -> None:
-        if not (self.model.plan.ever_changes and self.trainer.global_step):
+        if not (self.model.plan.trains_backbone and self.trainer.global_step):
             evidence.write_suspects(self.out, self.feed)
 
         def write() -> None:
@@ -154,7 +155,7 @@ class TrainingRun(pl.Callback):
             evidence.write_batch(self.out, self.feed)
             evidence.write_page(self.out, [self.feed, *(feed for feed, _ in scored.values())])
 
-        ranks.by_first(write)
+        distributed.on_rank_zero(write)
         self.summary.end_phase("the report")
 
     @property
@@ -180,7 +181,7 @@ class TrainingRun(pl.Callback):
         if self.origin:
             self.origin.check_epoch(self.feed, trainer)
         self._record()
-        if self.reports and self.model.plan.ever_changes and not self.origin:
+        if self.reports and self.model.plan.trains_backbone and not self.origin:
             evidence.write_suspects(self.out, self.feed)
         self.summary.end_phase("reading images and features")
 
@@ -189,8 +190,10 @@ class TrainingRun(pl.Callback):
         if not self._is_recorded:
             self.summary.withdraw()
             self._record_settings()
-            ranks.by_first(lambda: folder.write_lists(self.out, [self.feed]))
-            ranks.by_first(lambda: self.trackers.start(self._settings(), lambda: evidence.batch_picture(self.feed)))
+            distributed.on_rank_zero(lambda: folder.write_lists(self.out, [self.feed]))
+            distributed.on_rank_zero(
+                lambda: self.trackers.start(self._settings(), lambda: evidence.batch_picture(self.feed))
+            )
         self._is_recorded = True
 
     def _settings(self) -> dict[str, Any]:
@@ -198,7 +201,7 @@ class TrainingRun(pl.Callback):
 
     def _record_settings(self) -> None:
         text = to_yaml(self._settings())
-        ranks.by_first(lambda: files.write_text(self.out / run_folder.CONFIG, text))
+        distributed.on_rank_zero(lambda: files.write_text(self.out / run_folder.CONFIG, text))
 
     def _model(self) -> TransferLearningModel:
         arguments, classes = self.cli.section("model"), self.data.classes
@@ -206,7 +209,7 @@ class TrainingRun(pl.Callback):
             return TransferLearningModel(classes=classes, **arguments)
         architecture, stored = self.origin.architecture, self.origin.arguments
         if set(classes) != set(architecture.classes):
-            odd = some(sorted(set(classes) ^ set(architecture.classes)))
+            odd = join_names(sorted(set(classes) ^ set(architecture.classes)))
             raise InputError(f"The data is not what the run was trained on: the classes differ in {odd}.")
         if arguments["backbone"] is None:  # only code that the user names is imported
             architecture.require_trust(self.origin.path)
@@ -221,7 +224,7 @@ class TrainingRun(pl.Callback):
         if trainer.max_steps != -1:  # as `fast_dev_run` sets it too
             return trainer.max_epochs
         epochs = _EPOCHS_AFTER_SOLVING if self.model.settings.head.solve else _EPOCHS_FOR_A_HEAD
-        if plan.ever_changes:
+        if plan.trains_backbone:
             epochs = max(_EPOCHS_FOR_A_BACKBONE, max(plan.stage_epochs, default=0) + _EPOCHS_FOR_A_BACKBONE // 2)
         return max(epochs, trainer.min_epochs or 0)
 
@@ -250,7 +253,7 @@ class TrainingRun(pl.Callback):
         if self.summary.earlier:
             return f"{self.out} keeps the model from when it finished before. `--resume` takes a lower rate."
         kept, last = self.selection.restore_leader(), self.out / run_folder.LAST
-        if kept is None and ranks.by_first(last.is_file):
+        if kept is None and distributed.on_rank_zero(last.is_file):
             checkpoint, _ = read_checkpoint(last)
             self.model.load_state_dict(checkpoint["state_dict"])
             kept = Candidate(checkpoint["epoch"], None)
@@ -264,7 +267,7 @@ class TrainingRun(pl.Callback):
         """Training on is no promise of a better model, and the one from before is in no checkpoint."""
         metric, before = self.feed.main_metric, self.summary.earlier.get("val") or {}
         if kept.scores and before.get(metric, -math.inf) > kept.scores[metric]:
-            aside = ranks.by_first(lambda: folder.set_aside(self.out))
+            aside = distributed.on_rank_zero(lambda: folder.set_aside(self.out))
             warn(f"The model from before it was resumed validated better ({before[metric]:.3f}). It is now in {aside}.")
 
     def _explain(self, kept: Candidate) -> None:
@@ -280,5 +283,8 @@ class TrainingRun(pl.Callback):
             "data.augment": views.augmenter.is_random or views.mixes,
         }
         idle = [key for key, value in given.items() if value]
-        if unbeaten and kept.tuning and idle and not self.model.plan.ever_changes:
-            warn(f"{some(idle)} shaped only the epochs, not the solved head. For that, set model.head.solve: false.")
+        if unbeaten and kept.tuning and idle and not self.model.plan.trains_backbone:
+            warn(
+                f"{join_names(idle)} shaped only the epochs, not the solved head. "
+                "For that, set model.head.solve: false."
+            )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune.console import note
-from finetune.errors import InputError, some
-from finetune.inference.saved import SavedModel
-from finetune.model.backbones import DEFAULT_BACKBONE, BackboneInfo, load_backbone, rebuild_backbone
+from finetune.config.model import HeadSettings
+from finetune.errors import InputError, join_names
+from finetune.inference.saved_model import SavedModel
+from finetune.model.backbones import from_timm, from_transformers
+from finetune.model.backbones.loading import DEFAULT_BACKBONE, BackboneInfo, load_backbone, rebuild_backbone
 from finetune.model.head import Head
-from finetune.model.libraries import from_timm, from_transformers
 from finetune.model.network import Architecture
-from finetune.settings import HeadSettings
 from finetune.tasks import MULTICLASS, TASKS
 from finetune.training.model_settings import ModelSettings
+from finetune.utils.console import note
 
 _restoring: ContextVar[Architecture | None] = ContextVar("restoring", default=None)
 
@@ -63,7 +63,7 @@ def class_names(classes: Any, task: str) -> list[str]:
         raise InputError("classes: give the class names, such as `data.classes`, or how many there are.")
     names = [str(each) for each in (range(int(classes)) if isinstance(classes, numbers.Integral) else classes)]
     if len(names) < (2 if task == MULTICLASS.name else 1) or len(set(names)) < len(names):
-        raise InputError(f"classes: a classifier needs two or more different classes, but got [{some(names)}].")
+        raise InputError(f"classes: a classifier needs two or more different classes, but got [{join_names(names)}].")
     return names
 
 
@@ -120,7 +120,7 @@ def inherit_head(head: Head, classes: list[str], earlier: SavedModel) -> bool:
             rows = dict(zip(old_classes, state[key], strict=True))
             state[key] = torch.stack([rows.get(name, state[key].mean(dim=0)) for name in classes])
         new, gone = [name for name in classes if name not in old_classes], [c for c in old_classes if c not in classes]
-        changes = [f" {title}: {some(names)}." for title, names in (("New", new), ("Dropped", gone)) if names]
+        changes = [f" {title}: {join_names(names)}." for title, names in (("New", new), ("Dropped", gone)) if names]
         note(f"init_from: kept the head's rows for {len(classes) - len(new)} classes.{''.join(changes)}")
     _load_what_fits(head, state, "head")
     return rows_fit
@@ -131,7 +131,7 @@ def _load_what_fits(module: nn.Module, state: Mapping[str, torch.Tensor], part: 
     fitting = {name: tensor for name, tensor in state.items() if name in own and own[name].shape == tensor.shape}
     module.load_state_dict(fitting, strict=False)
     if missing := [name for name in own if name not in fitting]:
-        note(f"init_from: {len(missing)} of the {part}'s {len(own)} tensors were not loaded: {some(missing)}.")
+        note(f"init_from: {len(missing)} of the {part}'s {len(own)} tensors were not loaded: {join_names(missing)}.")
     if unused := [name for name in state if name not in own]:
-        note(f"init_from: the earlier {part}'s {some(unused)} have no place here.")
+        note(f"init_from: the earlier {part}'s {join_names(unused)} have no place here.")
     return sum(tensor.ndim > 0 for tensor in fitting.values())

@@ -6,9 +6,9 @@ from typing import IO, Any
 import torch
 from lightning_fabric.utilities.cloud_io import _load
 
+from finetune.config.serialize import OBJECT_KEY
 from finetune.errors import InputError
-from finetune.model.network import Architecture, foreign_code
-from finetune.settings import OBJECT_KEY
+from finetune.model.network import Architecture, untrusted_class_paths
 
 KEY = "finetune"  # where a checkpoint holds its Architecture, and with that its format version
 
@@ -26,11 +26,11 @@ def read_checkpoint(source: str | Path | IO[bytes]) -> tuple[dict[str, Any], Arc
     return checkpoint, Architecture.from_plain(checkpoint[KEY], source)
 
 
-def without_foreign_code(arguments: dict[str, Any]) -> dict[str, Any]:
+def without_untrusted_code(arguments: dict[str, Any]) -> dict[str, Any]:
     """Stored arguments in which each training plug-in from outside the libraries is marked as not restored."""
 
     def defused(value: Any) -> Any:
-        named = foreign_code({"class_path": value} if isinstance(value, str) and "." in value else value)
+        named = untrusted_class_paths({"class_path": value} if isinstance(value, str) and "." in value else value)
         return {OBJECT_KEY: named[0]} if named else value
 
     plugins = {name: defused(arguments.get(name)) for name in ("loss", "optimizer", "scheduler")}

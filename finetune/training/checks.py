@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning as pl
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
-from finetune.console import warn
+from finetune.config.model import DistillSettings, HeadSettings, LoraSettings
 from finetune.errors import InputError
-from finetune.settings import DistillSettings, HeadSettings, LoraSettings
 from finetune.tasks import REGRESSION, TASKS
 from finetune.training.model_settings import ModelSettings
+from finetune.utils.console import warn
 
 if TYPE_CHECKING:
     from finetune.training.datamodule import ImageDataModule
@@ -135,7 +135,7 @@ def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", tr
     settings, plan, epochs = model.settings, model.plan, trainer.max_epochs
     late = [epoch for epoch in plan.stage_epochs if epochs is not None and 0 <= epochs <= epoch]
     balance = data.balance if data else "none"
-    both = sorted(plan.adapted & plan.ever_learning)
+    both = sorted(plan.adapted & plan.ever_trainable)
     sizes = [data.batch_size, *(step.batch_size for step in data.progressive)] if data else []
     _refuse(
         {
@@ -156,8 +156,8 @@ def check_fit(model: "TransferLearningModel", data: "ImageDataModule | None", tr
             "load_from_checkpoint again, or add trust_code=True for a class_path.": settings.lost,
         }
     )
-    if settings.compile and not plan.ever_changes:
+    if settings.compile and not plan.trains_backbone:
         warn("model.compile has no effect, as nothing in the backbone learns.")
     rates = settings.rates
-    if not plan.ever_changes and (rates.backbone != 1 or rates.layer_decay != 1 or rates.multipliers):
+    if not plan.trains_backbone and (rates.backbone != 1 or rates.layer_decay != 1 or rates.multipliers):
         warn("model.rates for the backbone have no effect, as nothing in it learns. See model.freeze.")

@@ -7,21 +7,22 @@ from typing import Any, Literal
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
-from finetune import ranks
-from finetune.console import note
+from finetune.config.data import SizeStep, TableSettings
+from finetune.config.options import to_dataclass
 from finetune.data.augment import Augmenter, mix
+from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
-from finetune.data.labelled import LabelledImages
 from finetune.data.listing import Listing
 from finetune.data.pixel_range import automatic_range
 from finetune.data.preprocessing import median_aspect, shaped
 from finetune.data.sources import Sources
 from finetune.errors import InputError
-from finetune.settings import SizeStep, TableSettings, as_group
 from finetune.training.checks import check_data, check_held_out
 from finetune.training.feed import Feed
 from finetune.training.image_feed import ImageFeed
 from finetune.training.module import TransferLearningModel
+from finetune.utils import distributed
+from finetune.utils.console import note
 
 
 class ImageDataModule(pl.LightningDataModule):
@@ -85,13 +86,13 @@ class ImageDataModule(pl.LightningDataModule):
         self.balance, self.pixel_range, self.epoch_batches = balance, pixel_range, epoch_batches
         self.image_size, self.image_scale, self.batch_size = image_size, image_scale, batch_size
         self.augment, self.flip, self.views, self.mixup, self.cutmix = augment, flip, views, mixup, cutmix
-        self.progressive = [as_group(SizeStep, step, "data.progressive") for step in progressive]
+        self.progressive = [to_dataclass(SizeStep, step, "data.progressive") for step in progressive]
         self.num_workers, self.seed = num_workers, seed
         check_data(self, val, task, nested)
         if augment != "auto":
             Augmenter(augment, flip, 0)  # a misspelt preset or transform is refused now
         given = {"train": train, "val": val, "test": test}
-        self.sources = Sources(given, task, as_group(TableSettings, table, "data.table"), nested)
+        self.sources = Sources(given, task, to_dataclass(TableSettings, table, "data.table"), nested)
         self.train, self.val, self.test = (self.sources.given[split] for split in given)
         # Plans `epoch_batches` anew before an epoch, from (the epoch, a source of a sample, the batches in a pass).
         self.pace: Callable[[int, Callable[[], Any], int], None] | None = None
@@ -121,7 +122,7 @@ class ImageDataModule(pl.LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         # Scoring waits until its loader is asked for: by then any checkpoint has given the model its size and classes.
         self.feeds.pop(stage or "fit", None)
-        ranks.work_together(self.trainer is not None and self.trainer.world_size > 1)
+        distributed.use_process_group(self.trainer is not None and self.trainer.world_size > 1)
         if (stage or "fit") == "fit":
             self._feed("fit")
             if self.trainer:  # each epoch has its own order, and may have its own size and route
@@ -147,7 +148,12 @@ class ImageDataModule(pl.LightningDataModule):
         images, labels = feed.on_device(batch[0]), batch[1]
         if not (self.trainer.training and feed.views.mixes):
             return images, labels
-        step = [feed.seed, self._epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready, ranks.index()]
+        step = [
+            feed.seed,
+            self._epoch,
+            self.trainer.fit_loop.epoch_loop.batch_progress.current.ready,
+            distributed.rank(),
+        ]
         images, mixed = mix(images, labels, self.mixup, self.cutmix, step)
         return images, labels, mixed
 
@@ -178,12 +184,12 @@ class ImageDataModule(pl.LightningDataModule):
         if not isinstance(model, TransferLearningModel):
             images = self.sources.listing("train").images
             size = self.given_size or shaped((224 * self.image_scale) ** 2, median_aspect(images), 16)
-            labelled = LabelledImages(listings, self.classes, self.sources.task)
+            labelled = ImageDataset.from_listings(listings, self.classes, self.sources.task)
             return ImageFeed(self, labelled, size, self.range_for(None, "fit"), stage)
         if stage == "fit":
             model.name_classes(self.classes)
             model.architecture.may_mirror = self.flip and isinstance(self.augment, str)
-        labelled, architecture = LabelledImages(listings, model.classes, model.task), model.architecture
+        labelled, architecture = ImageDataset.from_listings(listings, model.classes, model.task), model.architecture
         architecture.image_size = self._size_for(model, stage, listings)
         architecture.pixel_range = self.range_for(architecture.pixel_range, stage)
         feed = Feed(self, labelled, architecture.image_size, stage, model)

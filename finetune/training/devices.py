@@ -11,8 +11,8 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.accelerators import cuda
 
-from finetune.console import warn
-from finetune.units import show_bytes
+from finetune.utils.console import warn
+from finetune.utils.units import format_bytes
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
@@ -68,7 +68,7 @@ def workers_that_fit(workers: int, batch_bytes: int) -> int:
     fitting = min(workers, max(0, (int(free / 2 / batch_bytes) - 1) // _BATCHES_PER_WORKER))  # validation needs half
     if fitting < workers:
         warn(
-            f"Shared memory has {show_bytes(free)} free, so {fitting} of {workers} loader workers are used. "
+            f"Shared memory has {format_bytes(free)} free, so {fitting} of {workers} loader workers are used. "
             "In Docker, add --shm-size=8g.",
             once=True,
         )

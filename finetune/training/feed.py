@@ -9,27 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune import ranks
-from finetune.cache.activations import Activations, FrozenPart, Precision, send
-from finetune.cache.fingerprints import as_ids, hex_digest
+from finetune.cache.frozen_pass import Activations, FrozenPart, to_device
+from finetune.cache.keys import as_ids, hex_digest
 from finetune.cache.store import Store
-from finetune.console import note
 from finetune.data.decoding import Size
 from finetune.model.blocks import Block
-from finetune.model.freezing import evaluating
-from finetune.model.network import Frozen
-from finetune.model.solver import Examples
-from finetune.portions import chunks
+from finetune.model.engine import Engine
+from finetune.model.freezing import eval_mode
+from finetune.model.linear_probe import ProbeData
+from finetune.model.network import CachedFeatures
 from finetune.tasks import MULTICLASS
 from finetune.training import devices
 from finetune.training.image_feed import ImageFeed
 from finetune.training.loaders import Fetched, Resident
 from finetune.training.resident import ResidentFeatures
 from finetune.training.tally import Tally
-from finetune.units import parse_bytes, show_bytes
+from finetune.utils import distributed
+from finetune.utils.batching import batched
+from finetune.utils.console import note
+from finetune.utils.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from finetune.data.labelled import LabelledImages
+    from finetune.data.dataset import ImageDataset
     from finetune.training.datamodule import ImageDataModule
     from finetune.training.module import TransferLearningModel
 
@@ -47,7 +48,7 @@ class Feed(ImageFeed):
     """The images of one stage for a `TransferLearningModel`. Nothing long happens until batches are asked for."""
 
     def __init__(
-        self, data: "ImageDataModule", images: "LabelledImages", size: Size, stage: str, model: "TransferLearningModel"
+        self, data: "ImageDataModule", images: "ImageDataset", size: Size, stage: str, model: "TransferLearningModel"
     ) -> None:
         self.model = model
         self.learnt_earlier: set[str] = set()  # digests of what the run behind `init_from` learnt from
@@ -55,7 +56,7 @@ class Feed(ImageFeed):
         store = Store.shared(limit) if model.settings.cache else None
         super().__init__(data, images, size, model.architecture.pixel_range, stage, model, store)
         plugin = model.trainer.precision_plugin
-        self.precision = Precision(str(plugin.precision), plugin.forward_context)
+        self.precision = Engine(str(plugin.precision), plugin.forward_context)
         self.seconds_caching: list[float] = []  # for each view so far
         self._scratch: Store | None = None
         self._features: Activations | None = None
@@ -68,8 +69,8 @@ class Feed(ImageFeed):
     def batch_size(self) -> int:
         if self.data.batch_size != "auto" or self.stage != "fit":
             return super().batch_size
-        images = len(self.images.sources["train"]) // ranks.count()
-        size = min(ranks.gathered(devices.automatic_batch_size(self._trial_step, images, self.model.device)))
+        images = len(self.images.sources["train"]) // distributed.world_size()
+        size = min(distributed.all_gather(devices.automatic_batch_size(self._trial_step, images, self.model.device)))
         note(f"data.batch_size: {size}")
         return size
 
@@ -93,7 +94,7 @@ class Feed(ImageFeed):
 
     def _extracted(self, positions: np.ndarray | None) -> Activations:
         part, store = FrozenPart(self.model, self.model.stored_taps, self.size, self.precision), self.store
-        if store is None or not store.promise(
+        if store is None or not store.reserve(
             len(self.images.labels if positions is None else positions), part.layout.bytes
         ):
             if store and not self._scratch:
@@ -113,8 +114,8 @@ class Feed(ImageFeed):
         """Whether an inherited head has learnt from our validation images."""
         return self.count_among("val", self.learnt_earlier) > 0
 
-    def examples(self, positions: np.ndarray) -> Examples:
-        return Examples(
+    def examples(self, positions: np.ndarray) -> ProbeData:
+        return ProbeData(
             self.features().pooled, self.images.labels, self.images.groups, positions, self.data.balance != "none"
         )
 
@@ -136,14 +137,17 @@ class Feed(ImageFeed):
         """The model's, from the features of a split's images."""
         positions, device = getattr(self.images, split), self.model.device
         features = self.features_of(positions)
-        with evaluating(self.model), torch.no_grad():
-            parts = [self.model(Frozen(features.pooled(chunk).to(device))).float().cpu() for chunk in chunks(positions)]
+        with eval_mode(self.model), torch.no_grad():
+            parts = [
+                self.model(CachedFeatures(features.pooled(chunk).to(device))).float().cpu()
+                for chunk in batched(positions)
+            ]
         return torch.cat(parts)
 
     def score_head(self) -> dict[str, float]:
         tally = Tally(self.model)
         tally.add(self.outputs("val"), torch.from_numpy(self.images.labels[self.images.val]))
-        return ranks.gathered(tally.scores())[0]
+        return distributed.all_gather(tally.scores())[0]
 
     @property
     def is_routed(self) -> bool:
@@ -151,7 +155,7 @@ class Feed(ImageFeed):
 
     def route(self, epoch: int) -> Route:
         """How this epoch's training batches are made. The cache moves or drops when a stage unfreezes more."""
-        still = self.model.plan.still_blocks(epoch)
+        still = self.model.plan.frozen_blocks(epoch)
         key = len(still), self.views.size(epoch)
         if self._routed is None or self._routed[0] != key:
             if self.store and self._promised:
@@ -190,8 +194,8 @@ class Feed(ImageFeed):
             return Route(why_not=f"this backbone's forward() cannot be joined after {still[-1].name}")
         assert self.store and views.count
         rows = len(self.images.labels) * views.count, part.layout.bytes
-        if not self.store.promise(*rows):
-            return Route(why_not=f"{show_bytes(rows[0] * rows[1])} do not fit model.cache_limit or the disk")
+        if not self.store.reserve(*rows):
+            return Route(why_not=f"{format_bytes(rows[0] * rows[1])} do not fit model.cache_limit or the disk")
         self._promised = rows
         return Route(tuple(still), part)
 
@@ -200,7 +204,7 @@ class Feed(ImageFeed):
         fitting, model = self.stage == "fit", self.model
         route = self.route(model.first_epoch) if fitting else None
         from_features = route is None or (bool(route.blocks) and route.part is None)
-        if fitting and (model.plan.ever_changes or not from_features):
+        if fitting and (model.plan.trains_backbone or not from_features):
             self._store_decoded()
         will_solve = fitting and model.settings.head.solve and model.head_origin in ("new", "inherited")
         if will_solve or not fitting or (from_features and self.store):
@@ -208,11 +212,12 @@ class Feed(ImageFeed):
 
     def _store_decoded(self) -> None:
         count, width = len(self.images.labels), self.pixels.row_bytes
-        if self.store and self.store.promise(count, width):
+        if self.store and self.store.reserve(count, width):
             self.pixels.store_decoded(self.store)
         elif self.store:
             note(
-                f"Images are decoded every epoch: {show_bytes(count * width)} do not fit model.cache_limit or the disk."
+                f"Images are decoded every epoch: "
+                f"{format_bytes(count * width)} do not fit model.cache_limit or the disk."
             )
 
     def _training_batches(self, epoch: int) -> Any:
@@ -224,7 +229,7 @@ class Feed(ImageFeed):
 
     def _scoring_batches(self, epoch: int) -> Any:
         plan, route = self.model.plan, self.route(epoch) if self.stage == "fit" else None
-        if route is None or (self.store and len(plan.still_blocks(epoch)) == len(plan.blocks)):
+        if route is None or (self.store and len(plan.frozen_blocks(epoch)) == len(plan.blocks)):
             return self._fetched(self.features())
         if route.part and route.part.size == self.size:
             return self._fetched(self._view(route.part, None))
@@ -244,7 +249,7 @@ class Feed(ImageFeed):
 
         def make(positions: np.ndarray, pixels: Tensor) -> Tensor:
             draws = augmenter.draws(as_ids(self.pixels.keys[positions]), view or 0)
-            return augmenter(pixels, send(draws, pixels.device), part.size)
+            return augmenter(pixels, to_device(draws, pixels.device), part.size)
 
         if view not in self._stored_views:
             started = time.perf_counter()

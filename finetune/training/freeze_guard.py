@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import pytorch_lightning as pl
 
-from finetune.cache.fingerprints import tensor_digest
-from finetune.console import note
-from finetune.errors import TrainingError, some
+from finetune.cache.keys import tensor_digest
+from finetune.errors import TrainingError, join_names
+from finetune.utils.console import note
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
@@ -24,7 +24,7 @@ class FreezeGuard(pl.Callback):
         # Lightning warns of modules in eval mode, so they take their modes only when the first epoch starts.
         for module in self.model.modules():
             module.training = True
-        self._digests = self._fingerprints(self.model.plan.learning(self.model.first_epoch))
+        self._digests = self._fingerprints(self.model.plan.trainable_names(self.model.first_epoch))
         self.model.verified_frozen = None
 
     def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
@@ -32,11 +32,11 @@ class FreezeGuard(pl.Callback):
 
     def on_train_epoch_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         epoch, plan = trainer.current_epoch, self.model.plan
-        if joining := plan.learning(epoch) & self._digests.keys():
+        if joining := plan.trainable_names(epoch) & self._digests.keys():
             self._verify()
             self._digests = {name: digest for name, digest in self._digests.items() if name not in joining}
             blocks = [block.name for block in plan.blocks if not joining.isdisjoint(block.tensors)]
-            note(f"Unfreezing {some(blocks)}.")
+            note(f"Unfreezing {join_names(blocks)}.")
         self.model.freeze_for(epoch)
 
     def on_fit_end(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
@@ -55,6 +55,6 @@ class FreezeGuard(pl.Callback):
         state = self.model.feature_extractor.state_dict()
         if moved := [name for name, digest in self._digests.items() if tensor_digest([state[name]]) != digest]:
             raise TrainingError(
-                f"Frozen tensors changed during training: {some(moved)}.\n"
+                f"Frozen tensors changed during training: {join_names(moved)}.\n"
                 "A callback or the backbone's own code writes to them. If they should learn, say so in model.freeze."
             )

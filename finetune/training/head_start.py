@@ -8,10 +8,10 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from finetune.console import Progress, note
-from finetune.model import solver
-from finetune.model.freezing import evaluating
-from finetune.training.distributed import on_first_rank
+from finetune.model import linear_probe
+from finetune.model.freezing import eval_mode
+from finetune.training.ddp import on_first_rank
+from finetune.utils.console import Progress, note
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
@@ -50,7 +50,7 @@ class HeadStart(pl.Callback):
         if solve:
             self._solve(examples)
         elif model.fc.standardize:
-            on_first_rank(model.fc, lambda: solver.standardize(model.fc, examples))
+            on_first_rank(model.fc, lambda: linear_probe.fit_standardization(model.fc, examples))
 
     def on_train_start(self, trainer: pl.Trainer, _model: pl.LightningModule) -> None:
         self._follow_backbone(trainer.current_epoch)
@@ -61,17 +61,17 @@ class HeadStart(pl.Callback):
     def _follow_backbone(self, epoch: int) -> None:
         head, plan = self.model.fc, self.model.plan
         if head.standardize is not None:
-            head.standardize.follows_batch = len(plan.still_blocks(epoch)) < len(plan.blocks)
-            if head.standardize.follows_batch:
-                solver.loosen(head)
+            head.standardize.uses_batch_statistics = len(plan.frozen_blocks(epoch)) < len(plan.blocks)
+            if head.standardize.uses_batch_statistics:
+                linear_probe.rescale_logits(head)
 
-    def _solve(self, examples: solver.Examples) -> None:
+    def _solve(self, examples: linear_probe.ProbeData) -> None:
         model, feed = self.model, self.model.feed
         inherited = {name: tensor.clone() for name, tensor in model.fc.state_dict().items()}
         # An inherited head can only be judged on images that it has not seen.
         can_compare = model.head_origin == "inherited" and feed and len(feed.images.val) and not feed.seen_earlier
         before = feed.score_head()[feed.main_metric] if feed and can_compare else -math.inf
-        tuning = on_first_rank(model.fc, lambda: solver.solve(model.fc, examples, feed.seed if feed else 0))
+        tuning = on_first_rank(model.fc, lambda: linear_probe.fit_probe(model.fc, examples, feed.seed if feed else 0))
         if feed and can_compare and feed.score_head()[feed.main_metric] <= before:
             model.fc.load_state_dict(inherited)
             note("init_from: the earlier head validates at least as well as a newly solved one, so it stays.")
@@ -80,7 +80,7 @@ class HeadStart(pl.Callback):
             note("init_from: the head was solved again on this data. With model.head.solve: false it would stay.")
         model.head_origin, model.tuning = "solved", tuning
 
-    def _from_loader(self, trainer: pl.Trainer, everything: bool) -> solver.Examples | None:
+    def _from_loader(self, trainer: pl.Trainer, everything: bool) -> linear_probe.ProbeData | None:
         """One pass over the user's own loader, within `limit_train_batches`."""
         loader = trainer.fit_loop._data_source.dataloader()
         try:
@@ -89,7 +89,7 @@ class HeadStart(pl.Callback):
         except TypeError:
             return None
         features, labels = [], []
-        with evaluating(self.model), torch.no_grad(), Progress("Starting the head", batches) as progress:
+        with eval_mode(self.model), torch.no_grad(), Progress("Starting the head", batches) as progress:
             for batch in islice(loader, batches):
                 batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
                 images, truth, _ = self.model.unpacked(batch)
@@ -103,4 +103,4 @@ class HeadStart(pl.Callback):
             return None
         rows = torch.cat(features)
         positions = np.arange(len(rows))
-        return solver.Examples(rows.__getitem__, torch.cat(labels).numpy(), positions, positions)
+        return linear_probe.ProbeData(rows.__getitem__, torch.cat(labels).numpy(), positions, positions)

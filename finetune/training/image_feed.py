@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from finetune.cache.fingerprints import digest
-from finetune.cache.images import ImageSet
+from finetune.cache.images import ImageCache
+from finetune.cache.keys import digest
 from finetune.cache.store import Store
+from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
-from finetune.data.labelled import LabelledImages
-from finetune.launchers import own_cores
 from finetune.training import devices
 from finetune.training.loaders import Augmented, Fetched, Shuffled, Unaugmented, loader, own_in_order
 from finetune.training.views import Views
 from finetune.training.workers import workers_pay_off
+from finetune.utils.launcher import cores_for_this_process
 
 if TYPE_CHECKING:
     from finetune.training.datamodule import ImageDataModule
@@ -30,7 +30,7 @@ class ImageFeed:
     def __init__(
         self,
         data: "ImageDataModule",
-        images: LabelledImages,
+        images: ImageDataset,
         size: Size,
         pixel_range: PixelRange | None,
         stage: str,
@@ -45,15 +45,15 @@ class ImageFeed:
             self.views = Views(data, model, size, self.seed)
 
     @cached_property
-    def pixels(self) -> ImageSet:
-        return ImageSet(self.images.images, self.size, self.pixel_range, self.store)
+    def pixels(self) -> ImageCache:
+        return ImageCache(self.images.images, self.size, self.pixel_range, self.store)
 
     def prepare(self) -> None:
         """Read every image once, leave out the unreadable ones, and split."""
         if not self.is_prepared:
             self._first_pass()
-            signatures = self.pixels.signatures()
-            self.images.settle(self.pixels.problems, signatures, self.data.val_fraction, self.seed)
+            signatures = self.pixels.descriptors()
+            self.images = self.images.split(self.pixels.problems, signatures, self.data.val_fraction, self.seed)
             self.is_prepared = True
 
     @cached_property
@@ -107,7 +107,7 @@ class ImageFeed:
         device, sharing = (trainer.strategy.root_device, trainer.num_devices) if trainer else (torch.device("cpu"), 1)
         if workers == "auto":
             most = self._useful_workers(batches, device) if workers_pay_off(len(jobs)) else 0
-            workers = max(0, min(most, own_cores(sharing) - 1))
+            workers = max(0, min(most, cores_for_this_process(sharing) - 1))
         size = getattr(jobs, "batch_size", self.batch_size)
         workers = devices.workers_that_fit(int(workers), max(1, batches.row_bytes) * size * sharing)
         return loader(batches, jobs, own_images, workers, pin_memory=device.type == "cuda")

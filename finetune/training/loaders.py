@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from finetune import ranks
-from finetune.cache.fingerprints import as_ids
-from finetune.cache.images import ImageSet
+from finetune.cache.images import ImageCache
+from finetune.cache.keys import as_ids
 from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
-from finetune.portions import chunks
 from finetune.training.workers import WorkerLoader
+from finetune.utils import distributed
+from finetune.utils.batching import batched
 
 
 class Job(NamedTuple):
@@ -43,13 +43,13 @@ class Resident(NamedTuple):
 
 
 def in_order(positions: np.ndarray, batch_size: int) -> list[Job]:
-    return [Job(chunk) for chunk in chunks(positions, batch_size)]
+    return [Job(chunk) for chunk in batched(positions, batch_size)]
 
 
 def own_in_order(positions: np.ndarray, batch_size: int) -> tuple[list[Job], int]:
     """This rank's jobs, and how many images are in them. Ranks keep in step, so some end with a job that only fills."""
-    own = positions[ranks.index() :: ranks.count()]
-    jobs, most = in_order(own, batch_size), -(-len(positions) // (ranks.count() * batch_size))
+    own = positions[distributed.rank() :: distributed.world_size()]
+    jobs, most = in_order(own, batch_size), -(-len(positions) // (distributed.world_size() * batch_size))
     return jobs + [Job(positions[:1])] * (most - len(jobs)), len(own)
 
 
@@ -72,7 +72,7 @@ class Shuffled:
     skip: int = 0
 
     def __post_init__(self) -> None:
-        self._rank, self._ranks = ranks.index(), ranks.count()
+        self._rank, self._ranks = distributed.rank(), distributed.world_size()
         self._whole_batch = self.batch_size * self._ranks
 
     def portion(self, index: int) -> tuple[float, int]:
@@ -124,7 +124,7 @@ class Fetched(Dataset[Any]):
 class Augmented(Dataset[Any]):
     """Batches of training views. With `on_device`, a preset's work is left for the DataModule to do there."""
 
-    images: ImageSet
+    images: ImageCache
     labels: np.ndarray
     augmenter: Augmenter
     size: Size

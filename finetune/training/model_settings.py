@@ -4,18 +4,10 @@ import os
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from finetune.config.model import DistillSettings, FreezeSettings, HeadSettings, LoraSettings, LossTerm, RateSettings
+from finetune.config.options import to_dataclass
+from finetune.config.serialize import OBJECT_KEY, find_values
 from finetune.errors import InputError
-from finetune.settings import (
-    OBJECT_KEY,
-    DistillSettings,
-    FreezeSettings,
-    HeadSettings,
-    LoraSettings,
-    LossTerm,
-    RateSettings,
-    as_group,
-    holds,
-)
 
 GROUPS = {
     "freeze": FreezeSettings,
@@ -53,8 +45,10 @@ class ModelSettings:
     def from_arguments(cls, arguments: dict[str, Any]) -> "ModelSettings":
         given = {each.name: arguments[each.name] for each in fields(cls)}
         for name, kind in GROUPS.items():
-            given[name] = as_group(kind, given[name], f"model.{name}")
-        given["extra_losses"] = [as_group(LossTerm, term, "model.extra_losses") for term in given["extra_losses"] or []]
+            given[name] = to_dataclass(kind, given[name], f"model.{name}")
+        given["extra_losses"] = [
+            to_dataclass(LossTerm, term, "model.extra_losses") for term in given["extra_losses"] or []
+        ]
         given["cache"] = {"auto": True, "on": True, "off": False}.get(given["cache"], given["cache"])
         if not isinstance(given["cache"], bool):
             raise InputError(f"model.cache: expected auto, true or false, but got {given['cache']!r}.")
@@ -65,7 +59,7 @@ class ModelSettings:
         """The training settings that a checkpoint could not bring back."""
         given = {name: getattr(self, name) for name in ("loss", "optimizer", "scheduler")}
         given["extra_losses"] = [term.loss for term in self.extra_losses]
-        return [name for name, value in given.items() if holds(value, OBJECT_KEY)]
+        return [name for name, value in given.items() if find_values(value, OBJECT_KEY)]
 
 
 def resolved_head(head: HeadSettings, backbone_changes: bool, earlier: HeadSettings | None) -> HeadSettings:

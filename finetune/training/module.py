@@ -12,21 +12,21 @@ import torch
 from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 
-from finetune import ranks
-from finetune.cache.fingerprints import tensor_digest
+from finetune.cache.keys import tensor_digest
+from finetune.config.model import DistillSettings, FreezeSettings, HeadSettings, LoraSettings, LossTerm, RateSettings
+from finetune.config.serialize import to_plain
 from finetune.data.augment import Mixed
 from finetune.errors import InputError
-from finetune.inference.saved import SavedModel
-from finetune.model.freezing import evaluating, frozen, hold
+from finetune.inference.saved_model import SavedModel
+from finetune.model.freeze_plan import FreezePlan
+from finetune.model.freezing import eval_mode, frozen, set_trainable
+from finetune.model.linear_probe import ProbeHyperparameters
 from finetune.model.lora import Adapters, lora_targets
 from finetune.model.names import check_prefixes
-from finetune.model.network import Architecture, Frozen, Network
-from finetune.model.plan import FreezePlan
+from finetune.model.network import Architecture, CachedFeatures, Network
 from finetune.model.pooling import Tap
-from finetune.model.solver import Tuning
 from finetune.model.structure import Structure
-from finetune.settings import DistillSettings, FreezeSettings, HeadSettings, LoraSettings, LossTerm, RateSettings, plain
-from finetune.training import assembly, checkpoint_files, checks, distributed, optimizers
+from finetune.training import assembly, checkpoint_files, checks, ddp, optimizers
 from finetune.training.averaging import WeightAverage
 from finetune.training.devices import Acceleration
 from finetune.training.feed import Feed
@@ -39,6 +39,7 @@ from finetune.training.rescheduling import Rescheduling, epochs_finished
 from finetune.training.schedule import RateSchedule, remove_warmup
 from finetune.training.tally import Tally
 from finetune.training.vitals import Vitals
+from finetune.utils import distributed
 
 if TYPE_CHECKING:
     from finetune.training.datamodule import ImageDataModule
@@ -112,7 +113,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         check_prefixes(settings.rates.multipliers, net, "model.rates.multipliers", info.name)
 
         inherited = earlier.architecture if earlier else None
-        settings.head = resolved_head(settings.head, plan.ever_changes, inherited.head if inherited else None)
+        settings.head = resolved_head(settings.head, plan.trains_backbone, inherited.head if inherited else None)
         if settings.rates.backbone == "auto":
             settings.rates = replace(settings.rates, backbone=optimizers.automatic_backbone_rate(net))
         if not info.is_own_code:
@@ -135,7 +136,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.head_origin = "trained" if stored else "new"
         if earlier and assembly.inherit_head(self.fc, classes, earlier):
             self.head_origin = "inherited"
-        self.tuning: Tuning | None = None
+        self.tuning: ProbeHyperparameters | None = None
         self.saw_validation = False  # whether a held-out fraction joined the head's last solve
         self.split_digest: str | None = None  # of the split that it was trained with
         self._average: WeightAverage | None = None
@@ -145,28 +146,29 @@ class TransferLearningModel(Network, pl.LightningModule):
         self.block_table: list[dict[str, str]] = []  # as it is shown before training
         self.first_epoch = 0  # of this fit, which may go on from a checkpoint
         self.freeze_for(0)
-        self.save_hyperparameters(plain(settings) | {"classes": classes, "task": task})
+        self.save_hyperparameters(to_plain(settings) | {"classes": classes, "task": task})
 
     # ---- freezing
 
     def freeze_for(self, epoch: int) -> None:
         """Set every flag and mode as the plan has them for this epoch."""
-        still = {module for block in self.plan.still_blocks(epoch) for module in block.modules}
-        hold(self.feature_extractor, self.plan.learning(epoch), still)
+        still = {module for block in self.plan.frozen_blocks(epoch) for module in block.modules}
+        set_trainable(self.feature_extractor, self.plan.trainable_names(epoch), still)
         self.train()
         self._flags = [each.requires_grad for each in self.feature_extractor.parameters()]
 
     @contextmanager
     def trying(self, epoch: int) -> Iterator[list[Tensor]]:
         """For a step that changes nothing, in eval mode. Yields the parameters that learn in this epoch."""
-        with evaluating(self), frozen(self.feature_extractor), torch.enable_grad():
-            hold(self.feature_extractor, self.plan.learning(epoch))
+        with eval_mode(self), frozen(self.feature_extractor), torch.enable_grad():
+            set_trainable(self.feature_extractor, self.plan.trainable_names(epoch))
             yield [each for each in self.parameters() if each.requires_grad]
 
     def changing_state(self) -> dict[str, Tensor]:
         """The live tensors that training can change."""
         still = {
-            f"feature_extractor.{name}" for name in self.feature_extractor.state_dict().keys() - self.plan.ever_learning
+            f"feature_extractor.{name}"
+            for name in self.feature_extractor.state_dict().keys() - self.plan.ever_trainable
         }
         return {name: tensor for name, tensor in self.state_dict().items() if name not in still}
 
@@ -193,7 +195,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         if self.classes == [str(at) for at in range(len(names))] and set(names) != set(self.classes):
             self.architecture.classes = self.hparams["classes"] = list(names)
 
-    def unpacked(self, batch: Any) -> tuple[Tensor | Frozen, Tensor, Mixed | None]:
+    def unpacked(self, batch: Any) -> tuple[Tensor | CachedFeatures, Tensor, Mixed | None]:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             raise InputError(f"A batch must be (images, labels), but the loader gave a {type(batch).__name__}.")
         labels = batch[1].to(self.task.label_dtype)
@@ -204,7 +206,7 @@ class TransferLearningModel(Network, pl.LightningModule):
     # ---- Lightning's hooks
 
     def setup(self, stage: str) -> None:
-        ranks.work_together(self.trainer.world_size > 1)
+        distributed.use_process_group(self.trainer.world_size > 1)
         if stage != "fit":
             return
         self.first_epoch, self.architecture.temperature, self.architecture.thresholds = 0, 1.0, None
@@ -216,7 +218,7 @@ class TransferLearningModel(Network, pl.LightningModule):
             )
         if self.settings.distill.teacher:
             self.objective.learn_from(self.settings.distill, self)
-        distributed.before_wrapping(self)
+        ddp.before_wrapping(self)
 
     def configure_callbacks(self) -> list[pl.Callback]:
         if self.trainer.state.fn != "fit":
@@ -224,7 +226,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         schedule = RateSchedule(self.settings.rates.warmup, cosine=self.settings.scheduler == "cosine")
         self._average = WeightAverage(self, self.settings.ema) if self.settings.ema else None
         average = [self._average] if self._average else []
-        shared = [distributed.RanksInStep(self)] if isinstance(self.trainer.strategy, DDPStrategy) else []
+        shared = [ddp.RanksInStep(self)] if isinstance(self.trainer.strategy, DDPStrategy) else []
         first = [Acceleration(self), Rescheduling(self), Overview(self), HeadStart(self), FreezeGuard(self)]
         return [*first, schedule, *average, *shared, Vitals(self)]
 
@@ -246,7 +248,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         return losses
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        count = ranks.count()
+        count = distributed.world_size()
         jobs = self.feed.jobs if self.feed else None
         share, images = jobs.portion(batch_idx) if jobs else (1 / count, len(batch[1]) * count)
         if self.fc.standardize:
@@ -263,7 +265,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         return total
 
     def on_fit_end(self) -> None:
-        if self.feed and self.plan.ever_changes:
+        if self.feed and self.plan.trains_backbone:
             self.feed.forget_features()
 
     def on_validation_start(self) -> None:
@@ -296,7 +298,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         self._tally.add(logits, labels, self.objective(logits, labels)["labels"])
 
     def _report(self, split: str, loader: Any) -> None:
-        self._tally.gather(distributed.unpadded_count(loader))
+        self._tally.gather(ddp.unpadded_count(loader))
         if scores := self._tally.scores():
             self.scores[split] = scores
             for name, value in {"loss": self._tally.loss, **dict(list(scores.items())[1:])}.items():
@@ -337,7 +339,7 @@ class TransferLearningModel(Network, pl.LightningModule):
         given = checkpoint["hyper_parameters"]
         if not trust_code:
             architecture.require_trust(checkpoint_path)
-            given = checkpoint_files.without_foreign_code(given)
+            given = checkpoint_files.without_untrusted_code(given)
         if hasattr(checkpoint_path, "seek"):
             checkpoint_path.seek(0)
         with assembly.restoring(architecture):

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finetune import plugins
+from finetune.config import instantiate
+from finetune.config.model import DistillSettings
 from finetune.data.augment import Mixed
 from finetune.data.preprocessing import resize
-from finetune.errors import InputError, first_line, some
+from finetune.errors import InputError, first_line, join_names
 from finetune.inference.classifier import Classifier, load
 from finetune.model.head import Head
 from finetune.model.network import Network
-from finetune.settings import DistillSettings
 from finetune.tasks import MULTICLASS
 from finetune.training.model_settings import ModelSettings
 
@@ -79,7 +79,9 @@ class Teacher:
         if self.model.task is not student.task:
             raise InputError(f"model.distill.teacher is for {self.model.task.name}. Fit it on this data.")
         if unknown := [name for name in classes if name not in self.model.classes]:
-            raise InputError(f"model.distill.teacher does not know the classes {some(unknown)}. Fit it on this data.")
+            raise InputError(
+                f"model.distill.teacher does not know the classes {join_names(unknown)}. Fit it on this data."
+            )
         self.columns = [self.model.classes.index(name) for name in classes]
         self.temperature = settings.temperature
 
@@ -98,8 +100,8 @@ class Teacher:
 def _loss(given: Any, name: str, head: Head) -> Any:
     key = "model.loss" if name == "labels" else f"model.extra_losses ({name})"
     loss = (
-        plugins.build(plugins.as_spec(given, key, "torch.nn.CrossEntropyLoss"), key)
-        if plugins.is_spec(given)
+        instantiate.instantiate(instantiate.to_spec(given, key, "torch.nn.CrossEntropyLoss"), key)
+        if instantiate.is_spec(given)
         else given
     )
     if isinstance(loss, nn.CrossEntropyLoss) and head.task is not MULTICLASS:

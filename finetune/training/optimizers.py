@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from finetune import plugins
+from finetune.config import instantiate
 from finetune.errors import InputError
 from finetune.model.freezing import has_batch_norm
-from finetune.model.names import choose
+from finetune.model.names import match_prefix
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
@@ -46,8 +46,13 @@ def parameter_groups(model: "TransferLearningModel") -> list[dict[str, Any]]:
         multiple = float(rates.backbone) * rates.layer_decay ** (len(plan.blocks) - 1 - block_of[name])
         # Besides norms and biases, class tokens and position embeddings, whose first dimension is 1.
         decays = parameter.ndim > 1 and len(parameter) > 1 and not _is_norm_or_bias(net, name)
-        decays = decays and not choose(name, no_decay, False)
-        key = plan.blocks[block_of[name]].name, multiple * choose(name, rates.multipliers, 1.0), decays, first_epoch
+        decays = decays and not match_prefix(name, no_decay, False)
+        key = (
+            plan.blocks[block_of[name]].name,
+            multiple * match_prefix(name, rates.multipliers, 1.0),
+            decays,
+            first_epoch,
+        )
         groups[key].append(parameter)
 
     for parameter in (*model.fc.parameters(), *model.objective.parameters()):
@@ -78,8 +83,8 @@ def make_optimizer(model: "TransferLearningModel") -> torch.optim.Optimizer:
     names = [group["name"] for group in groups]
     for at, group in enumerate(groups):  # Lightning's LearningRateMonitor wants them different
         group["name"] += f" {at}" if names.count(group["name"]) > 1 else ""
-    if given is None or plugins.is_spec(given):
-        spec = plugins.as_spec(given or {}, "model.optimizer", DEFAULT_OPTIMIZER)
+    if given is None or instantiate.is_spec(given):
+        spec = instantiate.to_spec(given or {}, "model.optimizer", DEFAULT_OPTIMIZER)
         arguments = spec["init_args"]
         unchosen = (
             all(not arguments.get(name) for name in ("foreach", "differentiable")) and arguments.get("fused") is None
@@ -87,9 +92,9 @@ def make_optimizer(model: "TransferLearningModel") -> torch.optim.Optimizer:
         # Lightning cannot clip the gradients of a fused optimizer in mixed precision.
         clips_mixed = model.trainer.gradient_clip_val and str(model.trainer.precision).endswith("-mixed")
         can_fuse = model.device.type in ("cpu", "cuda") and not clips_mixed
-        if unchosen and can_fuse and plugins.find(spec["class_path"], "model.optimizer") in _FUSABLE:
+        if unchosen and can_fuse and instantiate.import_class(spec["class_path"], "model.optimizer") in _FUSABLE:
             arguments["fused"] = True
-        optimizer = plugins.build(spec, "model.optimizer", groups)
+        optimizer = instantiate.instantiate(spec, "model.optimizer", groups)
     else:
         optimizer = given(groups) if callable(given) else None
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -109,15 +114,15 @@ def make_scheduler(model: "TransferLearningModel", optimizer: torch.optim.Optimi
         return None
     if isinstance(given, str) and "." not in given:
         raise InputError(f"model.scheduler: {given!r} is not known. Use cosine, constant, or a class_path.")
-    if plugins.is_spec(given):
-        spec = plugins.as_spec(given, "model.scheduler")
-        arguments, kind = spec["init_args"], plugins.find(spec["class_path"], "model.scheduler")
+    if instantiate.is_spec(given):
+        spec = instantiate.to_spec(given, "model.scheduler")
+        arguments, kind = spec["init_args"], instantiate.import_class(spec["class_path"], "model.scheduler")
         if kind is lr_scheduler.OneCycleLR and not (arguments.get("total_steps") or arguments.get("epochs")):
             arguments["total_steps"] = max(2, _count_steps(model))
         for name in ("max_lr", "base_lr") if kind in _PER_STEP else ():  # these overwrite each group's own rate
             if isinstance(arguments.get(name), int | float):
                 arguments[name] = [arguments[name] * group["multiple"] for group in optimizer.param_groups]
-        scheduler = plugins.build(spec, "model.scheduler", optimizer)
+        scheduler = instantiate.instantiate(spec, "model.scheduler", optimizer)
     else:
         scheduler = given(optimizer)
     if not isinstance(scheduler, lr_scheduler.LRScheduler):

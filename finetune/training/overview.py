@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import pytorch_lightning as pl
 
-from finetune.console import format_table, note, warn
 from finetune.model.blocks import Block
 from finetune.model.freezing import has_batch_norm
+from finetune.utils.console import format_table, note, warn
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
@@ -58,7 +58,7 @@ class Overview(pl.Callback):
             note(f"Not cached: {route.why_not}.")
         fastest = max((rate for name, each in rates.items() if name != "head" for rate in each), default=0)
         takes_small_steps = model.structure.is_transformer and not has_batch_norm(model.feature_extractor)
-        if takes_small_steps and fastest >= 5e-4 and model.plan.ever_learning and "Adam" in type(optimizer).__name__:
+        if takes_small_steps and fastest >= 5e-4 and model.plan.ever_trainable and "Adam" in type(optimizer).__name__:
             warn(f"A rate of {fastest:g} often ruins a pretrained transformer. Try model.rates.backbone: auto.")
 
     def _trains(self, block: Block, sizes: dict[str, int]) -> str:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning as pl
 from torch.optim import Optimizer
 
-from finetune.console import note
 from finetune.errors import InputError
+from finetune.utils.console import note
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel

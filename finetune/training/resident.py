@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.cache.activations import Activations
-from finetune.model.network import Frozen
-from finetune.portions import chunks
+from finetune.cache.frozen_pass import Activations
+from finetune.model.network import CachedFeatures
 from finetune.training import devices
 from finetune.training.loaders import Resident
+from finetune.utils.batching import batched
 
 
 class ResidentFeatures:
@@ -26,13 +26,13 @@ class ResidentFeatures:
             if not devices.has_room_for(4 * len(present) * stored.layout.used, device):
                 return stored.__getitem__
             table = torch.zeros(len(present), stored.layout.used, device=device)
-            for chunk in chunks(np.flatnonzero(present)):
+            for chunk in batched(np.flatnonzero(present)):
                 table[chunk] = stored.pooled(chunk).to(device)
             self._tables[key] = stored, table
         return partial(_row_numbers, key)
 
-    def __getitem__(self, batch: Resident) -> Frozen:
-        return Frozen(self._tables[batch.table][1][batch.positions])
+    def __getitem__(self, batch: Resident) -> CachedFeatures:
+        return CachedFeatures(self._tables[batch.table][1][batch.positions])
 
 
 def _row_numbers(table: int, positions: np.ndarray) -> Resident:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from finetune.cache.fingerprints import tensor_digest
-from finetune.console import warn
+from finetune.cache.keys import tensor_digest
+from finetune.config.serialize import to_plain
 from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
 from finetune.data.preprocessing import rounded
-from finetune.model.tracing import probe_images
-from finetune.settings import plain
+from finetune.model.tracing import noise_images
+from finetune.utils.console import warn
 
 if TYPE_CHECKING:
     from finetune.training.datamodule import ImageDataModule
@@ -25,13 +25,13 @@ class Views:
     def __init__(self, data: "ImageDataModule", model: "TransferLearningModel | None", size: Size, seed: int) -> None:
         self.augment = data.augment or "none"
         if self.augment == "auto":
-            self.augment = "light" if model is None or model.plan.ever_changes else "none"
+            self.augment = "light" if model is None or model.plan.trains_backbone else "none"
         self.augmenter = Augmenter(self.augment, data.flip, seed)
         self.mixes = bool(data.mixup or data.cutmix)
         # Also shows, before any long work, that the user's transforms run.
-        sample = self.augmenter(probe_images(4, size), self.augmenter.draws(np.arange(4), 0), size)
+        sample = self.augmenter(noise_images(4, size), self.augmenter.draws(np.arange(4), 0), size)
         own = self.augmenter.transforms
-        self.identity: Any = [seed, plain(self.augmenter.preset), own and repr(own.steps), tensor_digest([sample])]
+        self.identity: Any = [seed, to_plain(self.augmenter.preset), own and repr(own.steps), tensor_digest([sample])]
 
         epochs = max(model.trainer.max_epochs or 0, 0) if model else 0
         self._steps: list[tuple[int, Size, int | None]] = [(0, size, None)]
@@ -63,7 +63,7 @@ class Views:
         """Fresh views train better, so they are given up only where storing a few saves much of the work."""
         if model is None or not model.settings.cache or model.settings.distill.teacher or self.mixes:
             return None
-        still, blocks = len(model.plan.still_blocks(epochs)), len(model.plan.blocks)
+        still, blocks = len(model.plan.frozen_blocks(epochs)), len(model.plan.blocks)
         pays = blocks / 2 <= still < blocks and epochs > _STORED_VIEWS and not (data.progressive or data.pace)
         return _STORED_VIEWS if pays else None
 

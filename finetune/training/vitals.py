@@ -8,8 +8,8 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from finetune import ranks
 from finetune.errors import InputError, TrainingError
+from finetune.utils import distributed
 
 if TYPE_CHECKING:
     from finetune.training.module import TransferLearningModel
@@ -49,14 +49,17 @@ class Vitals(pl.Callback):
                 self._add(name, max(rates))
 
     def on_train_batch_end(self, trainer: pl.Trainer, _model: Any, out: Any, batch: Any, index: int) -> None:
-        losses, images = self.model.latest_losses or ({"train_loss": out["loss"]}, len(batch[1]) * ranks.count())
+        losses, images = self.model.latest_losses or (
+            {"train_loss": out["loss"]},
+            len(batch[1]) * distributed.world_size(),
+        )
         self._ever_stepped, self._images, self.model.latest_losses = True, self._images + images, None
         self._loss += out["loss"].detach()
         for name, loss in losses.items():
             self._add(name, loss.detach().float(), images)
         last = trainer.is_last_batch or index + 1 == trainer.num_training_batches
         last = last or trainer.global_step == trainer.max_steps
-        if (last or index % STEPS_BETWEEN_CHECKS == 0) and ranks.anyone(not self._loss.isfinite())[0]:
+        if (last or index % STEPS_BETWEEN_CHECKS == 0) and distributed.any_rank(not self._loss.isfinite())[0]:
             raise _not_finite("The loss", trainer)
         if last:
             self._add("images_per_second", self._images / (time.perf_counter() - self._started))
@@ -84,7 +87,9 @@ class Vitals(pl.Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The ranks' mean, as the first rank's checkpoint serves them all."""
-        everyones = ranks.gathered({name: (float(total), weight) for name, (total, weight) in self._sums.items()})
+        everyones = distributed.all_gather(
+            {name: (float(total), weight) for name, (total, weight) in self._sums.items()}
+        )
         return {
             name: [sum(each[name][0] for each in everyones) / len(everyones), weight]
             for name, (_, weight) in self._sums.items()
@@ -100,7 +105,7 @@ class Vitals(pl.Callback):
 
 def check_weights(model: "TransferLearningModel") -> None:
     tensors = [each for each in model.changing_state().values() if each.is_floating_point()]
-    if ranks.anyone(not torch.nn.utils.get_total_norm(tensors, float("inf")).isfinite())[0]:
+    if distributed.any_rank(not torch.nn.utils.get_total_norm(tensors, float("inf")).isfinite())[0]:
         raise _not_finite("A weight", model.trainer)
 
 

@@ -24,10 +24,10 @@ import cloudpickle
 from PIL import ImageFile
 from torch.utils.data import DataLoader, Dataset
 
-from finetune.console import warn
 from finetune.errors import first_line
-from finetune.machine import usable_cores
-from finetune.signals import deferring_stops
+from finetune.utils.console import warn
+from finetune.utils.signals import deferring_stops
+from finetune.utils.system import usable_cores
 
 # With fewer batches, starting the workers takes longer than they save. One that is not forked must import torch.
 _FEWEST_BATCHES_IF_FORKED = 8

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from finetune.data.listing import SKIPPED_BECAUSE
-from finetune.errors import some
+from finetune.errors import join_names
 
 _FEW_IMAGES, _LOPSIDED, _OVERFITTING, _FLATTERING = 100, 10, 1.2, 0.05
 _TITLES = {"val": "validation", "test": "test"}
@@ -49,7 +49,7 @@ def cautions(
                 ),
             )
         if rare := [name for name, count in counts.items() if count <= 2]:
-            yield "Rare classes", f"There are at most two training images of {some(rare)}."
+            yield "Rare classes", f"There are at most two training images of {join_names(rare)}."
     if summary["skipped"]:
         parts = (f"{count:,} {SKIPPED_BECAUSE.get(reason, reason)}" for reason, count in summary["skipped"].items())
         yield "Skipped files", f"{'; '.join(parts)}. skipped.csv lists them."

@@ -15,21 +15,22 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import Tensor
 
-from finetune import files, run_folder
+from finetune import run_folder
 from finetune.analysis.calibration import calibration_error
-from finetune.analysis.heatmaps import heatmaps
 from finetune.analysis.report import charts, pictures
 from finetune.analysis.report.cautions import cautions
 from finetune.analysis.report.scores import Scores
-from finetune.console import warn
+from finetune.analysis.saliency import saliency_maps
 from finetune.data.decoding import UnreadableError, decode
+from finetune.data.readers.shards import images_named
 from finetune.data.refs import ImageRef, content
-from finetune.data.shards import images_named
-from finetune.errors import InputError, first_line, some
+from finetune.errors import InputError, first_line, join_names
 from finetune.model.network import Network
-from finetune.portions import evenly
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
-from finetune.units import show_seconds
+from finetune.utils import files
+from finetune.utils.batching import subsample
+from finetune.utils.console import warn
+from finetune.utils.units import format_seconds
 
 _MISTAKES, _SUSPECTS, _PAIRS = 9, 12, 6
 _MOST_ROWS, _LARGEST_TABLE, _MOST_DOTS, _MOST_TARGETS = 1000, 16, 600, 6
@@ -78,7 +79,7 @@ def write_report(folder: Path, network: Network, find: Finder = images_named) ->
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    templates.filters |= {"seconds": show_seconds, "file_name": lambda path: Path(path).name}
+    templates.filters |= {"seconds": format_seconds, "file_name": lambda path: Path(path).name}
     templates.filters["label"] = lambda text: text if task is MULTICLASS else ", ".join(json.loads(text)) or "none"
     files.write_text(folder / run_folder.REPORT, templates.get_template("page.html").render(shown, box=charts))
     return folder / run_folder.REPORT
@@ -95,7 +96,7 @@ def _restore_missing_pictures(cards: list[dict[str, Any]], earlier_report: Path)
     paths = dict.fromkeys(card["path"] for card in gone)
     restored = sum(path in earlier for path in paths)
     warn(
-        f"{len(paths):,} of the report's images have moved or cannot be read: {some(paths, 2)}. "
+        f"{len(paths):,} of the report's images have moved or cannot be read: {join_names(paths, 2)}. "
         f"{restored:,} keep their pictures from the earlier report, and {len(paths) - restored:,} are shown by name."
     )
 
@@ -172,7 +173,7 @@ def _without_loggers(config: str) -> str:
 
 def _by_class(scores: Scores) -> dict[str, Any]:
     if scores.task is REGRESSION:
-        truth, predicted = evenly(scores.truth, _MOST_DOTS), evenly(scores.predicted, _MOST_DOTS)
+        truth, predicted = subsample(scores.truth, _MOST_DOTS), subsample(scores.predicted, _MOST_DOTS)
         dots = (list(zip(truth[:, at], predicted[:, at], strict=True)) for at in range(len(scores.classes)))
         drawn = [
             charts.chart(f"{name}: predicted against true", "true value", {name: points}, scatter=True)
@@ -233,7 +234,7 @@ def _mistakes(scores: Scores, network: Network, find: Finder) -> list[dict[str, 
         if task is MULTICLASS:
             truth, predicted = (torch.nn.functional.one_hot(each, len(scores.classes)) for each in (truth, predicted))
         try:
-            maps = heatmaps(network, torch.stack(list(readable.values())), (predicted - truth).float())
+            maps = saliency_maps(network, torch.stack(list(readable.values())), (predicted - truth).float())
             heat = {} if maps is None else dict(zip(readable, maps, strict=True))
         except Exception as error:  # a custom backbone may do anything, and the page is worth having without them
             warn(f"The report has no heatmaps: {first_line(error)}.")

@@ -52,7 +52,7 @@ class Scores:
         if self.task is MULTICLASS:  # the outcomes that these two metrics read
             outcomes = torch.stack([truth.float(), torch.from_numpy(self.right).float(), torch.zeros(len(truth))], 1)
         else:
-            outcomes = self.task.outcomes(torch.from_numpy(self.answers), truth)
+            outcomes = self.task.per_image_rows(torch.from_numpy(self.answers), truth)
         return self.task.interval(outcomes, metric)
 
     def worst(self, count: int) -> list[int]:

@@ -1,0 +1,186 @@
+"""Labelled images on their way into a run: one numbering of the classes, what was skipped, and the split."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from finetune.data.descriptors import Descriptors
+from finetune.data.duplicates import joined
+from finetune.data.listing import SKIPPED_BECAUSE, Listing, Skipped, folded, shown_apart, spelt_alike
+from finetune.data.refs import ImageRef
+from finetune.data.splits import held_out
+from finetune.errors import InputError, join_names
+from finetune.tasks import Task
+from finetune.utils.console import note, warn
+
+RARE = 2  # a class with no more images than this
+
+
+def _no_indices() -> np.ndarray:
+    return np.empty(0, dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageDataset:
+    """One list of images from one or more sources, with their encoded labels. It never changes once it is made.
+
+    `train`, `val` and `test` are indices into `images`. They are empty until `split` returns a dataset with them.
+    """
+
+    images: list[ImageRef]
+    labels: np.ndarray
+    classes: list[str]
+    task: Task
+    sources: dict[str, range]  # the indices that came from data.train, data.val and data.test
+    named_groups: list[str]  # each image's cell in a table's group column, or ""
+    strata: np.ndarray  # every split gets its share of each stratum
+    skipped: Skipped
+    train: np.ndarray = field(default_factory=_no_indices)
+    val: np.ndarray = field(default_factory=_no_indices)
+    test: np.ndarray = field(default_factory=_no_indices)
+    groups: np.ndarray = field(default_factory=_no_indices)  # images with the same number stay in one split
+    leaked: int = 0  # images of a separate val source that have a copy, or a row of their group, in train
+    is_split: bool = False
+
+    @classmethod
+    def from_listings(cls, listings: Mapping[str, Listing], classes: list[str], task: Task) -> Self:
+        """Join the listings of the splits, and encode their labels by `classes`."""
+        images: list[ImageRef] = []
+        skipped: Skipped = defaultdict(list)
+        sources: dict[str, range] = {}
+        named_groups: list[str] = []
+        encoded = []
+        for split, listing in listings.items():
+            for reason, entries in listing.skipped.items():
+                skipped[reason] += entries
+            listing = _with_known_classes(listing, split, classes, task, skipped)
+            sources[split] = range(len(images), len(images) + len(listing.images))
+            images += listing.images
+            named_groups += listing.groups or [""] * len(listing.images)
+            encoded.append(task.encode(listing.labels, classes))
+        labels = np.concatenate(encoded)
+        return cls(images, labels, classes, task, sources, named_groups, task.strata(labels), skipped)
+
+    def indices(self, split: str) -> np.ndarray:
+        """Return the indices of `train`, `val` or `test`."""
+        return {"train": self.train, "val": self.val, "test": self.test}[split]
+
+    def counts(self, indices: np.ndarray) -> np.ndarray:
+        """Count the images of each class among `indices`."""
+        return self.task.counts(self.labels[indices], len(self.classes))
+
+    def split(self, problems: Mapping[int, str], descriptors: Descriptors, fraction: float, seed: int) -> Self:
+        """Return the dataset without its unreadable images, and with a `fraction` of train held out as val."""
+        dataset = self.without_unreadable(problems)
+        dataset._report_skipped()
+        if "train" in dataset.sources:
+            dataset = dataset._grouped(descriptors)._held_out(fraction, seed)
+        for split in ("val", "test"):
+            indices = dataset.indices(split)
+            absent = dataset._classes_where(dataset.counts(indices) == 0)
+            if len(indices) and absent:
+                note(f"No {split} images of {join_names(absent)}, so the {split} figures say nothing of that.")
+        return replace(dataset, is_split=True)
+
+    def without_unreadable(self, problems: Mapping[int, str]) -> Self:
+        """Return the dataset in which each source's readable images form its split. `problems` is by index."""
+        skipped: Skipped = defaultdict(list, {reason: list(entries) for reason, entries in self.skipped.items()})
+        for index, why in sorted(problems.items()):
+            skipped["unreadable"].append((str(self.images[index]), why))
+        splits: dict[str, Any] = {}
+        for split, source in self.sources.items():
+            indices = np.arange(source.start, source.stop)
+            splits[split] = np.setdiff1d(indices, list(problems)).astype(np.int64)
+        return replace(self, skipped=skipped, **splits)
+
+    def _report_skipped(self) -> None:
+        for reason, entries in self.skipped.items():
+            named = [f"\n  {name}{f' ({why})' if why else ''}" for name, why in entries[:10]]
+            more = f"\n  and {len(entries) - 10:,} more" if len(entries) > 10 else ""
+            warn(f"Skipped {len(entries):,}, {SKIPPED_BECAUSE[reason]}:{''.join(named)}{more}")
+        for split, source in self.sources.items():
+            failed = len(source) - len(self.indices(split))
+            if failed == len(source) or (failed > 10 and failed > 0.05 * len(source)):
+                raise InputError(
+                    f"data.{split}: {failed:,} of {len(source):,} images cannot be read, which is too many to go on.\n"
+                    "Mend or remove the files named above."
+                )
+
+    def group_numbers(self, positions: np.ndarray) -> np.ndarray:
+        """One number for the rows of each group that a table names. Every other image has one of its own."""
+        first: dict[str, int] = {}
+        names = ((at, folded(self.named_groups[at])) for at in positions.tolist())
+        return np.array([first.setdefault(name, at) if name else at for at, name in names], dtype=np.int64)
+
+    def _grouped(self, signatures: Descriptors) -> Self:
+        both, train = np.concatenate([self.train, self.val]), self.train
+        copies, named = signatures.duplicates(both), self.group_numbers(both)
+        leaked = int(np.any([np.isin(each[len(train) :], each[: len(train)]) for each in (copies, named)], 0).sum())
+        if leaked:
+            warn(f"{leaked:,} val images have a copy, or their group, in train. `finetune check` lists them.")
+        # Those who name their groups know better than a guess from colours.
+        together = named[: len(train)] if any(self.named_groups) else signatures.scenes(train, self.strata[train])
+        groups = signatures.ids.copy()
+        groups[train] = joined(signatures.ids[train], copies[: len(train)], together)
+        return replace(self, groups=groups, leaked=leaked)
+
+    def _held_out(self, fraction: float, seed: int) -> Self:
+        sizes = self.counts(self.train)
+        if self.task.is_single_label and np.count_nonzero(sizes) < 2:
+            raise InputError("data.train: fewer than two classes have a readable image. Mend the files named above.")
+        if empty := self._classes_where(sizes == 0):
+            warn(f"No training images of {join_names(empty)}, so the model cannot learn that.")
+        if rare := self._classes_where((sizes > 0) & (sizes <= RARE)):
+            warn(f"Only one or two images of {join_names(rare)}: too few to learn well, or to measure.")
+        train, val = self.train, self.val
+        if fraction:
+            held = held_out(self.groups[self.train], self.strata[self.train], fraction, seed)
+            train, val = train[~held], train[held]
+            if not len(val):
+                warn("There are too few different images, or groups, to hold any out, so nothing is validated.")
+        validating = f" and {len(val):,} validation" if len(val) else ""
+        note(f"{len(self.classes):,} {self.task.output_noun}: {len(train):,} training{validating} images.")
+        return replace(self, train=train, val=val)
+
+    def _classes_where(self, chosen: np.ndarray) -> list[str]:
+        return [self.classes[at] for at in np.flatnonzero(chosen)]
+
+
+def _with_known_classes(listing: Listing, split: str, classes: list[str], task: Task, skipped: Skipped) -> Listing:
+    """Without what the model has no output for, and with a table's targets in the model's order."""
+    if listing.task is not task:
+        raise InputError(f"data.{split} is for {listing.task.name}, but the model is for {task.name}.")
+    if not task.is_classification:
+        return _with_targets_in_order(listing, split, classes)
+    known = set(classes)
+    unknown = sorted(listing.class_counts.keys() - known)
+    kept = [at for at, label in enumerate(listing.labels) if known.issuperset(task.names_in(label))]
+    if not kept or (unknown and split == "train"):
+        raise InputError(
+            f"data.{split} has the classes {join_names(unknown)}, but the model has {join_names(classes)}.\n"
+            "Classes must have the same names everywhere."
+        )
+    if not unknown:
+        return listing
+    for spellings in spelt_alike([*classes, *unknown]):
+        if not known.issuperset(spellings):
+            warn(f"data.{split}: {shown_apart(spellings)} differ only in case, spaces or Unicode form.")
+    for at in sorted(set(range(len(listing.labels))) - set(kept)):
+        names = [name for name in task.names_in(listing.labels[at]) if name not in known]
+        skipped["unknown_class"].append((str(listing.images[at]), f"class {join_names(names)}"))
+    return listing.only(kept)
+
+
+def _with_targets_in_order(listing: Listing, split: str, classes: list[str]) -> Listing:
+    columns = [folded(name) for name in listing.columns or []]
+    if len(columns) == len(classes) == 1:
+        return listing
+    if sorted(columns) != sorted(map(folded, classes)):
+        raise InputError(
+            f"data.{split} has the targets {join_names(columns)}, but the model has {join_names(classes)}."
+        )
+    order = [columns.index(folded(name)) for name in classes]
+    return replace(listing, labels=[tuple(label[at] for at in order) for label in listing.labels])

@@ -1,0 +1,82 @@
+"""`finetune rank`, and `backbone: auto`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from kit import OwnBackbone, make_photos, summary
+
+import finetune
+from finetune.analysis import backbone_ranking
+from finetune.cache.frozen_pass import FrozenPart
+
+
+class Sighted(OwnBackbone):
+    def __init__(self):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            super().__init__()
+
+
+class Blind(Sighted):
+    def forward(self, x):
+        return super().forward(0 * x)
+
+
+class Twin(Sighted): ...
+
+
+SIGHTED, BLIND, TWIN = (f"test_ranking.{name}" for name in ("Sighted", "Blind", "Twin"))
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    return make_photos(tmp_path_factory.mktemp("many"), each=100, size=(8, 8))
+
+
+def ranked(cli, *args):
+    done = cli("rank", *args, "--output=rank.json")
+    assert done.status == 0, done.err
+    return done, {each["backbone"]: each for each in json.loads(Path("rank.json").read_text())["backbones"]}
+
+
+def test_the_weak_are_dropped_early_and_what_cannot_be_had_is_noted(cli, many):
+    done, entries = ranked(cli, many, "--backbones", BLIND, "resnet81", SIGHTED, TWIN, "--data.nested=path")
+    assert list(entries)[2:] == [BLIND, "resnet81"]
+    assert [entries[name]["images"] for name in (SIGHTED, TWIN, BLIND, "resnet81")] == [300, 300, 120, 0]
+    assert (entries[BLIND]["note"], entries["resnet81"]["note"][:7]) == ("dropped: clearly behind", "skipped")
+    best = entries[SIGHTED]
+    assert best["interval"][0] < best["score"] == 1.0
+    assert (best["images_per_second"] > 0, best["parameters"]) == (True, 2560)
+    assert f"--model.backbone {SIGHTED} --data.nested path\n" in done.out
+
+
+@pytest.mark.parametrize(("budget", "images"), [(90, 160), (150, 224), (900, 300)])
+def test_the_sample_grows_as_far_as_the_time_allows(budget, images, cli, many, monkeypatch):
+    """On a clock that moves a quarter of a second for each image that is scored."""
+    clock, score = [0.0], backbone_ranking._Runner.score
+
+    def scoring(runner, pool, sample, seed):
+        clock[0] += (len(sample) - runner.done) / 4
+        score(runner, pool, sample, seed)
+
+    monkeypatch.setattr(backbone_ranking._Runner, "score", scoring)
+    monkeypatch.setattr(FrozenPart, "images_per_second", lambda _part: 4.0)
+    monkeypatch.setattr(backbone_ranking, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    _, entries = ranked(cli, many, "--backbones", SIGHTED, TWIN, BLIND, f"--time_budget={budget}s")
+    assert clock[0] <= budget
+    assert entries[SIGHTED]["images"] == pytest.approx(images, abs=24)
+
+
+def test_auto_uses_the_winner_and_its_features_and_never_sees_the_test_images(fit, other_photos, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [BLIND, SIGHTED])
+    done = fit("--model.backbone=auto", "--data.test", other_photos)
+    assert done.status == 0, done.err
+    assert (summary()["backbone"], "Features: 42 from the cache, 0 computed" in done.err) == (SIGHTED, True)
+    assert (f"backbone: {SIGHTED}" in Path("run/config.yaml").read_text(), "15 from the cache" in done.err) == (
+        True,
+        False,
+    )
+    with pytest.raises(finetune.InputError, match="auto needs the data"):
+        finetune.TransferLearningModel("auto", 3)
