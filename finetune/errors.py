@@ -1,31 +1,45 @@
-"""The failures that are shown as a short message instead of a traceback."""
+"""The errors that are shown as a short message instead of a traceback, and helpers for wording them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MAX_QUOTED_CHARACTERS = 200
+
 
 class InputError(ValueError):
-    """A setting, a file or the data is wrong. The message names the cause and the fix. Exit status 2."""
+    """A setting, a file or the data is wrong. The message names the cause and the fix. The exit status is 2."""
 
 
 class TrainingError(RuntimeError):
-    """Training went wrong, or its result could not be written. Exit status 1."""
+    """Training went wrong, or its result could not be written. The exit status is 1."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence with the known names nearest to `name`, ending in a space; empty when none is near."""
-    near = get_close_matches(name, sorted(set(known)), n=3, cutoff=0.6)
-    return f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
+    """Return a sentence that suggests the known names closest to `name`, or "" if none is close.
+
+    The sentence ends in a space, so that it can be put directly before the next one.
+    """
+    candidates = sorted(set(known))
+    matches = get_close_matches(name, candidates, n=3, cutoff=0.6)
+    if not matches:
+        return ""
+    suggestions = " or ".join(map(repr, matches))
+    return f"Did you mean {suggestions}? "
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, cut to fit inside one of our messages."""
+    """Return the first line of a library's exception, shortened to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARACTERS].rstrip(". ")
 
 
 def join_names(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
-    listed = [str(name) for name in names]
-    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more
+    """Join the first `most` names with commas, and say how many more there are."""
+    all_names = [str(name) for name in names]
+    text = ", ".join(all_names[:most])
+    omitted = len(all_names) - most
+    if omitted > 0:
+        text += f" and {omitted:,} more"
+    return text

@@ -1,4 +1,7 @@
-"""Notes, warnings, tables and progress. All go to stderr; raise the level of the `finetune` logger to quieten them."""
+"""Notes, warnings, tables and progress bars.
+
+Notes, warnings and progress go to stderr. Raise the level of the `finetune` logger to silence them.
+"""
 
 import logging
 import sys
@@ -14,20 +17,22 @@ from rich.console import Console
 from finetune.utils.units import format_seconds
 
 _SECONDS_BETWEEN_LOG_LINES = 10
+_WARNING_PREFIX_LENGTH = 16  # warnings that share this many leading characters count as the same one
 _warned: set[str] = set()
 
 
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each line, because a progress bar replaces it while it is drawn."""
+class _StderrHandler(logging.Handler):
+    """A handler that looks up `sys.stderr` for every line, because a progress bar replaces it while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(self.format(record), file=sys.stderr, flush=True)
 
 
-def _logger() -> logging.Logger:
+def _get_logger() -> logging.Logger:
+    """Return the package's logger, with a handler and a level unless the user has set their own."""
     logger = logging.getLogger("finetune")
     if not logger.handlers:
-        logger.addHandler(_Stderr())
+        logger.addHandler(_StderrHandler())
         logger.propagate = False
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
@@ -35,84 +40,117 @@ def _logger() -> logging.Logger:
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that a file name cannot drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    """Escape control characters other than newlines, so that a file name cannot send commands to the terminal."""
+    characters = []
+    for character in text:
+        if character.isprintable() or character == "\n":
+            characters.append(character)
+        else:
+            characters.append(ascii(character).strip("'"))
+    return "".join(characters)
 
 
 def note(text: str) -> None:
-    _logger().info(printable(text))
+    """Log a line of information."""
+    _get_logger().info(printable(text))
 
 
 def warn(text: str, once: bool = False) -> None:
-    """With `once`, a warning that begins like an earlier one is left out."""
-    if not (once and text[:16] in _warned):
-        _logger().warning(printable(f"warning: {text}"))
+    """Log a warning. With `once`, skip it if it begins like an earlier one."""
     if once:
-        _warned.add(text[:16])
+        prefix = text[:_WARNING_PREFIX_LENGTH]
+        if prefix in _warned:
+            return
+        _warned.add(prefix)
+    _get_logger().warning(printable(f"warning: {text}"))
 
 
 def silence() -> None:
-    """For each rank but the first, which says it all."""
-    _logger().setLevel(logging.ERROR)
+    """Turn off notes, warnings and progress. Every rank but rank zero calls this, so that nothing is said twice."""
+    _get_logger().setLevel(logging.ERROR)
 
 
 @contextmanager
 def log_levels(levels: Mapping[str, int]) -> Iterator[None]:
-    """Set other libraries' loggers for the block."""
-    before = {name: logging.getLogger(name).level for name in levels}
+    """Set the levels of other libraries' loggers inside the block."""
+    previous_levels = {}
     for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
+        logger = logging.getLogger(name)
+        previous_levels[name] = logger.level
+        logger.setLevel(level)
     try:
         yield
     finally:
-        for name, level in before.items():
+        for name, level in previous_levels.items():
             logging.getLogger(name).setLevel(level)
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    """Plain aligned columns that are never cut or wrapped; `right` numbers those to align on the right."""
-    lines = [[printable(cell).replace("\n", r"\n") for cell in row] for row in (header, *rows)]
-    widths = [max(cell_len(line[column]) for line in lines) for column in range(len(header))]
+    """Lay out a plain-text table whose cells are never cut or wrapped.
 
-    def padded(column: int, cell: str) -> str:
-        gap = " " * (widths[column] - cell_len(cell))
-        return gap + cell if column in right else cell + gap
+    `right` holds the indices of the columns that are aligned on the right.
+    """
+    table = []
+    for row in (header, *rows):
+        table.append([_escape_cell(cell) for cell in row])
+    widths = []
+    for column in range(len(header)):
+        widths.append(max(cell_len(row[column]) for row in table))
+    return "\n".join(_format_row(row, widths, right) for row in table)
 
-    return "\n".join("  ".join(padded(*cell) for cell in enumerate(line)).rstrip() for line in lines)
+
+def _escape_cell(cell: str) -> str:
+    return printable(cell).replace("\n", r"\n")
+
+
+def _format_row(row: Sequence[str], widths: Sequence[int], right: Sequence[int]) -> str:
+    """Pad the cells by their width on screen, which differs from their length for CJK text and emoji."""
+    cells = []
+    for column, cell in enumerate(row):
+        padding = " " * (widths[column] - cell_len(cell))
+        if column in right:
+            cells.append(padding + cell)
+        else:
+            cells.append(cell + padding)
+    return "  ".join(cells).rstrip()
 
 
 class Progress:
-    """A bar on a terminal; elsewhere a plain line every few seconds."""
+    """Shows progress as a bar on a terminal, and as a plain line every few seconds elsewhere."""
 
     def __init__(self, title: str, total: int | None) -> None:
-        self.title, self.total, self.done = title, total, 0
-        self._started = self._last_line = time.monotonic()
+        self.title = title
+        self.total = total
+        self.done = 0
+        self._start_time = time.monotonic()
+        self._last_line_time = self._start_time
         self._bar: progress.Progress | None = None
-        if sys.stderr.isatty() and _logger().isEnabledFor(logging.INFO):
-            columns = [
-                progress.TextColumn("{task.description}", markup=False),
-                progress.BarColumn(),
-                progress.MofNCompleteColumn(),
-                progress.TimeRemainingColumn(),
-            ]
-            self._bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        if sys.stderr.isatty() and _get_logger().isEnabledFor(logging.INFO):
+            self._bar = _make_bar()
             self._task = self._bar.add_task(title, total=total)
             self._bar.start()
 
     def advance(self, count: int = 1) -> None:
+        """Record that `count` more items are done."""
         self.done += count
-        now = time.monotonic()
         if self._bar:
             self._bar.advance(self._task, count)
-        elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES and self.done != self.total:
-            self._last_line = now
-            line = f"{self.title}: {self.done:,}"
-            if self.total and self.done:
-                left = (now - self._started) * (self.total - self.done) / self.done
-                line += f" of {self.total:,}, {format_seconds(left)} left"
-            note(line)
+            return
+        now = time.monotonic()
+        is_line_due = now - self._last_line_time >= _SECONDS_BETWEEN_LOG_LINES
+        if is_line_due and self.done != self.total:
+            self._last_line_time = now
+            self._log_line(now - self._start_time)
+
+    def _log_line(self, elapsed: float) -> None:
+        line = f"{self.title}: {self.done:,}"
+        if self.total and self.done:
+            seconds_left = elapsed * (self.total - self.done) / self.done
+            line += f" of {self.total:,}, {format_seconds(seconds_left)} left"
+        note(line)
 
     def close(self) -> None:
+        """Remove the bar, if there is one."""
         if self._bar:
             self._bar.stop()
 
@@ -121,3 +159,15 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _make_bar() -> progress.Progress:
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )

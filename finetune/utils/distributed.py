@@ -1,6 +1,7 @@
-"""The processes of one run, and how they share work and agree. Alone, each function does the obvious.
+"""Collective operations between the ranks of one run. All of them also work in a single process.
 
-Values travel on the CPU, in a group of their own, so that agreeing neither waits for a GPU nor meets its time limit.
+Python values travel on the CPU, in a gloo group of their own, so that exchanging them neither waits for a GPU nor
+runs into the GPU group's timeout.
 """
 
 import atexit
@@ -18,86 +19,118 @@ from finetune.errors import InputError, TrainingError
 
 Value = TypeVar("Value")
 
-_group: Any = None
+_cpu_group: Any = None  # None while this process works alone
 
 
 def use_process_group(together: bool) -> None:
-    """Every process must call this. It is asked for, since one process of a group may well use us on its own."""
-    global _group
-    _group = _beside(dist.group.WORLD) if together else None
+    """Start or stop working with the other ranks of torch's default process group. Every rank must call this.
+
+    It is not automatic, because one process of a group may well use this package on its own.
+    """
+    global _cpu_group
+    _cpu_group = _create_cpu_group(dist.group.WORLD) if together else None
 
 
 @cache
-def _beside(_world: Any) -> Any:
+def _create_cpu_group(_default_group: Any) -> Any:
+    """Create the gloo group. The argument is only the cache key, so that each default group gets one."""
     group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    atexit.register(_disband, [group])
+    # The group is passed in a list so that the exit hook can drop the last reference to it.
+    atexit.register(_destroy_cpu_group, [group])
     return group
 
 
-def _disband(held: list[Any]) -> None:
-    """A gloo thread that lets go of a tensor while Python shuts down aborts the process, so they end before that."""
+def _destroy_cpu_group(holder: list[Any]) -> None:
+    """End gloo's threads. One that releases a tensor while Python is shutting down aborts the process."""
     use_process_group(False)
-    _beside.cache_clear()
-    with suppress(ValueError, AssertionError):  # it has gone with the group that it stood beside
-        dist.destroy_process_group(held.pop())
+    _create_cpu_group.cache_clear()
+    with suppress(ValueError, AssertionError):  # it was destroyed along with the default group
+        dist.destroy_process_group(holder.pop())
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _group and dist.is_initialized() else 1
+    """Return the number of ranks that are working together."""
+    if _cpu_group and dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 def rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
+    """Return this process's global rank, which is 0 when it works alone."""
+    if world_size() > 1:
+        return dist.get_rank()
+    return 0
 
 
 def all_gather(value: Value) -> list[Value]:
-    """Every rank's value, in the order of the ranks."""
+    """Return every rank's value, in rank order."""
     values = [value] * world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value, group=_group)
+        dist.all_gather_object(values, value, group=_cpu_group)
     return values
 
 
 def any_rank(*flags: object) -> list[bool]:
-    """For each flag, whether it is set on any rank."""
-    raised = torch.tensor([bool(flag) for flag in flags], dtype=torch.uint8)
+    """Return, for every flag, whether it is true on any rank."""
+    is_set = torch.tensor([bool(flag) for flag in flags], dtype=torch.uint8)
     if world_size() > 1:
-        dist.all_reduce(raised, dist.ReduceOp.MAX, group=_group)
-    return [bool(flag) for flag in raised.tolist()]
+        dist.all_reduce(is_set, dist.ReduceOp.MAX, group=_cpu_group)
+    return [bool(flag) for flag in is_set.tolist()]
+
+
+def barrier() -> None:
+    """Wait until every rank has reached this call."""
+    any_rank(False)
 
 
 def on_rank_zero(work: Callable[[], Value]) -> Value:
-    """Only the first rank does the work, as if it were alone. All get its result, or its complaint."""
+    """Call `work` on rank zero only, as if it were alone.
+
+    Every rank returns its result, or raises its `InputError` or `TrainingError`.
+    """
     if world_size() == 1:
         return work()
-    global _group
     outcome: list[Any] = [None, None]
-    is_first, group = rank() == 0, _group
+    if rank() == 0:
+        try:
+            outcome = [_call_alone(work), None]
+        except (InputError, TrainingError) as error:
+            outcome = [None, error]
+    dist.broadcast_object_list(outcome, src=0, group=_cpu_group)
+    result, failure = outcome
+    if failure:
+        raise failure
+    return result
+
+
+def _call_alone(work: Callable[[], Value]) -> Value:
+    """Call `work` with the group hidden, so that collectives inside it do not wait for the other ranks."""
+    global _cpu_group
+    group = _cpu_group
     try:
-        _group = None
-        outcome[0] = work() if is_first else None
-    except (InputError, TrainingError) as error:
-        outcome[1] = error
+        _cpu_group = None
+        return work()
     finally:
-        _group = group
-    dist.broadcast_object_list(outcome, src=0, group=_group)
-    if outcome[1]:
-        raise outcome[1]
-    return outcome[0]
+        _cpu_group = group
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduceSum(torch.autograd.Function):
+    """A differentiable sum over the ranks. Its gradient is the sum of the ranks' gradients."""
+
     @staticmethod
     def forward(_context: Any, tensor: Tensor) -> Tensor:
-        dist.all_reduce(total := tensor.clone(memory_format=torch.contiguous_format))
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
         return total
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Tensor:
-        return _Sum.forward(context, gradients[0])
+        return _AllReduceSum.forward(context, gradients[0])
 
 
 def all_reduce_sum(tensor: Tensor) -> Tensor:
-    """Over the ranks, on the tensor's device. Gradients flow back to each."""
-    total: Tensor = _Sum.apply(tensor) if world_size() > 1 else tensor
+    """Sum a tensor over the ranks, on its own device. Gradients flow back to every rank."""
+    if world_size() == 1:
+        return tensor
+    total: Tensor = _AllReduceSum.apply(tensor)
     return total

@@ -1,10 +1,10 @@
-"""The optional dependencies, and how to get one that is missing."""
+"""The optional dependencies, and the error for one that is missing."""
 
 from importlib.util import find_spec
 
 from finetune.errors import InputError
 
-# Each extra's packages, with the module that each one gives.
+# {extra: {package to install: module to import}}
 EXTRAS = {
     "heic": {"pillow-heif": "pillow_heif"},
     "mlflow": {"mlflow-skinny": "mlflow", "sqlalchemy": "sqlalchemy", "alembic": "alembic"},
@@ -14,10 +14,16 @@ EXTRAS = {
 
 
 def advice(extra: str, what: str) -> str:
-    """It names the packages themselves, which works however this one was installed."""
-    return f"{what} needs the {extra} extra: pip install {' '.join(EXTRAS[extra])}"
+    """Return a message that says how to install the extra that the feature `what` needs.
+
+    It names the packages themselves, which works however finetune was installed.
+    """
+    packages = " ".join(EXTRAS[extra])
+    return f"{what} needs the {extra} extra: pip install {packages}"
 
 
 def require(extra: str, what: str) -> None:
-    if not all(map(find_spec, EXTRAS[extra].values())):
-        raise InputError(advice(extra, what))
+    """Raise an `InputError` about the feature `what` unless all of an extra's packages are installed."""
+    for module in EXTRAS[extra].values():
+        if find_spec(module) is None:
+            raise InputError(advice(extra, what))

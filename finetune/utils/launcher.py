@@ -1,5 +1,6 @@
-"""The processes of a run on several devices: who started them, starting them ourselves, and ending them together."""
+"""The processes of a run on several devices: detecting a launcher, starting the ranks, and ending them together."""
 
+import math
 import os
 import signal
 import socket
@@ -15,18 +16,19 @@ from torch import distributed as dist
 
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.utils import distributed
-from finetune.utils.signals import handling_stops
+from finetune.utils.signals import STOPS, handling_stops
 from finetune.utils.system import cores_per_rank
 
-_PARENT = "FINETUNE_PARENT"  # the id of the process that started the ranks, where that is one of ours
-_SECONDS_OF_SILENCE = 60  # after which a rank counts as dead
-_SECONDS_TO_END = 20  # that the other ranks get once one has ended
-_LOST_A_RANK = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+_SUPERVISOR_PID_VARIABLE = "FINETUNE_PARENT"  # set in the ranks that `supervise` starts
+_MULTI_NODE_VARIABLES = {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"}
+_HEARTBEAT_TIMEOUT_SECONDS = 60  # a rank that is silent for this long counts as dead
+_GRACE_SECONDS = 20  # how long the other ranks get to end by themselves once one has failed
+_LOST_RANK_MESSAGES = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's place among those that torchrun, SLURM or `supervise` started."""
+    """This process's place among those that torchrun, SLURM or `supervise` started. `devices` is per node."""
 
     rank: int
     local_rank: int
@@ -35,116 +37,176 @@ class Launch:
 
 
 def launch() -> Launch | None:
+    """Read this process's place from the environment. Returns None unless it is one of several ranks."""
+    detected = _detect_torchrun() or _detect_slurm()
+    if detected and detected.nodes * detected.devices > 1:
+        return detected
+    return None
+
+
+def _detect_torchrun() -> Launch | None:
+    """Read torchrun's variables, which `supervise` sets too."""
     env = os.environ
-    if "RANK" in env and "LOCAL_WORLD_SIZE" in env:
-        devices = int(env["LOCAL_WORLD_SIZE"])
-        nodes = int(env.get("WORLD_SIZE", devices)) // devices  # Lightning removes that variable when a fit ends
-        found = Launch(int(env["RANK"]), int(env["LOCAL_RANK"]), nodes, devices)
-    elif "SLURM_STEP_NUM_TASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
-        nodes = int(env.get("SLURM_NNODES", 1))
-        devices = int(env["SLURM_NTASKS"]) // nodes
-        found = Launch(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), nodes, devices)
-    else:
+    if "RANK" not in env or "LOCAL_WORLD_SIZE" not in env:
         return None
-    return found if found.nodes * found.devices > 1 else None
+    devices = int(env["LOCAL_WORLD_SIZE"])
+    world_size = int(env.get("WORLD_SIZE", devices))  # Lightning removes this variable when a fit ends
+    return Launch(
+        rank=int(env["RANK"]),
+        local_rank=int(env["LOCAL_RANK"]),
+        nodes=world_size // devices,
+        devices=devices,
+    )
+
+
+def _detect_slurm() -> Launch | None:
+    """Read srun's variables. An interactive shell has them too, but is not a rank."""
+    env = os.environ
+    is_interactive = env.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    if "SLURM_STEP_NUM_TASKS" not in env or is_interactive:
+        return None
+    nodes = int(env.get("SLURM_NNODES", 1))
+    return Launch(
+        rank=int(env["SLURM_PROCID"]),
+        local_rank=int(env["SLURM_LOCALID"]),
+        nodes=nodes,
+        devices=int(env["SLURM_NTASKS"]) // nodes,
+    )
 
 
 def cores_for_this_process(devices: int = 1) -> int:
-    """This process's share of the machine's cores. `devices` counts the ranks that a Trainer starts by itself."""
-    place = launch()
-    is_slurm_task = place is not None and "LOCAL_WORLD_SIZE" not in os.environ  # torchrun may itself run under srun
-    return cores_per_rank(place.devices if place else devices, is_slurm_task)
+    """Return this process's share of the machine's cores. `devices` counts the ranks that a Trainer starts itself."""
+    detected = launch()
+    if detected is None:
+        return cores_per_rank(devices, is_slurm_task=False)
+    is_slurm_task = "LOCAL_WORLD_SIZE" not in os.environ  # torchrun may itself run under srun
+    return cores_per_rank(detected.devices, is_slurm_task)
 
 
 def is_supervised() -> bool:
-    return _PARENT in os.environ
+    """Return whether this process is a rank that `supervise` started."""
+    return _SUPERVISOR_PID_VARIABLE in os.environ
 
 
 def is_main_process() -> bool:
-    """Whether this process should print a command's results."""
-    return not is_supervised() and ((found := launch()) is None or found.rank == 0)
+    """Return whether this process should print a command's results."""
+    if is_supervised():
+        return False
+    detected = launch()
+    return detected is None or detected.rank == 0
 
 
 def supervise(args: Sequence[str], devices: int, nodes: int) -> None:
-    """Run `finetune` once for each device here, and pass signals on.
+    """Run `finetune` with `args` once per device on this node, forward signals, and raise if a rank fails.
 
-    Lightning's own launcher would run the caller's whole script again, and kills its first rank when another has
-    stopped in good order.
+    Lightning's own launcher would run the caller's whole script again, and it kills rank zero when another rank has
+    stopped cleanly.
     """
-    node = int(os.environ.get("NODE_RANK", 0))
-    if nodes > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
-        raise InputError("trainer.num_nodes needs torchrun or srun, or MASTER_ADDR, MASTER_PORT and NODE_RANK.")
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), **os.environ, "NODE_RANK": str(node)}
-    shared |= {"WORLD_SIZE": str(devices * nodes), "LOCAL_WORLD_SIZE": str(devices), _PARENT: str(os.getpid())}
-    shared |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environments = _make_rank_environments(devices, nodes)
+    command = [sys.executable, "-P", "-m", "finetune", *args]
     processes: list[subprocess.Popen[bytes]] = []
-    received: list[int] = []
+    received_signals: list[int] = []
 
-    def forward(number: int, _frame: object) -> None:
-        received.append(number)
+    def forward_signal(number: int, _frame: object) -> None:
+        received_signals.append(number)
         for process in processes:
             process.send_signal(number)
 
-    with handling_stops(forward):
+    with handling_stops(forward_signal):
         try:
-            for local in range(devices):
-                env = shared | {"LOCAL_RANK": str(local), "RANK": str(node * devices + local)}
-                processes.append(subprocess.Popen([sys.executable, "-P", "-m", "finetune", *args], env=env))
-            status = _first_failure(processes)
+            for environment in environments:
+                processes.append(subprocess.Popen(command, env=environment))
+            status = _wait_for_ranks(processes)
         finally:
             for process in processes:
                 process.kill()
                 process.wait()
-    if status and (received or status in (128 + signal.SIGINT, 128 + signal.SIGTERM)):
-        raise SystemExit(128 + received[0] if received else status)
-    if status == 2:
-        raise InputError("The run was refused, for the reason above.")
-    if status:
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed, for the reason above"
-        raise TrainingError(f"One of the run's processes {how}. `finetune fit --resume` goes on from its last save.")
+    _raise_for_status(status, received_signals)
 
 
-def _first_failure(processes: Sequence["subprocess.Popen[bytes]"]) -> int:
-    """Wait for all. Once one has failed, the others get a little time to end by themselves."""
-    failures: list[int] = []
-    deadline = float("inf")
-    while time.monotonic() < deadline:
-        statuses = [process.poll() for process in processes]
-        if not failures and any(statuses):
-            deadline = time.monotonic() + _SECONDS_TO_END
-        failures += [status for status in statuses if status and status not in failures]
-        if None not in statuses:
-            break
-        time.sleep(0.05)
-    return min(failures, key=lambda status: status == 1, default=0)  # 1 may only follow from another's end
+def _make_rank_environments(devices: int, nodes: int) -> list[dict[str, str]]:
+    """Return the environment of every rank on this node, with the variables that torchrun would set."""
+    node_rank = int(os.environ.get("NODE_RANK", 0))
+    if nodes > 1 and not _MULTI_NODE_VARIABLES.issubset(os.environ):
+        raise InputError("trainer.num_nodes needs torchrun or srun, or MASTER_ADDR, MASTER_PORT and NODE_RANK.")
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(_find_free_port()),
+        **os.environ,
+        "NODE_RANK": str(node_rank),
+        "WORLD_SIZE": str(devices * nodes),
+        "LOCAL_WORLD_SIZE": str(devices),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        _SUPERVISOR_PID_VARIABLE: str(os.getpid()),
+    }
+    environments = []
+    for local_rank in range(devices):
+        rank = node_rank * devices + local_rank
+        environments.append(shared | {"LOCAL_RANK": str(local_rank), "RANK": str(rank)})
+    return environments
 
 
-def _free_port() -> int:
+def _find_free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
+def _wait_for_ranks(processes: Sequence["subprocess.Popen[bytes]"]) -> int:
+    """Wait for all ranks, or for a grace period after one fails. Returns the most telling exit status, or 0."""
+    failures: list[int] = []
+    deadline = math.inf
+    while time.monotonic() < deadline:
+        statuses = [process.poll() for process in processes]
+        if not failures and any(statuses):
+            deadline = time.monotonic() + _GRACE_SECONDS
+        for status in statuses:
+            if status and status not in failures:
+                failures.append(status)
+        if None not in statuses:
+            break
+        time.sleep(0.05)
+    # A rank also exits with 1 when it loses another, so any other status is more likely to be the cause.
+    return min(failures, key=lambda status: status == 1, default=0)
+
+
+def _raise_for_status(status: int, received_signals: Sequence[int]) -> None:
+    """Turn the ranks' exit status into the exception that ends this process in the same way."""
+    if status == 0:
+        return
+    if received_signals:
+        raise SystemExit(128 + received_signals[0])
+    if status - 128 in STOPS:
+        raise SystemExit(status)
+    if status == 2:
+        raise InputError("The run was refused, for the reason above.")
+    cause = "failed, for the reason above"
+    if status < 0:
+        cause = f"was killed by {signal.Signals(-status).name}"
+    raise TrainingError(f"One of the run's processes {cause}. `finetune fit --resume` continues from its last save.")
+
+
 @contextmanager
 def together() -> Iterator[None]:
-    """Work as one rank of the process group that has been set up. If another rank dies, this one ends too."""
+    """Work as one rank of the initialised process group inside the block. If another rank dies, this one ends too."""
     distributed.use_process_group(True)
     done = threading.Event()
-    store = dist.distributed_c10d._get_default_store().clone()
     watcher = threading.Thread(
-        target=_watch, args=(store, distributed.rank(), distributed.world_size(), done), daemon=True
+        target=_watch_heartbeats,
+        args=(_connect_to_default_store(), distributed.rank(), distributed.world_size(), done),
+        daemon=True,
     )
     watcher.start()
     try:
         yield
         done.set()
         watcher.join()
-        distributed.any_rank(
-            False
-        )  # the first rank holds what the others talk through, so it must not leave before them
+        # Rank zero hosts the store that the others talk through, so it must not leave before them.
+        distributed.barrier()
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or any(words in str(error) for words in _LOST_A_RANK):
-            raise TrainingError(f"Another of the run's processes has ended ({first_line(error)[-80:]}).") from error
+        if _is_lost_rank_error(error):
+            detail = first_line(error)[-80:]
+            raise TrainingError(f"Another of the run's processes has ended ({detail}).") from error
         raise
     finally:
         done.set()
@@ -152,18 +214,44 @@ def together() -> Iterator[None]:
         distributed.use_process_group(False)
 
 
-def _watch(store: dist.Store, rank: int, count: int, done: threading.Event) -> None:
-    """A GPU that waits for a dead rank would wait for half an hour, so each rank listens for the next one's pulse."""
-    parent, last, heard = os.environ.get(_PARENT), -1, time.monotonic()
+def _connect_to_default_store() -> dist.Store:
+    """Open a new connection to the default process group's key-value store.
+
+    torch has no public way to reach that store, so this is the one place that uses its private function.
+    """
+    return dist.distributed_c10d._get_default_store().clone()
+
+
+def _is_lost_rank_error(error: RuntimeError) -> bool:
+    if isinstance(error, dist.DistError):
+        return True
+    return any(message in str(error) for message in _LOST_RANK_MESSAGES)
+
+
+def _watch_heartbeats(store: dist.Store, rank: int, world_size: int, done: threading.Event) -> None:
+    """Send a heartbeat every second, and end this process if the next rank's stops or the supervisor dies.
+
+    Without this, a GPU would wait half an hour for a dead rank.
+    """
+    own_key = f"finetune/pulse/{rank}"
+    next_key = f"finetune/pulse/{(rank + 1) % world_size}"
+    supervisor_pid = os.environ.get(_SUPERVISOR_PID_VARIABLE)
+    last_count = -1
+    last_heard = time.monotonic()
     while not done.wait(1):
         try:
-            store.add(f"finetune/pulse/{rank}", 1)
-            if (pulse := store.add(f"finetune/pulse/{(rank + 1) % count}", 0)) != last:
-                last, heard = pulse, time.monotonic()
+            store.add(own_key, 1)
+            count = store.add(next_key, 0)
+            if count != last_count:
+                last_count = count
+                last_heard = time.monotonic()
         except RuntimeError:
+            # The store has gone. The main thread gets a moment to notice that and end in good order.
             if done.wait(5):
                 return
-            heard = -float("inf")
-        if time.monotonic() - heard > _SECONDS_OF_SILENCE or (parent and int(parent) != os.getppid()):
+            last_heard = -math.inf
+        is_next_rank_dead = time.monotonic() - last_heard > _HEARTBEAT_TIMEOUT_SECONDS
+        is_orphaned = supervisor_pid and int(supervisor_pid) != os.getppid()
+        if is_next_rank_dead or is_orphaned:
             print("error: Another of the run's processes has ended.", file=sys.stderr, flush=True)
             os._exit(1)

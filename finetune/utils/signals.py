@@ -1,4 +1,4 @@
-"""Turning SIGINT and SIGTERM into exceptions that arrive. It imports nothing heavy."""
+"""Turning SIGINT and SIGTERM into exceptions that are never lost. This module imports nothing heavy."""
 
 import os
 import signal
@@ -9,55 +9,67 @@ from contextlib import contextmanager
 from typing import Any
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
+_RESEND_DELAY_SECONDS = 0.02
 
 
 class Stopped(SystemExit):
+    """The process was told to stop by signal `number`. It exits with the shell's status for that signal."""
+
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
         self.number = number
 
 
 def stop_at_once(number: int, _frame: object) -> None:
-    """As an exception, so that temporary files are removed on the way out."""
-    raise KeyboardInterrupt if number == signal.SIGINT else Stopped(number)
+    """Handle a signal by raising an exception, so that temporary files are removed on the way out."""
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise Stopped(number)
 
 
 @contextmanager
 def handling_stops(handler: Callable[[int, Any], None], forget: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Give both signals to `handler` inside the block. Only the main thread can.
+    """Send SIGINT and SIGTERM to `handler` inside the block. Outside the main thread this does nothing.
 
-    Python prints and drops an exception that is raised in a finaliser, a weak reference's callback or a fork's hook.
-    If that happens to the handler's, `forget` is called, and the signal comes again in a moment.
+    Python prints and drops an exception that is raised in a finaliser, a weak reference's callback or a fork hook.
+    If that happens to the handler's exception, `forget` is called and the signal is sent again a moment later.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier_hook = sys.unraisablehook
+    previous_hook = sys.unraisablehook
 
-    def dropped(unraisable: Any) -> None:
-        if not isinstance(unraisable.exc_value, Stopped | KeyboardInterrupt):
-            return earlier_hook(unraisable)
+    def resend_dropped_signal(unraisable: Any) -> None:
+        error = unraisable.exc_value
+        if not isinstance(error, Stopped | KeyboardInterrupt):
+            previous_hook(unraisable)
+            return
         forget()
-        number = getattr(unraisable.exc_value, "number", signal.SIGINT)
-        return threading.Timer(0.02, os.kill, (os.getpid(), number)).start()
+        number = getattr(error, "number", signal.SIGINT)
+        timer = threading.Timer(_RESEND_DELAY_SECONDS, os.kill, (os.getpid(), number))
+        timer.start()
 
-    before = {each: signal.signal(each, handler) for each in STOPS}
-    sys.unraisablehook = dropped
+    previous_handlers = {number: signal.signal(number, handler) for number in STOPS}
+    sys.unraisablehook = resend_dropped_signal
     try:
         yield
     finally:
-        sys.unraisablehook = earlier_hook
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
+        sys.unraisablehook = previous_hook
+        for number, previous_handler in previous_handlers.items():
+            signal.signal(number, previous_handler)
 
 
 @contextmanager
 def deferring_stops() -> Iterator[None]:
-    """For a short block that an exception would leave half done. A signal that came is raised after it."""
+    """Hold back SIGINT and SIGTERM until the end of a short block that an exception would leave half done."""
     received: list[int] = []
+
+    def remember(number: int, _frame: object) -> None:
+        received.append(number)
+
     try:
-        with handling_stops(lambda number, _frame: received.append(number)):
+        with handling_stops(remember):
             yield
     finally:
-        for number in received[:1]:
-            signal.raise_signal(number)
+        if received:
+            signal.raise_signal(received[0])

@@ -1,4 +1,4 @@
-"""What this machine has, and how much of it this process may use. It imports nothing heavy."""
+"""The machine's resources, and how much of them this process may use. This module imports nothing heavy."""
 
 import math
 import os
@@ -12,79 +12,95 @@ from platformdirs import user_cache_path
 _CACHE_FORMAT_VERSION = 1
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_WANTED_OPEN_FILES = 65536
 
 
 def cache_folder() -> Path:
-    """The cache has a folder for each of its formats. This is the present one's."""
-    root = Path(os.environ.get("FINETUNE_CACHE") or user_cache_path("finetune")).expanduser()
-    return root / f"v{_CACHE_FORMAT_VERSION}"
+    """Return the cache's folder. Every version of the cache's format has its own."""
+    root = os.environ.get("FINETUNE_CACHE") or user_cache_path("finetune")
+    return Path(root).expanduser() / f"v{_CACHE_FORMAT_VERSION}"
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or as many as its CPU quota pays for."""
-    return min(_allowed_cores(), cpu_quota() or sys.maxsize)
+    """Return the number of cores that this process may run on, capped by its CPU quota."""
+    quota = cpu_quota() or sys.maxsize
+    return min(_count_allowed_cores(), quota)
 
 
 def cores_per_rank(local_ranks: int, is_slurm_task: bool) -> int:
-    """This process's share of the cores, where that many ranks run on this machine."""
-    cores = _allowed_cores()
+    """Return this process's share of the cores when `local_ranks` ranks run on this machine."""
+    cores = _count_allowed_cores()
     if not is_slurm_task:
         cores //= local_ranks
     elif "SLURM_CPUS_PER_TASK" in os.environ:
         cores = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
     elif cores >= int(os.environ.get("SLURM_CPUS_ON_NODE", sys.maxsize)):
-        cores //= local_ranks  # srun usually binds each task to its own share, but has not here
-    return max(1, min(cores, (cpu_quota() or sys.maxsize) // local_ranks))
+        cores //= local_ranks  # srun usually binds a task to its own share, but has not done so here
+    quota = cpu_quota()
+    if quota:
+        cores = min(cores, quota // local_ranks)
+    return max(1, cores)
+
+
+def _count_allowed_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def cpu_quota() -> int | None:
-    """The cores' worth of time that this process's control groups allow, as with `docker run --cpus`."""
+    """Return how many cores' worth of time this process's cgroups allow, as set by `docker run --cpus`."""
     try:
-        memberships = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
+        memberships = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
         return None
-    quotas = []
-    for _, controllers, path in memberships:
-        if not controllers:
-            root, names = _CGROUP_ROOT, ["cpu.max"]
-        elif "cpu" in controllers.split(","):  # version 1 of control groups
-            root, names = _CGROUP_ROOT / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # a group with no limit has no such file, or says "max"
-                quota, period = map(int, " ".join((root / folder / name).read_text() for name in names).split())
-                quotas += [math.ceil(quota / period)] if quota > 0 else []
+    quotas: list[int] = []
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:  # cgroups v2
+            quotas += _read_quotas(_CGROUP_ROOT, group, ["cpu.max"])
+        elif "cpu" in controllers.split(","):  # cgroups v1
+            quotas += _read_quotas(_CGROUP_ROOT / "cpu", group, ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     return min(quotas, default=None)
+
+
+def _read_quotas(root: Path, group: str, file_names: list[str]) -> Iterator[int]:
+    """Yield the quotas, in cores, of a cgroup and its ancestors. The named files hold a quota and then its period."""
+    group_path = Path(group.lstrip("/"))
+    for folder in (group_path, *group_path.parents):
+        try:
+            contents = [(root / folder / name).read_text() for name in file_names]
+            quota, period = map(int, " ".join(contents).split())
+        except (OSError, ValueError):  # a group with no limit has no such file, or says "max"
+            continue
+        if quota > 0:
+            yield math.ceil(quota / period)
 
 
 @contextmanager
 def threads_within_quota() -> Iterator[None]:
-    """Keep torch to the CPU quota. It would start a thread for each core of the host, and all would be throttled."""
+    """Limit torch's threads to the CPU quota. It would start one per core of the host, and all would be throttled."""
     quota = cpu_quota()
     if quota is None or "OMP_NUM_THREADS" in os.environ:
         yield
         return
     import torch
 
-    threads = torch.get_num_threads()
-    share = max(1, quota // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    torch.set_num_threads(min(threads, share))
+    previous_threads = torch.get_num_threads()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = max(1, quota // local_ranks)
+    torch.set_num_threads(min(previous_threads, share))
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(previous_threads)
 
 
 def allow_many_open_files() -> None:
-    """The usual limit of 1,024 is only a default, which a process may raise."""
+    """Raise the soft limit on open files where the system allows it. The usual 1,024 is only a default."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-
-def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = min(hard_limit, _WANTED_OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, wanted), hard_limit))

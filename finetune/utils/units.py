@@ -1,43 +1,58 @@
-"""Durations and sizes as people write them."""
+"""Parsing and formatting durations and sizes."""
 
 import re
 
 from finetune.errors import InputError
 
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES_PER_UNIT = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _NUMBER = r"(\d+(?:\.\d+)?)"
+_DURATION_PART = rf"{_NUMBER}(min|[smhd])"
+_SIZE = rf"{_NUMBER}([kmgt]?b)?"
 
 
 def parse_seconds(value: str | float, key: str) -> float:
-    """Read `90`, `90s`, `10m` or `1h30m`."""
-    text = str(value).lower().replace(" ", "")
+    """Parse a duration such as `90`, `90s`, `10m` or `1h30m`. `key` names the setting in an error."""
+    text = _normalize(value)
     if re.fullmatch(_NUMBER, text):
         text += "s"
-    part = rf"{_NUMBER}(min|[smhd])"
-    seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
-    if not re.fullmatch(f"({part})+", text) or not seconds:
+    parts = re.findall(_DURATION_PART, text)
+    seconds = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
+    is_well_formed = re.fullmatch(f"({_DURATION_PART})+", text)
+    if not is_well_formed or seconds == 0:
         raise InputError(f"{key}: {value!r} is not a duration. Write it like 90s, 10m or 1h30m.")
     return seconds
 
 
 def parse_bytes(value: str | int, key: str) -> int:
-    """Read `500MB`, `20GB` or a number of bytes."""
-    match = re.fullmatch(rf"{_NUMBER}([kmgt]?b)?", str(value).lower().replace(" ", ""))
+    """Parse a size such as `500MB`, `20GB` or a number of bytes. `key` names the setting in an error."""
+    match = re.fullmatch(_SIZE, _normalize(value))
     if not match:
         raise InputError(f"{key}: {value!r} is not a size. Write it like 500MB or 20GB.")
-    return int(float(match[1]) * _BYTES[match[2] or ""])
+    number, unit = match.groups(default="b")
+    return int(float(number) * _BYTES_PER_UNIT[unit])
+
+
+def _normalize(value: str | float) -> str:
+    return str(value).lower().replace(" ", "")
 
 
 def format_bytes(count: float) -> str:
-    """Show a size to three digits. It is rounded first, as that can carry it into the next unit."""
-    rounded = float(f"{count:.3g}")
-    unit = next((name for name in ("tb", "gb", "mb", "kb") if rounded >= _BYTES[name]), "b")
-    return f"{rounded / _BYTES[unit]:,g} {unit.upper()}"
+    """Format a size to three significant digits."""
+    rounded = float(f"{count:.3g}")  # rounding comes first, as it can carry the size into the next unit
+    for unit in ("tb", "gb", "mb", "kb"):
+        unit_bytes = _BYTES_PER_UNIT[unit]
+        if rounded >= unit_bytes:
+            return f"{rounded / unit_bytes:,g} {unit.upper()}"
+    return f"{rounded:,g} B"
 
 
 def format_seconds(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
+    """Format a duration in at most two units, such as `3 min 20 s`."""
+    minutes, seconds = divmod(round(seconds), 60)
     if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+        hours, minutes = divmod(minutes, 60)
+        return f"{hours} h {minutes} min"
+    if minutes:
+        return f"{minutes} min {seconds} s"
+    return f"{seconds} s"
