@@ -1,1 +1,1 @@
-"""Fingerprints, and the store of decoded images and frozen activations."""
+"""The on-disk cache of decoded images and frozen features, and the hashes that key it."""

@@ -1,4 +1,4 @@
-"""Running the part of a network that cannot change, and keeping what it gives."""
+"""Running the frozen part of a network once per image, and caching its output."""
 
 import math
 import time
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import tensor_digest
-from finetune.cache.store import Rows, Store
+from finetune.cache.store import RowBatch, Rows, Store
 from finetune.config.serialize import to_plain
 from finetune.data.decoding import Size
 from finetune.errors import TrainingError, join_names
@@ -26,15 +26,19 @@ from finetune.model.network import CachedFeatures, Network
 from finetune.model.pooling import Tap
 from finetune.model.tracing import noise_images
 
+# Turns a batch's image indices and pixels into an augmented view of them.
+Augment = Callable[[np.ndarray, Tensor], Tensor]
+
+_FLOAT32_BYTES = 4
 # On a CPU, small batches stay in the processor's cache.
 _CPU_PIXELS_PER_BATCH = 8 * 224 * 224
 # Results stay on a GPU until there are this many batches or bytes of them.
-_BATCHES_PER_WAIT = 32
-_BYTES_PER_WAIT = 128 * 2**20
+_BATCHES_PER_TRANSFER = 32
+_BYTES_PER_TRANSFER = 128 * 2**20
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Queue a copy to the device. CUDA would wait for all its earlier work unless the memory were pinned."""
+    """Queue a copy to the device. CUDA would first wait for all its earlier work if the memory were not pinned."""
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -42,10 +46,20 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class RowLayout:
-    """A stored row: the pooled features as float32, then the activation, with a map's channels last."""
+    """How one image's features are laid out in a row: the pooled features as float32, then the activation, if any.
+
+    Attributes:
+        pooled: The number of pooled features that are stored.
+        used: The number of them that the head takes, counted from the end.
+        shape: The shape of one image's activation, in the order in which it is stored.
+        dtype: The activation's dtype.
+        channels_last: Whether the activation is a feature map that is stored with its channels last.
+        cut: The module whose output the activation is, or None if only pooled features are stored.
+        size: The image size that gave the activation.
+    """
 
     pooled: int
-    used: int  # the head takes the last of the pooled features, this many
+    used: int
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
@@ -53,85 +67,130 @@ class RowLayout:
     size: Size | None = None
 
     @property
+    def pooled_bytes(self) -> int:
+        """The size of the pooled features at the start of a row."""
+        return _FLOAT32_BYTES * self.pooled
+
+    @property
     def bytes(self) -> int:
-        return 4 * self.pooled + (math.prod(self.shape) * self.dtype.itemsize if self.cut else 0)
+        """The size of a whole row."""
+        if not self.cut:
+            return self.pooled_bytes
+        return self.pooled_bytes + math.prod(self.shape) * self.dtype.itemsize
 
-    def packed(self, frozen: CachedFeatures) -> Tensor:
-        """The rows as uint8, still on the device."""
-        parts = [frozen.pooled.float()]
-        if frozen.activation is not None:
-            parts.append(
-                (frozen.activation.permute(0, 2, 3, 1) if self.channels_last else frozen.activation).flatten(1)
-            )
-        return torch.cat([part.contiguous().view(torch.uint8) for part in parts if part.numel()], dim=1)
+    def pack(self, features: CachedFeatures) -> Tensor:
+        """Turn a batch of features into uint8 rows, on the same device."""
+        parts = [features.pooled.float()]
+        activation = features.activation
+        if activation is not None:
+            if self.channels_last:
+                activation = activation.permute(0, 2, 3, 1)
+            parts.append(activation.flatten(1))
+        byte_parts = [part.contiguous().view(torch.uint8) for part in parts if part.numel()]
+        return torch.cat(byte_parts, dim=1)
 
-    def unpacked(self, rows: np.ndarray) -> CachedFeatures:
-        pooled = torch.from_numpy(rows[:, 4 * (self.pooled - self.used) : 4 * self.pooled].copy().view(np.float32))
+    def unpack(self, rows: np.ndarray) -> CachedFeatures:
+        """Turn uint8 rows back into a batch of features, with only the pooled features that the head uses."""
+        pooled_end = self.pooled_bytes
+        pooled_start = pooled_end - _FLOAT32_BYTES * self.used
+        pooled_bytes = rows[:, pooled_start:pooled_end].copy()
+        pooled = torch.from_numpy(pooled_bytes.view(np.float32))
         if self.cut is None:
             return CachedFeatures(pooled)
-        activation = torch.from_numpy(rows[:, 4 * self.pooled :].copy()).view(self.dtype).view(-1, *self.shape)
-        return CachedFeatures(
-            pooled, activation.permute(0, 3, 1, 2) if self.channels_last else activation, self.cut, self.size
-        )
+        activation_bytes = torch.from_numpy(rows[:, pooled_end:].copy())
+        activation = activation_bytes.view(self.dtype).view(-1, *self.shape)
+        if self.channels_last:
+            activation = activation.permute(0, 3, 1, 2)
+        return CachedFeatures(pooled, activation, self.cut, self.size)
 
 
 @dataclass(frozen=True)
 class Activations:
-    """What the frozen part gave for each image of a set."""
+    """The cached output of a frozen part for a list of images. Index it with an array of image indices."""
 
     rows: Rows
     layout: RowLayout
 
-    def __getitem__(self, positions: np.ndarray) -> CachedFeatures:
-        return self.layout.unpacked(self.rows[positions])
+    def __getitem__(self, indices: np.ndarray) -> CachedFeatures:
+        return self.layout.unpack(self.rows[indices])
 
-    def pooled(self, positions: np.ndarray) -> Tensor:
-        return self[positions].pooled
+    def pooled(self, indices: np.ndarray) -> Tensor:
+        """Return only the pooled features of these images."""
+        return self[indices].pooled
 
     def of_every_depth(self) -> "Activations":
-        """With the pooled features that the head leaves out."""
-        return replace(self, layout=replace(self.layout, used=self.layout.pooled))
+        """Return a view that gives all stored pooled features, including those that the head does not use."""
+        layout = replace(self.layout, used=self.layout.pooled)
+        return replace(self, layout=layout)
 
 
 class FrozenPart:
-    """The whole backbone as it is now, or with `prefix` only its leading blocks.
+    """The part of a network whose output is cached: the whole backbone as it is now, or only the blocks in `prefix`.
 
-    For the whole backbone, `taps` may be more than the head uses, provided that the head's come last: one stored
-    row then serves any head.
+    For the whole backbone, `taps` may be more than the head uses, provided that the head's come last. One stored row
+    then serves any head.
     """
 
     def __init__(
-        self, network: Network, taps: Sequence[Tap], size: Size, engine: Engine, prefix: Sequence[Block] = ()
+        self,
+        network: Network,
+        taps: Sequence[Tap],
+        size: Size,
+        engine: Engine,
+        prefix: Sequence[Block] = (),
     ) -> None:
-        self.network, self.taps, self.size, self.engine, self.prefix = network, taps, size, engine, prefix
+        self.network = network
+        self.taps = taps
+        self.size = size
+        self.engine = engine
+        self.prefix = prefix
         self.cut = prefix[-1].end if prefix else None
         self.device = network.normalize.mean.device
 
     @cached_property
     def layout(self) -> RowLayout:
-        pooled, activation, *_ = self._run(noise_images(1, self.size))
+        """The layout of this part's rows, found by running one image through it."""
+        features = self._run(noise_images(1, self.size))
+        pooled_count = features.pooled.shape[1]
+        activation = features.activation
         if activation is None:
-            return RowLayout(pooled.shape[1], self.network.fc.in_features)
-        last = activation.ndim == 4 and activation.is_contiguous(memory_format=torch.channels_last)
-        shape = tuple((activation.permute(0, 2, 3, 1) if last else activation).shape[1:])
-        return RowLayout(pooled.shape[1], pooled.shape[1], shape, activation.dtype, last, self.cut, self.size)
+            return RowLayout(pooled=pooled_count, used=self.network.fc.in_features)
+        channels_last = activation.ndim == 4 and activation.is_contiguous(memory_format=torch.channels_last)
+        if channels_last:
+            activation = activation.permute(0, 2, 3, 1)
+        return RowLayout(
+            pooled=pooled_count,
+            used=pooled_count,
+            shape=tuple(activation.shape[1:]),
+            dtype=activation.dtype,
+            channels_last=channels_last,
+            cut=self.cut,
+            size=self.size,
+        )
 
     def images_per_second(self) -> float:
-        """After a first pass that sets the kernels up."""
-        images = noise_images(4 if self.device.type == "cpu" else 32, self.size)
-        for _ in range(2):
-            started = time.perf_counter()
-            self._run(images).pooled.sum().item()
-        return len(images) / (time.perf_counter() - started)
+        """Measure the throughput of one batch, after a warm-up pass that sets up the kernels."""
+        batch_size = 4 if self.device.type == "cpu" else 32
+        images = noise_images(batch_size, self.size)
+        self._time_pass(images)
+        return batch_size / self._time_pass(images)
+
+    def _time_pass(self, images: Tensor) -> float:
+        start_time = time.perf_counter()
+        self._run(images).pooled.sum().item()  # item() waits for the device
+        return time.perf_counter() - start_time
 
     def resumes_exactly(self) -> bool:
-        """Whether going on from the cut gives what one whole pass gives. An unusual forward() may not allow it."""
+        """Return whether continuing from the cut gives what one whole pass gives. An unusual `forward` may not."""
+        network = self.network
         images = noise_images(2, self.size).to(self.device)
         try:
-            with eval_mode(self.network), torch.no_grad():
-                resumed = self.network.features(self.network.run_backbone(images, self.taps, stop=self.cut))
-                whole = self.network.features(images)
-                return bool((resumed - whole).norm() <= 1e-3 * whole.norm())
+            with eval_mode(network), torch.no_grad():
+                cached = network.run_backbone(images, self.taps, stop=self.cut)
+                resumed = network.features(cached)
+                whole = network.features(images)
+                difference = (resumed - whole).norm()
+                return bool(difference <= 1e-3 * whole.norm())
         except (RuntimeError, TypeError, ValueError):
             return False
 
@@ -141,63 +200,120 @@ class FrozenPart:
         store: Store,
         title: str,
         batch_size: int,
-        positions: np.ndarray | None = None,
-        view: tuple[Any, Callable[[np.ndarray, Tensor], Tensor]] | None = None,
+        indices: np.ndarray | None = None,
+        view: tuple[Any, Augment] | None = None,
     ) -> Activations:
-        """Run on each image that the store lacks. A `view` is (what identifies it, what makes it from pixels).
+        """Return this part's output for `images`, running it on those that the store lacks.
 
-        On a GPU, threads decode the next batches and write the earlier ones while the device works. This thread only
-        queues copies and kernels, and waits for the device once for each group of batches.
+        On a GPU, other threads decode the next batches and write the earlier ones while the device works. This thread
+        only queues copies and kernels, and waits for the device once per group of batches.
+
+        Args:
+            images: The images, whose content hashes are the cache keys.
+            store: Where the output is cached.
+            title: The label of the progress bar.
+            batch_size: The largest batch to run.
+            indices: If given, only these images are run.
+            view: An augmented view to run instead of the plain images: its cache key, and the function that makes it.
         """
-        on_cpu = self.device.type == "cpu"
-        count = min(batch_size, max(1, _CPU_PIXELS_PER_BATCH // math.prod(self.size))) if on_cpu else batch_size
-        group_size = 1 if on_cpu else min(_BATCHES_PER_WAIT, max(1, _BYTES_PER_WAIT // (count * self.layout.bytes)))
+        view_key, augment = view or (None, None)
+        if self.device.type == "cpu":
+            cpu_batch_size = max(1, _CPU_PIXELS_PER_BATCH // math.prod(self.size))
+            batch_size = min(batch_size, cpu_batch_size)
 
-        def queued(missing: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-            wanted = missing if positions is None else np.intersect1d(missing, positions)
-            # Decoding in the background would only fight the backbone for a CPU's cores.
-            for found, pixels in images.batches(wanted, count, title, in_background=not on_cpu):
-                # A batch's size can change the last bits, and a run that was stopped fills other batches.
-                full = np.resize(np.arange(len(found)), count)
-                if len(found) < count:
-                    pixels = pixels[full].contiguous(memory_format=torch.channels_last)
-                pixels = to_device(pixels, self.device)
-                frozen = self._run(view[1](found[full], pixels) if view else pixels)
-                yield found, self.layout.packed(frozen)[: len(found)]
+        def compute(missing: np.ndarray) -> Iterator[RowBatch]:
+            if indices is not None:
+                missing = np.intersect1d(missing, indices)
+            device_batches = self._run_batches(images, missing, batch_size, title, augment)
+            for batch_indices, rows in self._copy_to_host(device_batches, batch_size):
+                self._check_finite(images, batch_indices, rows)
+                yield batch_indices, rows
 
-        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            batches = queued(missing)
-            while group := list(islice(batches, group_size)):
-                found = np.concatenate([found for found, _ in group])
-                rows = torch.cat([rows for _, rows in group]).cpu().numpy()
-                is_finite = np.isfinite(rows[:, : 4 * self.layout.pooled].view(np.float32)).all(axis=1)
-                if bad := [images.images[at] for at in found[~is_finite]]:
-                    raise TrainingError(
-                        f"The backbone gives NaN or infinity for {join_names(bad, 2)}.\n"
-                        "Check its weights, lower the learning rate, or use a higher trainer.precision."
-                    )
-                yield found, rows
+        layout = self.layout
+        memory_format = [layout.shape, layout.channels_last, str(layout.dtype)]  # these can differ by device
+        namespace = [self._make_cache_key(), memory_format, images.decode_settings, view_key]
+        return Activations(store.fill(namespace, images.keys, layout.bytes, compute), layout)
 
-        arranged = [self.layout.shape, self.layout.channels_last, str(self.layout.dtype)]  # these can differ by device
-        way = [self._identity(), arranged, images.way, view and view[0]]
-        return Activations(store.fill(way, images.keys, self.layout.bytes, make), self.layout)
+    def _run_batches(
+        self,
+        images: ImageCache,
+        indices: np.ndarray,
+        batch_size: int,
+        title: str,
+        augment: Augment | None,
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Yield batches of (image indices, packed rows). The rows stay on the device, and nothing waits for it."""
+        # On a CPU, decoding in the background would only compete with the backbone for the cores.
+        in_background = self.device.type != "cpu"
+        for batch_indices, pixels in images.batches(indices, batch_size, title, in_background):
+            # A short batch is padded by repeating its images. The batch size can change the last bits of the result,
+            # and a resumed run would not form the same batches.
+            count = len(batch_indices)
+            padded = np.resize(np.arange(count), batch_size)
+            if count < batch_size:
+                pixels = pixels[padded].contiguous(memory_format=torch.channels_last)
+            pixels = to_device(pixels, self.device)
+            if augment is not None:
+                pixels = augment(batch_indices[padded], pixels)
+            rows = self.layout.pack(self._run(pixels))
+            yield batch_indices, rows[:count]
+
+    def _copy_to_host(self, batches: Iterator[tuple[np.ndarray, Tensor]], batch_size: int) -> Iterator[RowBatch]:
+        """Yield the batches as NumPy arrays. A GPU's are copied in groups, because every copy waits for the device."""
+        group_size = 1
+        if self.device.type != "cpu":
+            batch_bytes = batch_size * self.layout.bytes
+            group_size = min(_BATCHES_PER_TRANSFER, max(1, _BYTES_PER_TRANSFER // batch_bytes))
+        while group := list(islice(batches, group_size)):
+            indices, rows = zip(*group, strict=True)
+            yield np.concatenate(indices), torch.cat(rows).cpu().numpy()
+
+    def _check_finite(self, images: ImageCache, indices: np.ndarray, rows: np.ndarray) -> None:
+        """Raise a `TrainingError` if any pooled feature is NaN or infinite, so that it is never cached."""
+        pooled = rows[:, : self.layout.pooled_bytes].view(np.float32)
+        is_finite = np.isfinite(pooled).all(axis=1)
+        if is_finite.all():
+            return
+        bad_images = [images.images[index] for index in indices[~is_finite]]
+        raise TrainingError(
+            f"The backbone gives NaN or infinity for {join_names(bad_images, 2)}.\n"
+            "Check its weights, lower the learning rate, or use a higher trainer.precision."
+        )
 
     def _run(self, images: Tensor) -> CachedFeatures:
         return self.engine.run(self.network, images.to(self.device), self.taps, self.cut)
 
-    def _identity(self) -> list[Any]:
-        """All that the result depends on besides the image."""
-        state, info = self.network.backbone_state(), self.network.architecture.backbone
-        names = [name for block in self.prefix for name in block.tensors if name in state] if self.prefix else state
-        identity = [
-            tensor_digest(state[name] for name in names),
-            to_plain(info),
+    def _make_cache_key(self) -> list[Any]:
+        """Return all that this part's output depends on besides the image."""
+        return [
+            self._hash_weights(),
+            to_plain(self.network.architecture.backbone),
             to_plain(self.taps),
             self.cut,
             self.size,
+            self.engine.name,
+            self._identify_code(),
         ]
-        if info.is_own_code:
-            # The user's code can change while its weights stay, so what it computes is part of the key.
-            frozen = self._run(noise_images(1, self.size))
-            return [*identity, self.engine.name, tensor_digest(each for each in frozen[:2] if each is not None)]
-        return [*identity, self.engine.name, version(info.library)]
+
+    def _hash_weights(self) -> str:
+        state = self.network.backbone_state()
+        if not self.prefix:
+            return tensor_digest(state.values())
+        tensors = []
+        for block in self.prefix:
+            tensors += [state[name] for name in block.tensors if name in state]
+        return tensor_digest(tensors)
+
+    def _identify_code(self) -> str:
+        """Return the version of the backbone's library or, for the user's own code, a hash of what it computes.
+
+        The user's code has no version, and can change while its weights stay the same.
+        """
+        backbone = self.network.architecture.backbone
+        if not backbone.is_own_code:
+            return version(backbone.library)
+        features = self._run(noise_images(1, self.size))
+        outputs = [features.pooled]
+        if features.activation is not None:
+            outputs.append(features.activation)
+        return tensor_digest(outputs)

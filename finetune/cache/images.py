@@ -1,18 +1,18 @@
-"""A list of images at one size: their fingerprints, their pixels, and which of them cannot be read."""
+"""Decoding a list of images at one size, with their content hashes, descriptors and pixels cached."""
 
 import math
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.cache.keys import KEY, as_ids, content_digest, stat_digest
-from finetune.cache.store import Rows, Store
+from finetune.cache.keys import KEY, KEY_BYTES, as_ids, content_digest, stat_digest
+from finetune.cache.store import RowBatch, Rows, Store
 from finetune.data.decoding import PixelRange, Size, UnreadableError, decode
 from finetune.data.descriptors import DESCRIPTOR_BYTES, Descriptors, compute_descriptors
 from finetune.data.refs import ImageRef, content, safe_threads
@@ -23,141 +23,233 @@ from finetune.utils.console import Progress
 from finetune.utils.launcher import cores_for_this_process
 
 Result = TypeVar("Result")
+# The indices of some images, and their pixels as uint8 of shape (batch, 3, height, width).
+PixelBatch = tuple[np.ndarray, Tensor]
 
-_DECODER_VERSION = 2  # part of each cache key: raise it when the decoder gives other pixels
+_DECODER_VERSION = 2  # part of the cache keys: raise it when the decoder gives different pixels
+_DECODE_BATCH_SIZE = 32
+_HASH_BATCH_SIZE = 256
+_DESCRIPTOR_BATCH_SIZE = 4096
 
 
 class ImageCache:
-    """`keys` are digests of content. `problems` says, by position, why an image cannot be used."""
+    """Serves a list of images as pixels of one size, and finds those that cannot be read.
+
+    Creating one hashes every image. Pixels are decoded on demand, until `store_decoded` puts them in a store.
+
+    Attributes:
+        keys: The hash of every image's content.
+        problems: Why an image cannot be used, by its index. It grows as the images are read.
+        decode_settings: All that the pixels depend on besides the image's content.
+    """
 
     def __init__(self, images: list[ImageRef], size: Size, pixel_range: PixelRange | None, store: Store | None) -> None:
-        self.images, self.size, self.pixel_range = images, size, pixel_range
-        self.way = [_DECODER_VERSION, size, pixel_range]  # all that the pixels depend on besides the file
+        self.images = images
+        self.size = size
+        self.pixel_range = pixel_range
+        self.decode_settings = [_DECODER_VERSION, size, pixel_range]
         self.problems: dict[int, str] = {}
-        # A few bytes for each image are always stored, if only for this run.
-        fits = store and store.reserve(len(images), KEY.itemsize + DESCRIPTOR_BYTES)
-        self._notes = store if store and fits else Store.scratch()
-        self.keys = self._fingerprints()
-        self._stored: Rows | None = None
-        # Until they are asked for, signatures are noted whenever pixels pass by.
-        self._noted: IO[bytes] | None = tempfile.TemporaryFile()  # noqa: SIM115
-        self._noted_at = np.full(len(images), -1)
+        # Hashes and descriptors are small, so they are always stored, if only for this run.
+        if store is None or not store.reserve(len(images), KEY_BYTES + DESCRIPTOR_BYTES):
+            store = Store.scratch()
+        self._metadata_store = store
+        self.keys = self._hash_images()
+        self._stored_pixels: Rows | None = None
+        self._recorder: _DescriptorRecorder | None = _DescriptorRecorder(len(images))
 
     @property
     def is_stored(self) -> bool:
-        return self._stored is not None
+        """Whether pixels are read from a store instead of being decoded."""
+        return self._stored_pixels is not None
 
     @property
     def row_bytes(self) -> int:
-        return 3 * self.size[0] * self.size[1]
+        """The size of one decoded image."""
+        height, width = self.size
+        return 3 * height * width
 
     def store_decoded(self, store: Store) -> None:
-        """Decode what the store lacks, and read from the store from now on."""
+        """Decode the images that the store lacks, and read pixels from the store from now on."""
 
-        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for positions, pixels in self.batches(missing, 32, "Decoding images", in_background=True):
-                yield positions, pixels.permute(0, 2, 3, 1).numpy()
+        def compute(missing: np.ndarray) -> Iterator[RowBatch]:
+            for indices, pixels in self.batches(missing, _DECODE_BATCH_SIZE, "Decoding images", in_background=True):
+                yield indices, pixels.permute(0, 2, 3, 1).numpy()
 
-        self._stored = store.fill(["pixels", self.way], self.keys, self.row_bytes, make)
+        namespace = ["pixels", self.decode_settings]
+        self._stored_pixels = store.fill(namespace, self.keys, self.row_bytes, compute)
 
     def descriptors(self) -> Descriptors:
-        """Of each readable image. Getting them decodes what nothing has decoded yet, and so finds bad files."""
+        """Return the descriptors of the readable images.
 
-        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for _ in self.batches(missing[self._noted_at[missing] < 0], 32, "Checking images", in_background=True):
-                pass
-            assert self._noted is not None
-            self._noted.seek(0)
-            in_order = np.flatnonzero(self._noted_at >= 0)
-            is_missing = np.isin(np.arange(len(self.keys)), missing)
-            for part in batched(in_order[self._noted_at[in_order].argsort()], 4096):
-                rows = np.frombuffer(self._noted.read(len(part) * DESCRIPTOR_BYTES), np.uint8).reshape(len(part), -1)
-                yield part[is_missing[part]], rows[is_missing[part]]
-
-        rows = self._notes.fill(["signatures", self.way], self.keys, DESCRIPTOR_BYTES, make)
-        if self._noted:
-            self._noted.close()
-        self._noted = None
+        This decodes every image that nothing has decoded yet, so `problems` is complete afterwards, on every rank.
+        """
+        namespace = ["signatures", self.decode_settings]
+        rows = self._metadata_store.fill(namespace, self.keys, DESCRIPTOR_BYTES, self._compute_descriptors)
+        if self._recorder:
+            self._recorder.close()
+            self._recorder = None
         for problems in distributed.all_gather(self.problems):
             self.problems |= problems
         return Descriptors(as_ids(self.keys), rows.__getitem__)
 
-    def batches(
-        self, positions: np.ndarray, count: int, title: str, in_background: bool = False
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """The readable images among `positions`, `count` at a time.
+    def _compute_descriptors(self, missing: np.ndarray) -> Iterator[RowBatch]:
+        assert self._recorder is not None
+        unseen = missing[self._recorder.is_unseen(missing)]
+        for _ in self.batches(unseen, _DECODE_BATCH_SIZE, "Checking images", in_background=True):
+            pass  # iterating records the descriptors
+        yield from self._recorder.read(missing)
 
-        With `in_background`, the next batches are decoded while the caller works: enough of them for every core.
+    def batches(self, indices: np.ndarray, count: int, title: str, in_background: bool = False) -> Iterator[PixelBatch]:
+        """Yield the readable images among `indices` in ascending order, at most `count` at a time.
+
+        `title` labels the progress bar. With `in_background`, the next batches are decoded while the caller works,
+        enough of them to keep every core busy.
         """
-        ahead = max(2, math.ceil(2 * cores_for_this_process() / count)) if in_background else 0
-        positions = np.setdiff1d(positions, list(self.problems))
-        batches: Iterator[tuple[np.ndarray, Tensor]]
-        if self._stored is None:
-            batches = ((at, _stacked(each)) for at, each in self._mapped(self._decoded, positions, count, title, ahead))
+        prefetch = 0
+        if in_background:
+            prefetch = max(2, math.ceil(2 * cores_for_this_process() / count))
+        indices = np.setdiff1d(indices, list(self.problems))
+        if self.is_stored:
+            batches = self._read_batches(indices, count, title)
         else:
-            batches = self._from_store(positions, count, title)
-        for found, pixels in batches:
-            if self._noted and (new := self._noted_at[found] < 0).any():
-                self._noted_at[found[new]] = self._noted.tell() + np.arange(new.sum())
-                self._noted.write(compute_descriptors(pixels)[new].tobytes())
-            yield found, pixels
+            batches = self._decode_batches(indices, count, title, prefetch)
+        for batch_indices, pixels in batches:
+            if self._recorder:
+                self._recorder.record(batch_indices, pixels)
+            yield batch_indices, pixels
 
-    def _from_store(self, positions: np.ndarray, count: int, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
-        with Progress(title, len(positions)) as progress:
-            for found in batched(positions, count):
-                yield found, self.pixels(found)
-                progress.advance(len(found))
+    def _read_batches(self, indices: np.ndarray, batch_size: int, title: str) -> Iterator[PixelBatch]:
+        with Progress(title, len(indices)) as progress:
+            for batch_indices in batched(indices, batch_size):
+                yield batch_indices, self.pixels(batch_indices)
+                progress.advance(len(batch_indices))
 
-    def pixels(self, positions: np.ndarray) -> Tensor:
-        """A uint8 batch of images that are known to be readable."""
-        if self._stored is not None:
-            return torch.from_numpy(self._stored[positions]).view(-1, *self.size, 3).permute(0, 3, 1, 2)
-        pixels = []
-        for position in positions:
+    def _decode_batches(self, indices: np.ndarray, batch_size: int, title: str, prefetch: int) -> Iterator[PixelBatch]:
+        for batch_indices, images in self._map_in_threads(self._decode, indices, batch_size, title, prefetch):
+            yield batch_indices, _stack_channels_last(images)
+
+    def pixels(self, indices: np.ndarray) -> Tensor:
+        """Return a uint8 batch of images that are known to be readable."""
+        if self._stored_pixels is not None:
+            rows = torch.from_numpy(self._stored_pixels[indices])
+            return rows.view(-1, *self.size, 3).permute(0, 3, 1, 2)
+        images = []
+        for index in indices:
             try:
-                pixels.append(self._decoded(position))
+                images.append(self._decode(index))
             except UnreadableError as error:
-                raise InputError(f"{self.images[position]} changed or went during the run: {error}.") from error
-        return _stacked(pixels)
+                raise InputError(f"{self.images[index]} was changed or deleted during the run: {error}.") from error
+        return _stack_channels_last(images)
 
-    def _decoded(self, position: int) -> Tensor:
-        return decode(content(self.images[position]), self.size, self.pixel_range)
+    def _decode(self, index: int) -> Tensor:
+        return decode(content(self.images[index]), self.size, self.pixel_range)
 
-    def _fingerprints(self) -> np.ndarray:
-        def make(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for found, digests in self._mapped(lambda at: content_digest(self.images[at]), missing, 256, "Reading", 1):
-                yield found, np.frombuffer(b"".join(digests), np.uint8).reshape(len(found), -1)
+    def _hash_images(self) -> np.ndarray:
+        """Return the hash of every image's content, or zeros for an image that cannot be read.
 
-        keys = np.zeros(len(self.images), dtype=KEY)
-        # Nothing tells whether a Dataset's item, or a shard without a version, has changed but reading it.
-        first = self.images[0]
-        store = self._notes if isinstance(first, str) or getattr(first, "version", None) else Store.scratch()
-        stats = np.fromiter(map(stat_digest, self.images), KEY, len(self.images))
-        rows = store.fill("content digests", stats, KEY.itemsize, make)
-        keys[rows.present] = rows[np.flatnonzero(rows.present)].view(KEY)[:, 0]
+        The hashes are cached under the files' metadata, so that an untouched file is not read again.
+        """
+        count = len(self.images)
+        first_image = self.images[0]
+        store = self._metadata_store
+        if not isinstance(first_image, str) and not getattr(first_image, "version", None):
+            # Only reading a Dataset's item, or a tar shard without a version, tells whether it has changed.
+            store = Store.scratch()
+        stat_keys = np.fromiter(map(stat_digest, self.images), KEY, count)
+        rows = store.fill("content digests", stat_keys, KEY_BYTES, self._compute_hashes)
+        readable = np.flatnonzero(rows.present)
+        keys = np.zeros(count, dtype=KEY)
+        keys[readable] = rows[readable].view(KEY)[:, 0]
         return keys
 
-    def _mapped(
-        self, work: Callable[[int], Result], positions: np.ndarray, count: int, title: str, ahead: int
+    def _compute_hashes(self, missing: np.ndarray) -> Iterator[RowBatch]:
+        def hash_image(index: int) -> bytes:
+            return content_digest(self.images[index])
+
+        for indices, hashes in self._map_in_threads(hash_image, missing, _HASH_BATCH_SIZE, "Reading", prefetch=1):
+            hash_bytes = np.frombuffer(b"".join(hashes), np.uint8)
+            yield indices, hash_bytes.reshape(len(indices), -1)
+
+    def _map_in_threads(
+        self,
+        function: Callable[[int], Result],
+        indices: np.ndarray,
+        batch_size: int,
+        title: str,
+        prefetch: int,
     ) -> Iterator[tuple[np.ndarray, list[Result]]]:
-        """Do `work` for each position, in threads. Positions where it finds the image unreadable are left out."""
+        """Call `function` on every index in threads, and yield batches of (indices, results) for the readable images.
+
+        The threads work up to `prefetch` batches ahead of the caller.
+        """
         pending: deque[dict[int, Future[Result]]] = deque()
-        with ThreadPoolExecutor(safe_threads(self.images)) as pool, Progress(title, len(positions)) as progress:
-            for start in range(0, len(positions) + ahead * count, count):
-                pending.append({at: pool.submit(work, at) for at in positions[start : start + count].tolist()})
-                if len(pending) <= ahead:
+        # The loop runs `prefetch` empty batches past the end, which drains the queue.
+        stop = len(indices) + prefetch * batch_size
+        with ThreadPoolExecutor(safe_threads(self.images)) as pool, Progress(title, len(indices)) as progress:
+            for start in range(0, stop, batch_size):
+                batch_indices = indices[start : start + batch_size].tolist()
+                pending.append({index: pool.submit(function, index) for index in batch_indices})
+                if len(pending) <= prefetch:
                     continue
-                futures, results = pending.popleft(), {}
-                for at, future in futures.items():
-                    try:
-                        results[at] = future.result()
-                    except UnreadableError as error:
-                        self.problems[at] = str(error)
+                futures = pending.popleft()
+                results = self._collect_results(futures)
                 if results:
                     yield np.array(list(results)), list(results.values())
                 progress.advance(len(futures))
 
+    def _collect_results(self, futures: dict[int, Future[Result]]) -> dict[int, Result]:
+        """Wait for the results, by image index. Unreadable images are left out, and added to `problems`."""
+        results = {}
+        for index, future in futures.items():
+            try:
+                results[index] = future.result()
+            except UnreadableError as error:
+                self.problems[index] = str(error)
+        return results
 
-def _stacked(images: list[Tensor]) -> Tensor:
-    """Channels last in memory, as the decoder gives them and the backbone wants them."""
-    return torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)
+
+class _DescriptorRecorder:
+    """Records the descriptors of images that are decoded for another purpose, so that none is decoded twice.
+
+    They wait in a temporary file, not in memory, until they are asked for.
+    """
+
+    def __init__(self, image_count: int) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._write_order = np.full(image_count, -1)  # sorts the images as in the file; -1 marks one that is not in it
+
+    def is_unseen(self, indices: np.ndarray) -> np.ndarray:
+        """Return a mask of the images among `indices` that have not been recorded."""
+        return self._write_order[indices] < 0
+
+    def record(self, indices: np.ndarray, pixels: Tensor) -> None:
+        """Append the descriptors of a batch's images, except those that are recorded already."""
+        is_new = self.is_unseen(indices)
+        if not is_new.any():
+            return
+        self._write_order[indices[is_new]] = self._file.tell() + np.arange(is_new.sum())
+        descriptors = compute_descriptors(pixels)
+        self._file.write(descriptors[is_new].tobytes())
+
+    def read(self, indices: np.ndarray) -> Iterator[RowBatch]:
+        """Yield the recorded descriptors of the images among `indices`, in the order of the file."""
+        is_wanted = np.zeros(len(self._write_order), dtype=bool)
+        is_wanted[indices] = True
+        recorded = np.flatnonzero(self._write_order >= 0)
+        in_file_order = recorded[self._write_order[recorded].argsort()]
+        self._file.seek(0)
+        for batch_indices in batched(in_file_order, _DESCRIPTOR_BATCH_SIZE):
+            count = len(batch_indices)
+            data = self._file.read(count * DESCRIPTOR_BYTES)
+            descriptors = np.frombuffer(data, np.uint8).reshape(count, -1)
+            keep = is_wanted[batch_indices]
+            yield batch_indices[keep], descriptors[keep]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _stack_channels_last(images: list[Tensor]) -> Tensor:
+    """Stack images with their channels last in memory, as the decoder gives them and the backbone wants them."""
+    batch = torch.stack([image.permute(1, 2, 0) for image in images])
+    return batch.permute(0, 3, 1, 2)

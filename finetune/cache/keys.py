@@ -1,4 +1,4 @@
-"""Digests of what a cached result depends on."""
+"""The hashes that serve as cache keys."""
 
 import hashlib
 import json
@@ -15,68 +15,86 @@ from torch import Tensor
 from finetune.data.decoding import UnreadableError, as_array
 from finetune.data.refs import ImageRef, ShardItem, content
 
-KEY = np.dtype("S16")
+KEY_BYTES = 16
+KEY = np.dtype(f"S{KEY_BYTES}")  # the dtype of an array of keys
 
 
 def digest(*parts: Any) -> bytes:
-    """Of plain values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()[: KEY.itemsize]
+    """Hash values that JSON can represent into a key."""
+    text = json.dumps(parts, sort_keys=True)
+    return _hash_bytes(text.encode())
 
 
 def tensor_digest(tensors: Iterable[Tensor]) -> str:
-    """Of the exact bits, whatever the device and the layout in memory."""
+    """Hash the exact bits of tensors, whatever their device and memory format."""
     hasher = hashlib.sha256()
     for tensor in tensors:
-        hasher.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        hasher.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        header = f"{tensor.dtype}{tuple(tensor.shape)}"
+        hasher.update(header.encode())
+        flat = tensor.detach().cpu().contiguous().view(-1)
+        hasher.update(flat.view(torch.uint8).numpy().data)
     return hasher.hexdigest()
 
 
 def content_digest(image: ImageRef) -> bytes:
-    """Of a file's bytes, or of a Dataset's pixels."""
-    if not isinstance(image, str):
-        return hashlib.sha256(_as_bytes(content(image))).digest()[: KEY.itemsize]
-    try:
-        if Path(image).exists() and not Path(image).is_file():
-            raise UnreadableError("not a regular file")
-        with Path(image).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()[: KEY.itemsize]
-    except OSError as error:
-        raise UnreadableError(error.strerror) from error
-
-
-def _as_bytes(picture: Any) -> bytes:
-    if isinstance(picture, bytes):
-        return picture
-    if isinstance(picture, str | os.PathLike):
-        return content_digest(os.fspath(picture))
-    if isinstance(picture, Image.Image):
-        return f"{picture.mode}{picture.size}{picture.getpalette()}".encode() + picture.tobytes()
-    values = as_array(picture)
-    return f"{values.dtype}{values.shape}".encode() + values.tobytes()
+    """Hash a file's bytes, or the pixels of a Dataset's item, into a key."""
+    if isinstance(image, str):
+        return _hash_file(Path(image))
+    return _hash_bytes(_to_bytes(content(image)))
 
 
 def stat_digest(image: ImageRef) -> bytes:
-    """Changes whenever a file may have, so that an untouched file is not read again.
+    """Return a key that changes whenever the image may have, so that an untouched file need not be read again.
 
-    The change time is part of it because, unlike the modification time, no program can set it back.
+    An image that has no such metadata gets a random key, which never matches an earlier one.
     """
     if isinstance(image, ShardItem) and image.version:
         return digest(image.url, image.version, image.offset)
+    if not isinstance(image, str):
+        return os.urandom(KEY_BYTES)
     try:
-        if isinstance(image, str):
-            stat = Path(image).stat()
-            return digest(image, stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
+        stat = Path(image).stat()
     except OSError:
-        pass
-    return os.urandom(KEY.itemsize)
+        return os.urandom(KEY_BYTES)
+    # The change time is included because, unlike the modification time, no program can set it back.
+    return digest(image, stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def hex_digest(key: bytes) -> str:
-    """One key of an array as text. NumPy hands it over without its trailing zero bytes, which are put back."""
-    return key.ljust(KEY.itemsize, b"\0").hex()
+    """Format one element of an array of keys as hex. NumPy strips its trailing zero bytes, so they are put back."""
+    return key.ljust(KEY_BYTES, b"\0").hex()
 
 
 def as_ids(keys: np.ndarray) -> np.ndarray:
-    """The first half of each key, as a uint64."""
-    return np.ascontiguousarray(keys, dtype=KEY).view("<u8")[::2]
+    """Return the first half of every key as a uint64."""
+    halves = np.ascontiguousarray(keys, dtype=KEY).view("<u8")
+    return halves[::2]
+
+
+def _hash_bytes(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:KEY_BYTES]
+
+
+def _hash_file(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise UnreadableError("not a regular file")
+        with path.open("rb") as file:
+            hasher = hashlib.file_digest(file, "sha256")
+    except OSError as error:
+        raise UnreadableError(error.strerror) from error
+    return hasher.digest()[:KEY_BYTES]
+
+
+def _to_bytes(image: Any) -> bytes:
+    """Return bytes that identify an image given as encoded bytes, a path, a PIL image or an array."""
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, str | os.PathLike):
+        return content_digest(os.fspath(image))
+    if isinstance(image, Image.Image):
+        header = f"{image.mode}{image.size}{image.getpalette()}"
+        return header.encode() + image.tobytes()
+    array = as_array(image)
+    header = f"{array.dtype}{array.shape}"
+    return header.encode() + array.tobytes()

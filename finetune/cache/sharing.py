@@ -1,35 +1,62 @@
-"""Making a store's rows on several ranks, whose caches may be one folder or several."""
+"""Dividing the work of filling the cache between ranks, and exchanging the results.
+
+Ranks on one machine usually share a cache folder. Ranks on different machines may each have their own.
+"""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from finetune.utils import distributed
-
-if TYPE_CHECKING:
-    from finetune.cache.store import Rows
+from finetune.utils.batching import batched
 
 _BYTES_PER_EXCHANGE = 32 * 2**20
 
 
-def own_share(positions: np.ndarray) -> np.ndarray:
-    """A rank's share depends only on the position, so each pass over the images finds what the last one left it."""
-    return positions[positions % distributed.world_size() == distributed.rank()]
+def select_own_share(indices: np.ndarray) -> np.ndarray:
+    """Return the indices that this rank computes.
+
+    The owner depends only on the index, so every pass over the images finds what the previous pass left on this rank.
+    """
+    owners = indices % distributed.world_size()
+    return indices[owners == distributed.rank()]
 
 
-def from_the_others(rows: "Rows", folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The rows that others made and our folder lacks, for the first rank that uses it. All must run this to its end."""
-    missing = np.flatnonzero(~rows.present)
-    places = distributed.all_gather((socket.gethostname(), str(folder)))
-    receives = places.index(places[distributed.rank()]) == distributed.rank()
-    wanted = np.unique(np.concatenate(distributed.all_gather(missing)))
-    step = max(1, _BYTES_PER_EXCHANGE // rows.width)
-    has = rows.present
-    for start in range(0, len(wanted), step):
-        own = own_share(wanted[start : start + step])
-        for positions, values in distributed.all_gather((own[has[own]], rows[own[has[own]]])):
-            if receives and (lacking := ~has[positions]).any():
-                yield positions[lacking], values[lacking]
+def exchange_rows(
+    present: np.ndarray,
+    read_rows: Callable[[np.ndarray], np.ndarray],
+    width: int,
+    folder: Path,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Send this rank's rows to the ranks that lack them, and yield the (indices, rows) that `folder` lacks.
+
+    Every rank must exhaust this generator. Of the ranks that share a folder, only the lowest gets anything to write.
+
+    Args:
+        present: A mask of the rows that this rank has.
+        read_rows: Returns the rows at some of those indices.
+        width: The bytes in a row.
+        folder: Where this rank keeps the rows.
+    """
+    is_writer = _is_lowest_rank_using(folder)
+    missing_by_rank = distributed.all_gather(np.flatnonzero(~present))
+    missing_anywhere = np.unique(np.concatenate(missing_by_rank))
+    rows_per_exchange = max(1, _BYTES_PER_EXCHANGE // width)
+    for batch in batched(missing_anywhere, rows_per_exchange):
+        own_share = select_own_share(batch)
+        to_send = own_share[present[own_share]]
+        received = distributed.all_gather((to_send, read_rows(to_send)))
+        if not is_writer:
+            continue
+        for indices, rows in received:
+            is_missing = ~present[indices]
+            if is_missing.any():
+                yield indices[is_missing], rows[is_missing]
+
+
+def _is_lowest_rank_using(folder: Path) -> bool:
+    location = (socket.gethostname(), str(folder))
+    locations = distributed.all_gather(location)
+    return locations.index(location) == distributed.rank()

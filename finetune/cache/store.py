@@ -1,11 +1,13 @@
 """A memory-mapped store of equal-sized rows under 16-byte keys.
 
-Rows that were made the same way share a folder, named by a digest of that way. The folder holds shards: the rows
-end to end, then their keys. A shard is renamed into place whole, under a name that ends in its checksum, and
-never changes after that. So runs can share the cache without locks, and a damaged shard is noticed and made again.
+Rows that were computed the same way share a namespace: a folder named by a hash of all that they depend on besides
+their key. The folder holds shards: the rows end to end, then their keys. A shard is renamed into place whole, under a
+name that ends in its checksum, and never changes after that. So runs can share the cache without locks, and a damaged
+shard is noticed and computed again.
 """
 
 import atexit
+import math
 import mmap
 import os
 import secrets
@@ -16,68 +18,88 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakSet
 
 import numpy as np
 
-from finetune.cache.keys import KEY, digest
-from finetune.cache.sharing import from_the_others, own_share
+from finetune.cache.keys import KEY, KEY_BYTES, digest
+from finetune.cache.sharing import exchange_rows, select_own_share
 from finetune.errors import TrainingError
 from finetune.utils import distributed
 from finetune.utils.console import warn
-from finetune.utils.files import temporary_sibling
+from finetune.utils.files import nearest_existing_parent, temporary_sibling
 from finetune.utils.system import allow_many_open_files, cache_folder
 
 _SHARD_BYTES = 256 * 2**20
 _SECONDS_PER_SHARD = 60  # the most work that a killed run loses
-_SECONDS_UNTIL_ABANDONED = 86400
+_SECONDS_UNTIL_ABANDONED = 86400  # an older temporary file is taken to be a killed run's
+_USABLE_DISK_FRACTION = 0.9
+_CHECKSUM_CHUNK_BYTES = 2**20
 
-# Given positions in the keys, yields batches of (those that could be made, their rows as uint8).
-Maker = Callable[[np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]]
+# Indices into a list of keys, and the rows for them as uint8.
+RowBatch = tuple[np.ndarray, np.ndarray]
+# Computes the rows for the given indices. It leaves out those that cannot be computed.
+ComputeRows = Callable[[np.ndarray], Iterable[RowBatch]]
 
 
 class Rows:
-    """The rows for a list of keys. Indexing copies them out of the mapped shards."""
+    """The rows for a list of keys. Indexing with an array of indices copies them out of the mapped shards.
+
+    Attributes:
+        width: The bytes in a row.
+        made: How many rows had to be computed, because they were not in the cache.
+    """
 
     def __init__(self, count: int, width: int) -> None:
         self.width = width
-        self.made = 0  # how many were not in the cache
+        self.made = 0
         self._shards: list[tuple[Path, mmap.mmap]] = []
-        self._shard = np.full(count, -1, dtype=np.int32)
-        self._row = np.zeros(count, dtype=np.int32)
+        self._shard_ids = np.full(count, -1, dtype=np.int32)  # -1 marks a missing row
+        self._shard_rows = np.zeros(count, dtype=np.int32)
 
     @property
     def present(self) -> np.ndarray:
-        return self._shard >= 0
+        """A mask of the keys that have a row."""
+        return self._shard_ids >= 0
 
-    def __getitem__(self, positions: np.ndarray) -> np.ndarray:
-        shards = self._shard[positions]
-        if (shards < 0).any():
-            raise KeyError("a row that was never made was asked for")
-        rows = np.empty((len(positions), self.width), dtype=np.uint8)
-        for shard in np.unique(shards):
-            mapped = self._shards[shard][1]
-            stored = np.frombuffer(mapped, np.uint8).reshape(-1, self.width)
-            rows[shards == shard] = stored[self._row[positions[shards == shard]]]
-            if hasattr(mmap, "MADV_DONTNEED"):  # the pages stay in the system's cache, but are no longer held by us
-                mapped.madvise(mmap.MADV_DONTNEED)
+    def find_missing(self) -> np.ndarray:
+        """Return the indices of the keys that have no row."""
+        return np.flatnonzero(~self.present)
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        shard_ids = self._shard_ids[indices]
+        if (shard_ids < 0).any():
+            raise KeyError("a requested row was never computed")
+        rows = np.empty((len(indices), self.width), dtype=np.uint8)
+        for shard_id in np.unique(shard_ids):
+            _, mapping = self._shards[shard_id]
+            shard = np.frombuffer(mapping, np.uint8).reshape(-1, self.width)
+            in_shard = shard_ids == shard_id
+            shard_rows = self._shard_rows[indices[in_shard]]
+            rows[in_shard] = shard[shard_rows]
+            if hasattr(mmap, "MADV_DONTNEED"):
+                # The pages stay in the system's page cache, but no longer count as this process's memory.
+                mapping.madvise(mmap.MADV_DONTNEED)
         return rows
 
-    def attach(self, path: Path, positions: np.ndarray, rows: np.ndarray) -> None:
-        self._shards.append((path, self._mapped(path)))
-        self._shard[positions], self._row[positions] = len(self._shards) - 1, rows
+    def attach(self, path: Path, indices: np.ndarray, shard_rows: np.ndarray) -> None:
+        """Map a shard, in which the keys at `indices` have the row numbers `shard_rows`."""
+        shard_id = len(self._shards)
+        self._shards.append((path, self._map_shard(path)))
+        self._shard_ids[indices] = shard_id
+        self._shard_rows[indices] = shard_rows
 
     def close(self) -> None:
         """Unmap the shards. Windows cannot delete a file while it is mapped."""
-        for _, mapped in self._shards:
+        for _, mapping in self._shards:
             with suppress(BufferError):  # an exception's traceback still holds a view of it
-                mapped.close()
+                mapping.close()
 
-    def _mapped(self, path: Path) -> mmap.mmap:
-        count = path.stat().st_size // (self.width + KEY.itemsize)
+    def _map_shard(self, path: Path) -> mmap.mmap:
+        """Map the rows of a shard, without the keys that follow them."""
+        count = path.stat().st_size // _bytes_on_disk(1, self.width)
         with path.open("rb") as file:
             return mmap.mmap(file.fileno(), count * self.width, access=mmap.ACCESS_READ)
 
@@ -90,21 +112,23 @@ class Rows:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._shards = [(path, self._mapped(path)) for path in state["_shards"]]
+        self._shards = [(path, self._map_shard(path)) for path in state["_shards"]]
 
 
 class Store:
-    """The cache folder. The shards that were used longest ago go when it would outgrow `limit` bytes."""
+    """A cache folder. The least recently used shards are evicted when it would outgrow `limit` bytes."""
 
     def __init__(self, folder: Path, limit: float) -> None:
-        self.folder, self.limit = folder, limit
-        self._in_use: set[Path] = set()
-        self._promised = 0
-        self._handed_out: WeakSet[Rows] = WeakSet()
-        allow_many_open_files()  # each mapped shard holds one
+        self.folder = folder
+        self.limit = limit
+        self._shards_in_use: set[Path] = set()  # verified, and safe from eviction by this run
+        self._reserved_bytes = 0
+        self._open_rows: WeakSet[Rows] = WeakSet()
+        allow_many_open_files()  # every mapped shard holds a file open
 
     @classmethod
     def shared(cls, limit: int) -> "Store":
+        """Open the user's cache, which all runs share. If it cannot be written, warn and use a temporary one."""
         folder = cache_folder()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -115,71 +139,119 @@ class Store:
         return cls(folder, limit)
 
     @classmethod
-    def scratch(cls, limit: float = float("inf")) -> "Store":
-        """A store that lasts until the process ends."""
-        store = cls(Path(tempfile.mkdtemp(prefix="finetune-")), limit)
-        atexit.register(store._remove)
+    def scratch(cls, limit: float = math.inf) -> "Store":
+        """Create a temporary store that is deleted when the process ends."""
+        folder = Path(tempfile.mkdtemp(prefix="finetune-"))
+        store = cls(folder, limit)
+        atexit.register(store._delete)
         return store
 
-    def _remove(self) -> None:
-        for rows in self._handed_out:
+    def _delete(self) -> None:
+        for rows in self._open_rows:
             rows.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_handed_out": ()}  # a loader worker only reads
+        return vars(self) | {"_open_rows": ()}  # a loader worker only reads
 
     def reserve(self, count: int, width: int) -> bool:
-        """Set aside room for that many rows, if the limit and the disk have it beside what this run needs already."""
-        needed = self._promised + count * (width + KEY.itemsize)
-        room = min(self.limit, self._free_bytes() + sum(self._sizes().values()))
-        if distributed.any_rank(needed > room)[0]:
+        """Reserve space for `count` rows of `width` bytes, beside this run's earlier reservations.
+
+        Returns False, and reserves nothing, if the limit or the disk is too small on any rank.
+        """
+        needed = self._reserved_bytes + _bytes_on_disk(count, width)
+        cached_bytes = sum(self._list_file_sizes().values())
+        available = min(self.limit, self._measure_free_bytes() + cached_bytes)
+        (is_too_large,) = distributed.any_rank(needed > available)
+        if is_too_large:
             return False
-        self._promised = needed
+        self._reserved_bytes = needed
         return True
 
     def release(self, count: int, width: int) -> None:
-        """Give back a promise. What it covered may go to make room."""
-        self._promised -= count * (width + KEY.itemsize)
-        self._in_use = {path for path in self._in_use if not path.parent.name.endswith(f"-{width}")}
+        """Cancel a reservation, and allow the shards with rows of that width to be evicted."""
+        self._reserved_bytes -= _bytes_on_disk(count, width)
+        suffix = f"-{width}"
+        released = {path for path in self._shards_in_use if path.parent.name.endswith(suffix)}
+        self._shards_in_use -= released
 
-    def fill(self, way: Any, keys: np.ndarray, width: int, make: Maker) -> Rows:
-        """The rows for `keys` that were made in this `way`. Those that the store lacks come from `make`.
+    def fill(self, namespace: Any, keys: np.ndarray, width: int, compute: ComputeRows) -> Rows:
+        """Return the rows for `keys`, computing and storing those that the store lacks.
 
-        Several ranks must call this together. Each makes its share, and all end with every row.
+        All ranks must call this together. Each computes its share, and all end up with every row.
+
+        Args:
+            namespace: All that the rows depend on besides their keys, as values that JSON can represent.
+            keys: An array of dtype `KEY`.
+            width: The bytes in a row.
+            compute: Called with the indices of the missing keys, if there are any.
         """
-        folder = self.folder / f"{digest(way).hex()}-{width}"
+        folder = self.folder / f"{digest(namespace).hex()}-{width}"
         rows = Rows(len(keys), width)
-        self._handed_out.add(rows)
-        self._take_all(folder, keys, rows)
-        if len(missing := own_share(np.flatnonzero(~rows.present))):
-            self._write(folder, keys, make(missing), rows, len(missing) * distributed.world_size())
+        self._open_rows.add(rows)
+        self._attach_shards(folder, keys, rows)
+        missing = select_own_share(rows.find_missing())
+        if len(missing):
+            expected_count = len(missing) * distributed.world_size()
+            self._write_shards(folder, keys, compute(missing), rows, expected_count)
         if distributed.world_size() > 1:
-            made = sum(distributed.all_gather(rows.made))
-            self._take_all(folder, keys, rows)
-            self._write(folder, keys, from_the_others(rows, folder), rows, 0)
-            distributed.any_rank(False)  # until every folder has been written
-            self._take_all(folder, keys, rows)
-            rows.made = made
+            self._collect_from_other_ranks(folder, keys, rows)
         return rows
 
-    def _take_all(self, folder: Path, keys: np.ndarray, rows: Rows) -> None:
-        for path in sorted(folder.glob("*.rows")):
-            with suppress(FileNotFoundError):  # another run made room
-                self._take(path, keys, rows)
+    def _collect_from_other_ranks(self, folder: Path, keys: np.ndarray, rows: Rows) -> None:
+        """Add the rows that other ranks computed: from the folder where it is shared, else over the network."""
+        total_computed = sum(distributed.all_gather(rows.made))
+        self._attach_shards(folder, keys, rows)
+        received = exchange_rows(rows.present, rows.__getitem__, rows.width, folder)
+        self._write_shards(folder, keys, received, rows, expected_count=0)
+        distributed.barrier()  # until every folder has been written
+        self._attach_shards(folder, keys, rows)
+        rows.made = total_computed
 
-    def _write(
-        self, folder: Path, keys: np.ndarray, made: Iterable[tuple[np.ndarray, np.ndarray]], rows: Rows, expected: int
+    def _attach_shards(self, folder: Path, keys: np.ndarray, rows: Rows) -> None:
+        for path in sorted(folder.glob("*.rows")):
+            with suppress(FileNotFoundError):  # another run evicted it
+                self._attach_shard(path, keys, rows)
+
+    def _attach_shard(self, path: Path, keys: np.ndarray, rows: Rows) -> None:
+        """Attach a shard to `rows` if it holds any that are missing. A damaged shard is deleted instead."""
+        count, leftover_bytes = divmod(path.stat().st_size, _bytes_on_disk(1, rows.width))
+        if count == 0 or leftover_bytes:
+            _delete_damaged_shard(path)
+            return
+        shard_keys = np.fromfile(path, KEY, offset=count * rows.width)
+        missing = rows.find_missing()
+        is_found, shard_rows = _search_keys(shard_keys, keys[missing])
+        if not is_found.any():
+            return
+        if path not in self._shards_in_use and not _has_valid_checksum(path):
+            _delete_damaged_shard(path)
+            return
+        with suppress(PermissionError):
+            os.utime(path)  # eviction goes by the modification time
+        rows.attach(path, missing[is_found], shard_rows[is_found])
+        self._shards_in_use.add(path)
+
+    def _write_shards(
+        self,
+        folder: Path,
+        keys: np.ndarray,
+        batches: Iterable[RowBatch],
+        rows: Rows,
+        expected_count: int,
     ) -> None:
-        batches = iter(made)
+        """Make room for `expected_count` rows, then write all the batches and attach them to `rows`."""
+        remaining = iter(batches)
         try:
-            self._make_room(expected * (rows.width + KEY.itemsize))
-            while self._write_shard(folder, keys, batches, rows):
-                pass
+            self._delete_abandoned_files()
+            self._evict(_bytes_on_disk(expected_count, rows.width))
+            may_have_more = True
+            while may_have_more:
+                may_have_more = self._write_shard(folder, keys, remaining, rows)
         except FileNotFoundError as error:
             raise TrainingError(
                 f"The cache in {self.folder} was deleted while it was being written.\n"
-                "Run the command again, or go on with `finetune fit --resume`."
+                "Run the command again, or continue with `finetune fit --resume`."
             ) from error
         except OSError as error:
             raise TrainingError(
@@ -187,106 +259,119 @@ class Store:
                 "Free some space, point FINETUNE_CACHE elsewhere, or lower model.cache_limit."
             ) from error
 
-    def _take(self, path: Path, keys: np.ndarray, rows: Rows) -> None:
-        count, leftover = divmod(path.stat().st_size, rows.width + KEY.itemsize)
-        if count and not leftover:
-            held = np.fromfile(path, KEY, offset=count * rows.width)
-            order, wanted = held.argsort(), np.flatnonzero(~rows.present)
-            nearest = order[np.searchsorted(held, keys[wanted], sorter=order).clip(max=count - 1)]
-            found = held[nearest] == keys[wanted]
-            if not found.any():
-                return
-            if path in self._in_use or path.stem.endswith(_checksum(path)):
-                with suppress(PermissionError):
-                    os.utime(path)
-                rows.attach(path, wanted[found], nearest[found])
-                self._in_use.add(path)
-                return
-        warn(f"A damaged cache file is being made again: {path}")
-        with suppress(PermissionError):  # on Windows, another run may have it mapped
-            path.unlink()
-
-    def _write_shard(
-        self, folder: Path, keys: np.ndarray, batches: Iterator[tuple[np.ndarray, np.ndarray]], rows: Rows
-    ) -> bool:
-        """Write batches until the shard is full. Returns whether more may follow."""
+    def _write_shard(self, folder: Path, keys: np.ndarray, batches: Iterator[RowBatch], rows: Rows) -> bool:
+        """Write batches to one new shard. Returns whether it became full, in which case more batches may follow."""
         folder.mkdir(parents=True, exist_ok=True)
         temporary = temporary_sibling(folder / "shard")
         try:
             with temporary.open("wb") as file:
-                positions, checksum, more = _write_rows(file, batches, rows.width)
-                tail = keys[positions].astype(KEY).tobytes()
-                file.write(tail)
-            if len(positions):
-                # The name is a new one, since Windows could not replace an equal shard that another run has mapped.
-                path = folder / f"{secrets.token_hex(8)}-{zlib.crc32(tail, checksum):08x}.rows"
+                indices, checksum, is_full = _write_rows(file, batches, rows.width)
+                key_bytes = keys[indices].astype(KEY).tobytes()
+                file.write(key_bytes)
+            count = len(indices)
+            if count:
+                checksum = zlib.crc32(key_bytes, checksum)
+                # The name is always new, since Windows could not replace an equal shard that another run has mapped.
+                path = folder / f"{secrets.token_hex(8)}-{checksum:08x}.rows"
                 temporary.replace(path)
-                rows.attach(path, positions, np.arange(len(positions)))
-                rows.made += len(positions)
-                self._in_use.add(path)
+                rows.attach(path, indices, np.arange(count))
+                rows.made += count
+                self._shards_in_use.add(path)
         finally:
             temporary.unlink(missing_ok=True)
-        return more
+        return is_full
 
-    def _free_bytes(self) -> float:
-        """What we may take of the disk. The cache's folder may have been deleted since the run began."""
-        nearest = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
-        return 0.9 * shutil.disk_usage(nearest).free
+    def _measure_free_bytes(self) -> float:
+        """Return how much more of the disk the cache may take."""
+        folder = self.folder
+        if not folder.exists():  # it may have been deleted since the run began
+            folder = nearest_existing_parent(folder)
+        return _USABLE_DISK_FRACTION * shutil.disk_usage(folder).free
 
-    def _sizes(self) -> dict[Path, int]:
-        """The size of every shard and tar index, the one used longest ago first."""
+    def _list_file_sizes(self) -> dict[Path, int]:
+        """Return the size of every shard and tar index, least recently used first."""
         stats = {}
-        for path in (*self.folder.glob("*/*.rows"), *self.folder.glob("*/*.index")):
-            with suppress(FileNotFoundError):
-                stats[path] = path.stat()
-        return {path: stats[path].st_size for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns)}
+        for pattern in ("*/*.rows", "*/*.index"):
+            for path in self.folder.glob(pattern):
+                with suppress(FileNotFoundError):
+                    stats[path] = path.stat()
+        oldest_first = sorted(stats, key=lambda path: stats[path].st_mtime_ns)
+        return {path: stats[path].st_size for path in oldest_first}
 
-    def _make_room(self, needed: int) -> None:
+    def _delete_abandoned_files(self) -> None:
         for path in self.folder.glob("*/.*.tmp"):
             with suppress(OSError):
-                if time.time() - path.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
+                age = time.time() - path.stat().st_mtime
+                if age > _SECONDS_UNTIL_ABANDONED:
                     path.unlink()
-        sizes = self._sizes()
-        excess = max(sum(sizes.values()) + needed - self.limit, needed - self._free_bytes())
+
+    def _evict(self, needed_bytes: int) -> None:
+        """Delete the least recently used files until `needed_bytes` more fit both the limit and the disk."""
+        sizes = self._list_file_sizes()
+        over_limit = sum(sizes.values()) + needed_bytes - self.limit
+        over_disk = needed_bytes - self._measure_free_bytes()
+        excess = max(over_limit, over_disk)
         for path, size in sizes.items():
-            if excess > 0 and path not in self._in_use:
+            if excess > 0 and path not in self._shards_in_use:
                 with suppress(OSError):
                     path.unlink()
                     excess -= size
 
 
-def _write_rows(
-    file: BinaryIO, batches: Iterator[tuple[np.ndarray, np.ndarray]], width: int
-) -> tuple[np.ndarray, int, bool]:
-    """Write batches until a shard is full. Returns their positions, their checksum, and whether more may follow.
+def _bytes_on_disk(count: int, width: int) -> int:
+    """Return the size of `count` rows together with their keys."""
+    return count * (width + KEY_BYTES)
 
-    Each batch is written in a thread, while the next one is being made.
+
+def _search_keys(shard_keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a mask of the wanted keys that a shard holds, and their row numbers, which are valid where it is set."""
+    order = shard_keys.argsort()
+    sorted_indices = np.searchsorted(shard_keys, wanted, sorter=order)
+    shard_rows = order[sorted_indices.clip(max=len(shard_keys) - 1)]
+    is_found = shard_keys[shard_rows] == wanted
+    return is_found, shard_rows
+
+
+def _write_rows(file: BinaryIO, batches: Iterator[RowBatch], width: int) -> tuple[np.ndarray, int, bool]:
+    """Write batches until they run out or a shard is full. Returns their indices, their checksum, and whether it is.
+
+    A thread writes each batch while the next one is being computed.
     """
 
     def write(values: np.ndarray, checksum: int) -> int:
         file.write(values.data)
         return zlib.crc32(values.data, checksum)
 
-    written = [np.empty(0, dtype=np.int64)]
-    size = 0
+    written_indices = [np.empty(0, dtype=np.int64)]
+    written_bytes = 0
     is_full = False
-    started = time.monotonic()
+    start_time = time.monotonic()
     with ThreadPoolExecutor(1) as writer:
-        pending = writer.submit(write, np.empty(0, np.uint8), 0)
-        for positions, values in batches:
-            values = np.ascontiguousarray(values).reshape(len(positions) * width)
-            pending = writer.submit(write, values, pending.result())
-            written.append(positions)
-            size += values.nbytes
-            is_full = size >= _SHARD_BYTES or time.monotonic() - started > _SECONDS_PER_SHARD
+        pending_write = writer.submit(write, np.empty(0, np.uint8), 0)
+        for indices, values in batches:
+            values = np.ascontiguousarray(values).reshape(len(indices) * width)
+            checksum = pending_write.result()
+            pending_write = writer.submit(write, values, checksum)
+            written_indices.append(indices)
+            written_bytes += values.nbytes
+            elapsed = time.monotonic() - start_time
+            is_full = written_bytes >= _SHARD_BYTES or elapsed > _SECONDS_PER_SHARD
             if is_full:
                 break
-        return np.concatenate(written), pending.result(), is_full
+        checksum = pending_write.result()
+    return np.concatenate(written_indices), checksum, is_full
 
 
-def _checksum(path: Path) -> str:
+def _has_valid_checksum(path: Path) -> bool:
+    """Return whether a shard's content matches the checksum in its name."""
     checksum = 0
     with path.open("rb") as file:
-        for chunk in iter(partial(file.read, 2**20), b""):
+        while chunk := file.read(_CHECKSUM_CHUNK_BYTES):
             checksum = zlib.crc32(chunk, checksum)
-    return f"{checksum:08x}"
+    return path.stem.endswith(f"{checksum:08x}")
+
+
+def _delete_damaged_shard(path: Path) -> None:
+    warn(f"A damaged cache file is being rebuilt: {path}")
+    with suppress(PermissionError):  # on Windows, another run may have it mapped
+        path.unlink()

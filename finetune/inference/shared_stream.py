@@ -1,4 +1,4 @@
-"""Predicting on several ranks, with the results in the order that one would give."""
+"""Predicting on several ranks, with the results in the order that a single process would give."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ from finetune.errors import InputError, first_line
 from finetune.inference.classifier import Classifier, Prediction, each_image
 from finetune.utils import distributed, launcher
 
-_BATCHES_PER_ROUND = 16
+_BATCHES_PER_GATHER = 16  # how many batches a rank predicts before the ranks exchange their results
 
 
 @contextmanager
 def joining_any_ranks() -> Iterator[None]:
-    """Under torchrun, work with the other processes inside the block."""
+    """Join the other processes inside the block if a launcher such as torchrun started several. Else do nothing."""
     if launcher.launch() is None:
         yield
         return
@@ -30,11 +30,17 @@ def joining_any_ranks() -> Iterator[None]:
 
 
 def shared_stream(classifier: Classifier, images: Any, batch_size: int, **options: Any) -> Iterator[Prediction]:
-    """Each rank predicts its share of each round, and every rank yields them all."""
-    if distributed.world_size() == 1:
+    """Yield the predictions for all images on every rank, while the ranks divide the work between them."""
+    world_size = distributed.world_size()
+    if world_size == 1:
         yield from classifier.stream(images, batch_size, **options)
         return
-    sources, count = each_image(images), distributed.world_size()
-    while round_ := list(islice(sources, max(1, batch_size) * _BATCHES_PER_ROUND * count)):
-        shares = distributed.all_gather(classifier.predict(round_[distributed.rank() :: count], batch_size, **options))
-        yield from (shares[at % count][at // count] for at in range(len(round_)))
+    rank = distributed.rank()
+    remaining = each_image(images)
+    chunk_size = max(1, batch_size) * _BATCHES_PER_GATHER * world_size
+    while chunk := list(islice(remaining, chunk_size)):
+        own_predictions = classifier.predict(chunk[rank::world_size], batch_size, **options)
+        predictions_by_rank = distributed.all_gather(own_predictions)
+        for index in range(len(chunk)):
+            local_index, owner = divmod(index, world_size)
+            yield predictions_by_rank[owner][local_index]
