@@ -4,8 +4,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from finetune.cli.options import PlainParser
 from finetune.cli.outputs import checked_output
-from finetune.cli.plain_parser import PlainParser
 from finetune.config.options import add_trust_option
 from finetune.errors import InputError
 from finetune.run_folder import listed_images, run_folder_of

@@ -8,9 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.device_option import add_device_option, chosen_device
+from finetune.cli.options import PlainParser, add_device_option, chosen_device
 from finetune.cli.outputs import checked_output
-from finetune.cli.plain_parser import PlainParser
 from finetune.config.options import add_trust_option
 from finetune.errors import InputError
 from finetune.run_folder import run_folder_of

@@ -1,12 +1,13 @@
-"""`finetune report`."""
+"""`finetune report`, which writes a run's HTML report again."""
 
-from finetune.cli.plain_parser import PlainParser
+from finetune.cli.options import PlainParser
 from finetune.config.options import add_trust_option
 from finetune.run_folder import run_folder_of
 from finetune.utils.console import printable
 
 
 def report(args: list[str]) -> None:
+    """Run the command."""
     parser = PlainParser(prog="finetune report", description="Write a run's report.html again.")
     parser.add_argument("run", help="The run folder.")
     add_trust_option(parser)
@@ -16,4 +17,6 @@ def report(args: list[str]) -> None:
     from finetune.inference.classifier import load
 
     classifier = load(options.run, trust_code=options.trust_code)
-    print(printable(f"Wrote {write_report(run_folder_of(options.run), classifier)}"))
+    folder = run_folder_of(options.run)
+    path = write_report(folder, classifier)
+    print(printable(f"Wrote {path}"))
