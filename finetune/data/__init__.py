@@ -1,1 +1,1 @@
-"""Sources, decoding, splits and augmentation, in plain PyTorch."""
+"""Data sources, image decoding, splits and augmentation, in plain PyTorch."""

@@ -1,4 +1,7 @@
-"""The one way from a file, a PIL image or an array to RGB pixels, in training and in prediction alike."""
+"""Decodes a file, a PIL image or an array to RGB pixels. Training and prediction both use this module.
+
+A "high-depth" image has more than 8 bits per channel: 16-bit and 32-bit integers, or floats.
+"""
 
 import io
 import os
@@ -8,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -19,19 +22,32 @@ from finetune.errors import first_line
 from finetune.utils import extras
 
 Size = tuple[int, int]  # height, width
-PixelRange = tuple[float, float]  # the values that are black and white in an image of more than 8 bits
+PixelRange = tuple[float, float]  # the values that become black and white in a high-depth image
 
-MOST_PIXELS = 250_000_000
-_PILLOWS_DEFAULT_LIMIT = 89_478_485
-# Pillow reads more, but hands some formats (EPS) to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
-SUFFIXES = frozenset(
-    f".{name}"
-    for name in "jpg jpeg jpe jfif mpo png apng webp avif heic heif tif tiff bmp gif ppm pgm pbm pnm jp2".split()  # noqa: SIM905
-)
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
-_HEIF_START = re.compile(rb"....ftyp(hei|hev|mif1|msf1)", re.DOTALL)
-_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's names for layouts of which it keeps only the high bytes
+MAX_PIXELS = 250_000_000
+_PILLOW_DEFAULT_MAX_PIXELS = 89_478_485
+
+# Pillow reads more formats than these, but it hands some of them (EPS) to other programs.
+_SUFFIXES_BY_FORMAT = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
+    "PNG": (".png", ".apng"),
+    "WEBP": (".webp",),
+    "AVIF": (".avif",),
+    "HEIF": (".heic", ".heif"),
+    "TIFF": (".tif", ".tiff"),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
+    "JPEG2000": (".jp2",),
+}
+IMAGE_SUFFIXES: frozenset[str] = frozenset().union(*_SUFFIXES_BY_FORMAT.values())
+
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
+_HEIF_SIGNATURE = re.compile(rb"....ftyp(hei|hev|mif1|msf1)", re.DOTALL)
+# Pillow's raw modes for 16-bit colour, of which it keeps only the high bytes.
+_16_BIT_COLOUR_RAW_MODE = re.compile(r"RGB[AX]?;16[BLN]")
+
+_is_decoding = ContextVar("is_decoding", default=False)
 
 
 class UnreadableError(Exception):
@@ -39,110 +55,145 @@ class UnreadableError(Exception):
 
 
 def decode(source: Any, size: Size | None, pixel_range: PixelRange | None = None) -> Tensor:
-    """The whole picture, upright and resized to any `size`, as uint8 of shape 3 x height x width."""
-    with _decoding():
+    """Decode a whole image to an upright uint8 tensor of shape 3 x height x width.
+
+    Args:
+        source: A path, a file's bytes, a PIL image, an array or a tensor.
+        size: The size to resize to, or None to keep the image's own.
+        pixel_range: The values that become black and white, if the image is high-depth.
+
+    Raises:
+        UnreadableError: The image cannot be decoded, for whatever reason.
+    """
+    with _guard_decoding():
         if not _is_file(source):
-            return _pixels(as_image(source, pixel_range), size, pixel_range)
-        with _open(source) as image:
-            if pixel_range and _has_deep_colour(image):
-                return _pixels(as_image(_deep_colour(source), pixel_range), size, None)
-            # A JPEG decodes several times faster at a fraction of its size; twice the target keeps it sharp.
+            image = to_pil_image(source, pixel_range)
+            return _to_tensor(image, size, pixel_range)
+        with _open_image(source) as image:
+            if pixel_range and _has_16_bit_colour(image):
+                values = _read_16_bit_colour(source)
+                return _to_tensor(to_pil_image(values, pixel_range), size, None)
             if size and image.format in ("JPEG", "MPO"):
-                height, width = size[::-1] if _is_turned(image) else size
-                image.draft(None, (2 * width, 2 * height))
-            return _pixels(image, size, pixel_range)
+                _request_jpeg_draft(image, size)
+            return _to_tensor(image, size, pixel_range)
 
 
 def upright_size(source: Any) -> Size | None:
-    """An image's size from its header alone, or None if it is not an image."""
+    """Return an image's size after its EXIF rotation, from the header alone. Return None if it is not an image."""
     try:
         if isinstance(source, Image.Image):
-            return source.size[::-1]
+            return source.height, source.width
         if not _is_file(source):
-            height, width, *_ = as_array(source).shape
+            height, width = as_array(source).shape[:2]
             return height, width
-        with _decoding(), _open(source) as image:
-            return image.size if _is_turned(image) else image.size[::-1]
+        with _guard_decoding(), _open_image(source) as image:
+            if _is_stored_sideways(image):
+                return image.width, image.height
+            return image.height, image.width
     except Exception:
         return None
 
 
-def deep_values(source: Any) -> np.ndarray | None:
-    """An image's values as they are stored, if it has more than 8 bits. Other files are not decoded."""
-    with _decoding():
+def read_high_depth_values(source: Any) -> np.ndarray | None:
+    """Return the stored values of a high-depth image. For any other image, return None without decoding it."""
+    with _guard_decoding():
         if isinstance(source, Image.Image):
-            return np.asarray(source) if _is_deep(source) else None
+            return np.asarray(source) if _is_high_depth(source) else None
         if not _is_file(source):
             values = as_array(source)
             return values if values.dtype.itemsize > 1 else None
-        with _open(source) as image:
-            return _deep_colour(source)[..., :3] if _has_deep_colour(image) else deep_values(image)
+        with _open_image(source) as image:
+            if _has_16_bit_colour(image):
+                return _read_16_bit_colour(source)[..., :3]
+            return read_high_depth_values(image)
 
 
 def as_array(source: Any) -> np.ndarray:
-    """Height x width, or that x channels, from such an array or from a tensor with its channels first."""
+    """Convert an array or a tensor to an array of shape height x width, or height x width x channels.
+
+    An array must have its channels last. A tensor may also have them first.
+    """
     if isinstance(source, Tensor):
-        source = source.detach().cpu()
-        channels_first = source.ndim == 3 and source.shape[0] <= 4
-        source = (source.permute(1, 2, 0) if channels_first else source).numpy()
+        tensor = source.detach().cpu()
+        has_channels_first = tensor.ndim == 3 and tensor.shape[0] <= 4
+        if has_channels_first:
+            tensor = tensor.permute(1, 2, 0)
+        source = tensor.numpy()
     if not isinstance(source, np.ndarray):
         raise UnreadableError(f"a {type(source).__name__} is not a path, a PIL image or an array")
-    if source.ndim not in (2, 3) or (source.ndim == 3 and source.shape[2] > 4):
+    if source.ndim == 2:
+        return source
+    if source.ndim != 3 or source.shape[2] > 4:
         raise UnreadableError(f"an array of shape {source.shape} is not height x width x channels")
-    return source[:, :, 0] if source.shape[2:] == (1,) else source
+    if source.shape[2] == 1:
+        return source[:, :, 0]
+    return source
 
 
-def as_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Image:
+def to_pil_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Image:
+    """Convert an array or a tensor to an 8-bit PIL image. A PIL image is returned as it is."""
     if isinstance(source, Image.Image):
         return source
     values = as_array(source)
-    white = 1 if values.dtype.kind in "fb" else 65535 if values.dtype.name == "uint16" else 255
-    pixels = _eight_bit(values, white, pixel_range if values.dtype.itemsize > 1 else None)
-    if pixel_range and values.shape[2:] in ((2,), (4,)):  # opacity is not brightness
-        pixels[..., -1] = _eight_bit(values[..., -1], white, None)
+    white = _get_white_level(values.dtype)
+    is_high_depth = values.dtype.itemsize > 1
+    pixels = _scale_to_uint8(values, white, pixel_range if is_high_depth else None)
+    has_alpha = values.ndim == 3 and values.shape[2] in (2, 4)
+    if pixel_range and has_alpha:
+        # The pixel range describes brightness, so it does not apply to opacity.
+        pixels[..., -1] = _scale_to_uint8(values[..., -1], white, None)
     return Image.fromarray(pixels)
 
 
-def _check_size(size: tuple[int, int], **options: bool) -> None:
-    """Stand in for Pillow's check of an image's size, and apply our limit to the images that we decode.
+def _patch_pillow_size_check() -> None:
+    """Wrap Pillow's private decompression bomb check, so that `MAX_PIXELS` limits the images that we decode.
 
-    Pillow's default would refuse a 200-megapixel phone's photos, and its setting is one for the whole process. The
-    program around us keeps that guard for its own images. If it has made it stricter, it holds for ours too.
+    Pillow's default limit would refuse the photos of a 200-megapixel phone, and its public setting,
+    `Image.MAX_IMAGE_PIXELS`, applies to the whole process. With this wrapper, the program that imports us keeps
+    Pillow's guard for its own images. If that program has made the limit stricter, it applies to our images too.
+
+    tests/data/test_decoding.py has a contract test for the private name and for how Pillow calls it.
     """
-    is_stricter = Image.MAX_IMAGE_PIXELS is not None and Image.MAX_IMAGE_PIXELS < _PILLOWS_DEFAULT_LIMIT
-    if is_stricter or not _is_decoding.get():
-        _pillows_size_check(size, **options)
-    elif size[0] * size[1] > MOST_PIXELS:
-        raise UnreadableError(f"it has more than {MOST_PIXELS // 10**6} megapixels; scale it down")
+    pillow_check = Image._decompression_bomb_check
+
+    def check_size(size: tuple[int, int], **options: bool) -> None:
+        process_limit = Image.MAX_IMAGE_PIXELS
+        is_stricter = process_limit is not None and process_limit < _PILLOW_DEFAULT_MAX_PIXELS
+        if is_stricter or not _is_decoding.get():
+            pillow_check(size, **options)
+        elif size[0] * size[1] > MAX_PIXELS:
+            raise UnreadableError(f"it has more than {MAX_PIXELS // 10**6} megapixels; scale it down")
+
+    Image._decompression_bomb_check = check_size
 
 
-_is_decoding = ContextVar("is_decoding", default=False)
-_pillows_size_check = Image._decompression_bomb_check
-Image._decompression_bomb_check = _check_size
+_patch_pillow_size_check()
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
-    """Inside the block, our size limit holds, and any failure becomes an UnreadableError."""
+def _guard_decoding() -> Iterator[None]:
+    """Apply our size limit inside the block, and turn any failure into an `UnreadableError`."""
     token = _is_decoding.set(True)
     try:
         yield
     except UnreadableError:
         raise
-    except Exception as error:  # a damaged file can raise nearly anything from inside a codec
-        reason = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
-        raise UnreadableError(reason) from error
+    except Exception as error:  # A damaged file can raise nearly anything from inside a codec.
+        if isinstance(error, OSError) and error.strerror:
+            raise UnreadableError(error.strerror) from error
+        raise UnreadableError(first_line(error)) from error
     finally:
         _is_decoding.reset(token)
 
 
 def _is_file(source: Any) -> bool:
-    """A path, or a file's bytes."""
+    """Return whether the source is an encoded image: a path, or a file's bytes."""
     return isinstance(source, str | os.PathLike | bytes)
 
 
 @cache
-def _formats() -> list[str]:
+def _load_formats() -> list[str]:
+    """Load Pillow's plugins, and return those of our formats that this installation can read."""
     Image.init()
     try:
         from pillow_heif import register_heif_opener
@@ -150,85 +201,153 @@ def _formats() -> list[str]:
         pass
     else:
         register_heif_opener()
-    return [name for name in _FORMATS if name in Image.OPEN]
+    return [name for name in _SUFFIXES_BY_FORMAT if name in Image.OPEN]
+
+
+def _open_file(source: Any) -> IO[bytes]:
+    """Open a path or a file's bytes for reading."""
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    path = Path(source)
+    if path.exists() and not path.is_file():
+        raise UnreadableError("not a regular file")
+    return path.open("rb")
 
 
 @contextmanager
-def _open(source: Any) -> Iterator[Image.Image]:
-    if not isinstance(source, bytes) and Path(source).exists() and not Path(source).is_file():
-        raise UnreadableError("not a regular file")
-    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
-        if not (start := file.read(12)):
+def _open_image(source: Any) -> Iterator[Image.Image]:
+    """Open an encoded image. Only its header is read until its pixels are used."""
+    with _open_file(source) as file:
+        signature = file.read(12)
+        if not signature:
             raise UnreadableError("the file is empty")
         try:
-            image = Image.open(file, formats=_formats())
+            image = Image.open(file, formats=_load_formats())
         except UnidentifiedImageError as error:
-            if _HEIF_START.match(start) and "HEIF" not in _formats():
+            if _HEIF_SIGNATURE.match(signature) and "HEIF" not in _load_formats():
                 raise UnreadableError(extras.advice("heic", "HEIC")) from error
             raise UnreadableError("not an image in a known format") from error
         yield image
 
 
-def _is_turned(image: Image.Image) -> bool:
-    # Pillow reports a TIFF's size already turned, and would decode a whole PNG to look for EXIF after its pixels.
-    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
-        return False
-    return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+def _request_jpeg_draft(image: Image.Image, size: Size) -> None:
+    """Have a JPEG decoded at a fraction of its size, which is several times faster."""
+    height, width = size
+    # Twice the target size keeps the result sharp.
+    if _is_stored_sideways(image):
+        image.draft(None, (2 * height, 2 * width))
+    else:
+        image.draft(None, (2 * width, 2 * height))
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _is_stored_sideways(image: Image.Image) -> bool:
+    """Return whether the EXIF orientation swaps the height and the width that Pillow reports."""
+    if image.format == "TIFF":
+        return False  # Pillow reports a TIFF's size after the rotation.
+    if image.format == "PNG" and "exif" not in image.info:
+        return False  # Pillow would decode the whole image to look for EXIF data after the pixels.
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation in _SIDEWAYS_ORIENTATIONS
+
+
+def _is_high_depth(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _layout(tile: Any) -> str:
-    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+def _get_raw_mode(tile: Any) -> str:
+    """Return Pillow's name for the way that a tile's pixels are stored, such as `RGB;16B`."""
+    if isinstance(tile.args, tuple) and tile.args:
+        return str(tile.args[0])
+    return str(tile.args)
 
 
-def _has_deep_colour(image: Any) -> bool:
-    return image.format in ("PNG", "TIFF") and any(_DEEP_COLOUR.fullmatch(_layout(tile)) for tile in image.tile)
+def _has_16_bit_colour(image: Any) -> bool:
+    if image.format not in ("PNG", "TIFF"):
+        return False
+    raw_modes = map(_get_raw_mode, image.tile)
+    return any(_16_BIT_COLOUR_RAW_MODE.fullmatch(raw_mode) for raw_mode in raw_modes)
 
 
-def _deep_colour(source: Any) -> np.ndarray:
-    """All 16 bits of a colour image. Read in the other byte order, it gives the low bytes that Pillow leaves out."""
-
-    def swapped(tile: Any) -> Any:
-        layout = _layout(tile)[:-1] + ("L" if _layout(tile).endswith("B") else "B")
-        return tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
-
-    with _open(source) as high, _open(source) as low:
-        low.tile = list(map(swapped, low.tile))  # type: ignore[attr-defined]
-        return np.asarray(ImageOps.exif_transpose(high)).astype(np.uint16) << 8 | np.asarray(
-            ImageOps.exif_transpose(low)
-        )
+def _swap_byte_order(tile: Any) -> Any:
+    """Return a tile that Pillow decodes in the opposite byte order."""
+    raw_mode = _get_raw_mode(tile)
+    opposite_order = "L" if raw_mode.endswith("B") else "B"
+    swapped_mode = raw_mode[:-1] + opposite_order
+    if isinstance(tile.args, tuple):
+        return tile._replace(args=(swapped_mode, *tile.args[1:]))
+    return tile._replace(args=swapped_mode)
 
 
-def _pixels(image: Image.Image, size: Size | None, pixel_range: PixelRange | None) -> Tensor:
-    image = _rgb(ImageOps.exif_transpose(image), pixel_range)
-    image = image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image
+def _read_16_bit_colour(source: Any) -> np.ndarray:
+    """Read all 16 bits of a colour image.
+
+    Pillow keeps only the high bytes. Decoding the file again in the opposite byte order gives the low ones.
+    """
+    with _open_image(source) as image, _open_image(source) as swapped:
+        swapped.tile = [_swap_byte_order(tile) for tile in swapped.tile]  # type: ignore[attr-defined]
+        values = np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
+        values <<= 8
+        values |= np.asarray(ImageOps.exif_transpose(swapped))
+    return values
+
+
+def _to_tensor(image: Image.Image, size: Size | None, pixel_range: PixelRange | None) -> Tensor:
+    """Rotate a PIL image upright, convert it to RGB, resize it, and return it with its channels first."""
+    image = ImageOps.exif_transpose(image)
+    image = _to_rgb(image, pixel_range)
+    if size:
+        height, width = size
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def _rgb(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
-    if _is_deep(image):  # convert("RGB") would clip these at 255
+def _to_rgb(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
+    """Convert an image of any mode to 8-bit RGB. Transparent parts become white."""
+    if _is_high_depth(image):
+        # `convert("RGB")` would clip these values at 255.
         values = np.asarray(image)
-        grey = _eight_bit(values, 1 if image.mode == "F" else 65535, pixel_range)
-        grey[values == image.info.get("transparency", np.nan)] = 255
+        white = 1 if image.mode == "F" else 65535
+        grey = _scale_to_uint8(values, white, pixel_range)
+        transparent_value = image.info.get("transparency", np.nan)
+        grey[values == transparent_value] = 255
         image = Image.fromarray(grey)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return image
 
 
-def _eight_bit(values: np.ndarray, white: int, pixel_range: PixelRange | None) -> np.ndarray:
-    """Scale by the data set's range or the type's, and never by the image's own, so that brightness compares."""
+def _get_white_level(dtype: np.dtype[Any]) -> int:
+    """Return the value that means white in an array of this type."""
+    if dtype.kind in "fb":
+        return 1
+    if dtype.name == "uint16":
+        return 65535
+    return 255
+
+
+def _scale_to_uint8(values: np.ndarray, white: int, pixel_range: PixelRange | None) -> np.ndarray:
+    """Scale values to 8 bits, from the data set's `pixel_range` or else from 0 to `white`.
+
+    An image is never scaled by its own range, so that brightness stays comparable between images.
+    """
     if values.dtype == np.uint8:
         return values.copy()
     low, high = pixel_range or (0, white)
-    scaled = (values.astype(np.float32) - np.float32(low)) * np.float32(255 / (high - low))
-    # A range that was set is a window, and may cut some values off. The type's own must hold them all.
-    if (scaled > 255.3).mean() > 0.9 if pixel_range else ((scaled < -0.3) | (scaled > 255.3)).any():
+    scale = np.float32(255 / (high - low))
+    scaled = (values.astype(np.float32) - np.float32(low)) * scale
+    if pixel_range:
+        # A range that was set is a window, so it may cut some values off, though not nearly all of them.
+        is_out_of_range = (scaled > 255.3).mean() > 0.9
+    else:
+        is_out_of_range = (scaled < -0.3).any() or (scaled > 255.3).any()
+    if is_out_of_range:
         raise UnreadableError(
             f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}, outside {low:g} to {high:g}; "
             "see data.pixel_range"
         )
-    return np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8)  # NaN marks a pixel with no data
+    # NaN marks a pixel with no data.
+    scaled = np.nan_to_num(scaled).clip(0, 255)
+    return np.rint(scaled).astype(np.uint8)

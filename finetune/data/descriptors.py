@@ -1,4 +1,4 @@
-"""The few bytes of each image that duplicates and shots of one scene are found by."""
+"""Image descriptors: the few bytes per image that the duplicate search and the scene grouping compare."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,26 +6,46 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from finetune.data.duplicates import THUMBNAIL_BYTES, duplicate_groups, thumbnails
-from finetune.data.scene_groups import COLOUR_BINS, colours, lookalike_groups
+from finetune.data.duplicates import THUMBNAIL_BYTES, compute_thumbnails, duplicate_groups
+from finetune.data.scene_groups import HISTOGRAM_BINS, compute_colour_histograms, find_scene_groups
 
-DESCRIPTOR_BYTES = COLOUR_BINS + THUMBNAIL_BYTES
-SIZE_FOR_SIGNATURES = (64, 64)  # to decode at, where nothing else needs the pixels
+DESCRIPTOR_BYTES = HISTOGRAM_BINS + THUMBNAIL_BYTES
+SIZE_FOR_SIGNATURES = (64, 64)  # the size to decode at when only the descriptors are needed
 
 
 def compute_descriptors(images: Tensor) -> np.ndarray:
-    return np.concatenate([colours(images), thumbnails(images)], axis=1)
+    """Return a uint8 row for every image of a batch: its colour histogram, followed by its thumbnail."""
+    histograms = compute_colour_histograms(images)
+    thumbnails = compute_thumbnails(images)
+    return np.concatenate([histograms, thumbnails], axis=1)
 
 
 @dataclass(frozen=True)
 class Descriptors:
-    """`ids` come from the files' content, and `rows` gives the signatures at some positions."""
+    """The descriptors of a list of images.
+
+    Attributes:
+        ids: A hash of every image's content.
+        rows: A function that loads the descriptors at some indices.
+    """
 
     ids: np.ndarray
     rows: Callable[[np.ndarray], np.ndarray]
 
-    def duplicates(self, among: np.ndarray) -> np.ndarray:
-        return duplicate_groups(self.ids[among], lambda at: self.rows(among[at])[:, COLOUR_BINS:])
+    def duplicates(self, indices: np.ndarray) -> np.ndarray:
+        """Return a group id for the images at `indices`. Copies of one image get the same id."""
 
-    def scenes(self, among: np.ndarray, strata: np.ndarray) -> np.ndarray:
-        return lookalike_groups(self.ids[among], strata, lambda at: self.rows(among[at])[:, :COLOUR_BINS])
+        def load_thumbnails(subset: np.ndarray) -> np.ndarray:
+            descriptors = self.rows(indices[subset])
+            return descriptors[:, HISTOGRAM_BINS:]
+
+        return duplicate_groups(self.ids[indices], load_thumbnails)
+
+    def scenes(self, indices: np.ndarray, strata: np.ndarray) -> np.ndarray:
+        """Return a group id for the images at `indices`. Likely shots of one scene get the same id."""
+
+        def load_histograms(subset: np.ndarray) -> np.ndarray:
+            descriptors = self.rows(indices[subset])
+            return descriptors[:, :HISTOGRAM_BINS]
+
+        return find_scene_groups(self.ids[indices], strata, load_histograms)

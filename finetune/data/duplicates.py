@@ -1,7 +1,8 @@
-"""Finding copies of one picture that were resized, saved again or brightened, in time that grows with their number.
+"""Finds near-duplicate images: copies that were resized, saved again or brightened.
 
-Each image is a small thumbnail. Random projections turn it into several sort keys, under which alike thumbnails tend to
-be neighbours. Only neighbours are compared, first by their keys and then by the thumbnails themselves.
+Every image is reduced to a small thumbnail. Random projections (locality-sensitive hashing) turn a thumbnail into
+several sort keys, under which similar thumbnails tend to be neighbours. Only neighbours are compared, first by their
+keys and then by their thumbnails, so the time grows about linearly with the number of images.
 """
 
 from collections.abc import Callable
@@ -13,94 +14,155 @@ from torch import Tensor
 from finetune.data.preprocessing import resize
 from finetune.utils.batching import batched
 
-_SIDE = 12
-THUMBNAIL_BYTES = 3 * _SIDE * _SIDE
-_KEYS, _KEY_BITS, _NEIGHBOURS = 12, 32, 6
-_MOST_DIFFERENT_BITS = 0.15 * _KEYS * _KEY_BITS
-_NEAR = 0.1  # the root-mean-square difference, in units of the pictures' own contrast
-_FLAT = 2.0  # grey levels added to the contrast, so that noise in a blank picture is not blown up
-_COLOUR_SHIFT = 40.0
-_CHUNK = 4096
-# Beyond both of these, pictures are alike because the camera is fixed, and not because they are copies.
-_LARGEST_SHARE, _LARGEST_COUNT = 0.1, 20
+_THUMBNAIL_SIDE = 12
+THUMBNAIL_BYTES = 3 * _THUMBNAIL_SIDE * _THUMBNAIL_SIDE
 
-Thumbnails = Callable[[np.ndarray], np.ndarray]  # the rows of `thumbnails` at these positions
+_KEY_COUNT = 12
+_BITS_PER_KEY = 32
+_NEIGHBOURS_PER_KEY = 6
+_MAX_HAMMING_DISTANCE = 0.15 * _KEY_COUNT * _BITS_PER_KEY
+
+_MAX_DISTANCE = 0.1  # the root-mean-square difference of two copies, in units of their own contrast
+_CONTRAST_FLOOR = 2.0  # grey levels added to the contrast, so that the noise in a blank image is not amplified
+_MAX_COLOUR_SHIFT = 40.0  # grey levels by which the mean colours of two copies may differ
+_BATCH_SIZE = 4096
+
+# If a group exceeds both limits, its images are similar because the camera is fixed, and not because they are copies.
+_MAX_GROUP_FRACTION = 0.1
+_MAX_GROUP_SIZE = 20
+
+ThumbnailLoader = Callable[[np.ndarray], np.ndarray]  # returns the rows of `compute_thumbnails` at some indices
 
 
-def thumbnails(images: Tensor) -> np.ndarray:
-    return resize(images, (_SIDE, _SIDE)).flatten(1).numpy()
+def compute_thumbnails(images: Tensor) -> np.ndarray:
+    """Return a flattened uint8 thumbnail for every image of a batch."""
+    thumbnails = resize(images, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return thumbnails.flatten(1).numpy()
 
 
-def duplicate_groups(ids: np.ndarray, thumbnails_at: Thumbnails) -> np.ndarray:
-    """For each image, the least id among its copies. Images with one id are identical files."""
-    unique, first, copy_of = np.unique(ids, return_index=True, return_inverse=True)
+def duplicate_groups(ids: np.ndarray, load_thumbnails: ThumbnailLoader) -> np.ndarray:
+    """Return, for every image, the smallest id among its copies. Images that share an id are identical files."""
+    unique_ids, first_indices, inverse = np.unique(ids, return_index=True, return_inverse=True)
 
-    def rows(among: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The shapes in each picture, at a standard contrast, and its mean colour."""
-        pixels = torch.from_numpy(thumbnails_at(first[among])).float().view(len(among), 3, -1)
-        colour = pixels.mean(dim=2, keepdim=True)
-        shapes = (pixels - colour).flatten(1)
-        return shapes / (shapes.std(dim=1, keepdim=True) + _FLAT), colour[:, :, 0]
+    def load_unique(indices: np.ndarray) -> np.ndarray:
+        return load_thumbnails(first_indices[indices])
 
-    pairs = _candidates(len(unique), lambda among: rows(among)[0])
+    pairs = _find_candidate_pairs(len(unique_ids), load_unique)
     distances = np.empty(len(pairs), dtype=np.float32)
-    for chunk in batched(np.arange(len(pairs)), _CHUNK):
-        (shapes, colour), (other_shapes, other_colour) = rows(pairs[chunk, 0]), rows(pairs[chunk, 1])
-        shift = colour - other_colour
-        # Blank pictures have only their colour to tell them apart, so for them a small shift counts.
-        blank = 1 - shapes.std(dim=1)
-        tinted = (shift - shift.mean(dim=1, keepdim=True)).abs().amax(dim=1) > _COLOUR_SHIFT / 4
-        differs = tinted | (shift.abs().amax(dim=1) > _COLOUR_SHIFT * (1 - blank) + 1)
-        distances[chunk] = torch.where(differs, torch.inf, (shapes - other_shapes).square().mean(dim=1).sqrt())
+    for batch in batched(np.arange(len(pairs)), _BATCH_SIZE):
+        left = load_unique(pairs[batch, 0])
+        right = load_unique(pairs[batch, 1])
+        distances[batch] = _compute_distances(left, right)
+    roots = _group_close_pairs(len(unique_ids), pairs, distances)
+    return unique_ids[roots][inverse]
 
-    linked, limit = distances < _NEAR, _NEAR
+
+def find_connected_components(count: int, pairs: np.ndarray) -> np.ndarray:
+    """Return, for each of `count` nodes, the smallest node that a chain of `pairs` connects it to."""
+    roots = np.arange(count)
     while True:
-        group_of = components(len(unique), pairs[linked])
-        crowded = (np.bincount(group_of) > max(_LARGEST_COUNT, _LARGEST_SHARE * len(unique)))[group_of]
-        if not crowded.any():
-            return unique[group_of][copy_of]
-        limit = limit / 2 if limit > _NEAR / 10 else 0
-        linked &= ~crowded[pairs[:, 0]] | (distances < limit)
-
-
-def components(count: int, pairs: np.ndarray) -> np.ndarray:
-    """For each of `count` things, the first one that a chain of `pairs` joins it to."""
-    root = np.arange(count)
-    while len(pairs := pairs[root[pairs[:, 0]] != root[pairs[:, 1]]]):
-        ends = root[pairs]
-        np.minimum.at(root, ends.max(axis=1), ends.min(axis=1))
-        while not np.array_equal(root[root], root):
-            root = root[root]
-    return root
+        is_unmerged = roots[pairs[:, 0]] != roots[pairs[:, 1]]
+        pairs = pairs[is_unmerged]
+        if not len(pairs):
+            return roots
+        # Attach the larger root of every pair to the smaller one, then point every node straight at its root.
+        pair_roots = roots[pairs]
+        np.minimum.at(roots, pair_roots.max(axis=1), pair_roots.min(axis=1))
+        while not np.array_equal(roots[roots], roots):
+            roots = roots[roots]
 
 
 def joined(ids: np.ndarray, *groupings: np.ndarray) -> np.ndarray:
-    """For each image, the least id among those that any of the groupings joins it to."""
+    """Merge several groupings of the same images. Return, for every image, the smallest id in its merged group."""
+    indices = np.arange(len(ids))
     pairs = []
     for groups in groupings:
-        _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
-        pairs.append(np.stack([np.arange(len(ids)), first[group_of]], axis=1))
-    root, least = components(len(ids), np.concatenate(pairs)), ids.copy()
-    np.minimum.at(least, root, ids)
-    return least[root]
+        _, first_indices, inverse = np.unique(groups, return_index=True, return_inverse=True)
+        first_of_group = first_indices[inverse]
+        pairs.append(np.stack([indices, first_of_group], axis=1))
+    roots = find_connected_components(len(ids), np.concatenate(pairs))
+    smallest_ids = ids.copy()
+    np.minimum.at(smallest_ids, roots, ids)
+    return smallest_ids[roots]
 
 
-def _candidates(count: int, shapes: Callable[[np.ndarray], Tensor]) -> np.ndarray:
-    planes = torch.randn(THUMBNAIL_BYTES, _KEYS * _KEY_BITS, generator=torch.Generator().manual_seed(0))
-    # What all the pictures share would give them all the same key. A few pictures' mean may be one of them, though.
-    sample = shapes(np.arange(min(count, _CHUNK)))
+def _standardize(thumbnails: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Split thumbnails into their patterns, at zero mean and a standard contrast, and their mean colours."""
+    pixels = torch.from_numpy(thumbnails).float()
+    pixels = pixels.view(len(thumbnails), 3, -1)
+    mean_colours = pixels.mean(dim=2, keepdim=True)
+    patterns = (pixels - mean_colours).flatten(1)
+    contrast = patterns.std(dim=1, keepdim=True) + _CONTRAST_FLOOR
+    return patterns / contrast, mean_colours[:, :, 0]
+
+
+def _compute_hashes(count: int, load_thumbnails: ThumbnailLoader) -> np.ndarray:
+    """Return, as packed bits, the side of each of a fixed set of random hyperplanes that every thumbnail lies on."""
+    generator = torch.Generator().manual_seed(0)
+    hyperplanes = torch.randn(THUMBNAIL_BYTES, _KEY_COUNT * _BITS_PER_KEY, generator=generator)
+
+    # What all images have in common would give them all the same keys, so the mean is subtracted. It is shrunk
+    # towards zero because the mean of only a few images may equal one of them.
+    sample_indices = np.arange(min(count, _BATCH_SIZE))
+    sample, _ = _standardize(load_thumbnails(sample_indices))
     centre = sample.sum(dim=0) / (len(sample) + 10)
-    bits = [
-        np.packbits(((shapes(chunk) - centre) @ planes > 0).numpy(), axis=1)
-        for chunk in batched(np.arange(count), _CHUNK)
-    ]
-    packed, found = np.concatenate(bits), [np.empty(0, dtype=np.int64)]
-    for key in packed.view(">u4").T:
-        order = key.argsort(kind="stable")
-        words = packed[order].view(np.uint64)
-        for step in range(1, _NEIGHBOURS + 1):
-            near = np.flatnonzero(np.bitwise_count(words[step:] ^ words[:-step]).sum(axis=1) <= _MOST_DIFFERENT_BITS)
-            one, other = order[near], order[near + step]
-            found.append(np.minimum(one, other) * count + np.maximum(one, other))
-        found = [np.unique(np.concatenate(found))]
-    return np.stack(np.divmod(found[0], count), axis=1)
+
+    hashes = []
+    for batch in batched(np.arange(count), _BATCH_SIZE):
+        patterns, _ = _standardize(load_thumbnails(batch))
+        bits = (patterns - centre) @ hyperplanes > 0
+        hashes.append(np.packbits(bits.numpy(), axis=1))
+    return np.concatenate(hashes)
+
+
+def _find_candidate_pairs(count: int, load_thumbnails: ThumbnailLoader) -> np.ndarray:
+    """Return the pairs of indices that are neighbours under some key, and whose whole hashes are close."""
+    hashes = _compute_hashes(count, load_thumbnails)
+    # A pair is encoded as one integer, so that `np.unique` can drop the repeats.
+    pair_codes = np.empty(0, dtype=np.int64)
+    for keys in hashes.view(">u4").T:
+        order = keys.argsort(kind="stable")
+        sorted_hashes = hashes[order].view(np.uint64)
+        found = [pair_codes]
+        for offset in range(1, _NEIGHBOURS_PER_KEY + 1):
+            differing_bits = np.bitwise_count(sorted_hashes[offset:] ^ sorted_hashes[:-offset])
+            close = np.flatnonzero(differing_bits.sum(axis=1) <= _MAX_HAMMING_DISTANCE)
+            left = order[close]
+            right = order[close + offset]
+            found.append(np.minimum(left, right) * count + np.maximum(left, right))
+        pair_codes = np.unique(np.concatenate(found))
+    return np.stack(np.divmod(pair_codes, count), axis=1)
+
+
+def _compute_distances(left: np.ndarray, right: np.ndarray) -> Tensor:
+    """Return the distance between the thumbnails of every pair. It is infinite if their colours differ."""
+    left_patterns, left_colours = _standardize(left)
+    right_patterns, right_colours = _standardize(right)
+    distances = (left_patterns - right_patterns).square().mean(dim=1).sqrt()
+
+    shift = left_colours - right_colours
+    tint = shift - shift.mean(dim=1, keepdim=True)
+    is_tinted = tint.abs().amax(dim=1) > _MAX_COLOUR_SHIFT / 4
+    # Blank images have only their colour to tell them apart, so for them even a small shift counts.
+    blankness = 1 - left_patterns.std(dim=1)
+    allowed_shift = _MAX_COLOUR_SHIFT * (1 - blankness) + 1
+    is_shifted = shift.abs().amax(dim=1) > allowed_shift
+    return torch.where(is_tinted | is_shifted, torch.inf, distances)
+
+
+def _group_close_pairs(count: int, pairs: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Connect the close pairs into groups. Inside a group that is too large, tighten the threshold until it splits."""
+    max_size = max(_MAX_GROUP_SIZE, _MAX_GROUP_FRACTION * count)
+    threshold = _MAX_DISTANCE
+    is_linked = distances < threshold
+    while True:
+        roots = find_connected_components(count, pairs[is_linked])
+        in_large_group = np.bincount(roots)[roots] > max_size
+        if not in_large_group.any():
+            return roots
+        if threshold > _MAX_DISTANCE / 10:
+            threshold /= 2
+        else:
+            threshold = 0
+        is_exempt = ~in_large_group[pairs[:, 0]]
+        is_linked &= is_exempt | (distances < threshold)

@@ -1,14 +1,15 @@
-"""What every kind of source becomes: images with their labels as read, and what was left out."""
+"""The `Listing` that every reader returns, and helpers that compare class names."""
 
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from finetune.data.refs import ImageRef
 from finetune.tasks import MULTICLASS, Task
 
+# The keys are stored in summary.json and skipped.csv. The values complete the sentence "Skipped 3, ...".
 SKIPPED_BECAUSE = {
     "unreadable": "cannot be read",
     "missing": "no such file",
@@ -17,12 +18,21 @@ SKIPPED_BECAUSE = {
     "empty_class_folder": "a class folder with no images",
     "unknown_class": "of a class that the model does not have",
 }
-Skipped = defaultdict[str, list[tuple[str, str]]]  # for each reason, pairs of a name and what is wrong with it
+Skipped = defaultdict[str, list[tuple[str, str]]]  # maps a reason to pairs of a name and a detail
 
 
 @dataclass
 class Listing:
-    """`columns` name the classes or targets where a table's columns do. Images of one `group` stay in one split."""
+    """The examples of one split, before any image is decoded.
+
+    Attributes:
+        images: Where every image is.
+        labels: Every image's label: a class name, a tuple of class names, or a tuple of numbers.
+        task: The task that the labels are for.
+        columns: The names of the classes or targets, if the source has a column for every one.
+        groups: Every image's group, such as its patient, if the source names any. A group stays in one split.
+        skipped: What the source holds that cannot be used, by reason.
+    """
 
     images: list[ImageRef] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)
@@ -32,39 +42,51 @@ class Listing:
     skipped: Skipped = field(default_factory=lambda: defaultdict(list))
 
     def add(self, image: ImageRef, label: Any) -> None:
+        """Append one example."""
         self.images.append(image)
         self.labels.append(label)
 
     def skip(self, reason: str, name: str, detail: str = "") -> None:
+        """Record something that cannot be used. `reason` is a key of `SKIPPED_BECAUSE`."""
         self.skipped[reason].append((name, detail))
 
-    def only(self, positions: list[int]) -> "Listing":
-        images, labels = [self.images[at] for at in positions], [self.labels[at] for at in positions]
-        groups = self.groups and [self.groups[at] for at in positions]
+    def only(self, indices: list[int]) -> Self:
+        """Return a listing of the examples at `indices`, with no record of what was skipped."""
+        images = [self.images[index] for index in indices]
+        labels = [self.labels[index] for index in indices]
+        groups = self.groups
+        if groups:
+            groups = [groups[index] for index in indices]
         return replace(self, images=images, labels=labels, groups=groups, skipped=defaultdict(list))
 
     @property
     def class_counts(self) -> Counter[str]:
+        """The number of images of every class."""
         counts: Counter[str] = Counter()
-        for label, count in Counter(self.labels).items():
-            counts.update(dict.fromkeys(self.task.names_in(label), count))
+        for label, image_count in Counter(self.labels).items():
+            class_names = self.task.names_in(label)
+            counts.update(dict.fromkeys(class_names, image_count))
         return counts
 
 
 def folded(text: str) -> str:
-    """Text without its letter case, its Unicode form and its spaces."""
-    return "".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
+    """Normalize text for comparison, so that letter case, Unicode form and whitespace make no difference."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text)
+    words = text.casefold().split()
+    return "".join(words)
 
 
 def spelt_alike(names: Iterable[str]) -> list[list[str]]:
-    """The sets of names that differ only in case, spaces or Unicode form."""
-    spellings = defaultdict(list)
+    """Find the sets of names that differ only in letter case, whitespace or Unicode form."""
+    by_folded_name = defaultdict(list)
     for name in sorted(set(names)):
-        spellings[folded(name)].append(name)
-    return [each for each in spellings.values() if len(each) > 1]
+        by_folded_name[folded(name)].append(name)
+    return [spellings for spellings in by_folded_name.values() if len(spellings) > 1]
 
 
 def shown_apart(names: list[str]) -> str:
-    """Names that may look the same on screen, in a way that does not."""
-    looks_same = len({unicodedata.normalize("NFKC", name) for name in names}) < len(names)
-    return " and ".join(map(ascii if looks_same else repr, names))
+    """Quote names for a message, with escapes if they would otherwise look the same on the screen."""
+    appearances = {unicodedata.normalize("NFKC", name) for name in names}
+    quote = ascii if len(appearances) < len(names) else repr
+    return " and ".join(quote(name) for name in names)

@@ -1,4 +1,4 @@
-"""What a model does to pixels before its backbone sees them."""
+"""Prepares pixels for a backbone: chooses the input size, resizes and normalizes."""
 
 import math
 from collections.abc import Sequence
@@ -6,47 +6,66 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from finetune.data.decoding import Size, upright_size
 from finetune.data.refs import ImageRef, content
 from finetune.utils.batching import subsample
 
-_SAMPLED_HEADERS = 200
-_MOST_ELONGATED = 4.0
+_SAMPLE_SIZE = 200
+_MAX_ASPECT_RATIO = 4.0
 
 
 class Normalize(nn.Module):
-    """Normalises uint8 batches. Float batches are taken as normalised already."""
+    """Normalizes uint8 batches with a mean and a standard deviation. Float batches count as already normalized."""
 
     mean: Tensor
     std: Tensor
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.register_buffer("mean", 255 * torch.tensor(mean).view(1, -1, 1, 1), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(std).view(1, -1, 1, 1), persistent=False)
+        for name, values in (("mean", mean), ("std", std)):
+            per_channel = torch.tensor(values).view(1, -1, 1, 1)
+            self.register_buffer(name, 255 * per_channel, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the normalized batch, in channels-last memory format."""
         images = images.contiguous(memory_format=torch.channels_last)
-        return images.to(self.mean.dtype).sub_(self.mean).div_(self.std) if images.dtype == torch.uint8 else images
+        if images.dtype != torch.uint8:
+            return images
+        images = images.to(self.mean.dtype)
+        return images.sub_(self.mean).div_(self.std)
 
 
-def sample(images: Sequence[ImageRef]) -> Sequence[ImageRef]:
-    return subsample(images, _SAMPLED_HEADERS)
+def sample_images(images: Sequence[ImageRef]) -> Sequence[ImageRef]:
+    """Return an evenly spaced sample that is small enough to inspect quickly."""
+    return subsample(images, _SAMPLE_SIZE)
 
 
 def median_aspect(images: Sequence[ImageRef]) -> float:
-    """Width over height, from the headers of a sample."""
-    ratios = [size[1] / size[0] for image in sample(images) if (size := upright_size(content(image))) and all(size)]
-    return float(np.clip(np.median(ratios), 1 / _MOST_ELONGATED, _MOST_ELONGATED)) if ratios else 1.0
+    """Estimate the median ratio of width to height, from the headers of a sample of the images."""
+    ratios = []
+    for image in sample_images(images):
+        size = upright_size(content(image))
+        if size is None or 0 in size:
+            continue
+        height, width = size
+        ratios.append(width / height)
+    if not ratios:
+        return 1.0
+    median = np.median(ratios)
+    return float(np.clip(median, 1 / _MAX_ASPECT_RATIO, _MAX_ASPECT_RATIO))
 
 
 def shaped(pixels: float, aspect: float, multiple: int) -> Size:
-    """The size with about that many pixels and that aspect ratio, whose sides are multiples of `multiple`."""
-    return rounded((math.sqrt(pixels / aspect), math.sqrt(pixels * aspect)), multiple)
+    """Return a size with about that many pixels and that aspect ratio, whose sides are multiples of `multiple`."""
+    height = math.sqrt(pixels / aspect)
+    width = math.sqrt(pixels * aspect)
+    return rounded((height, width), multiple)
 
 
 def rounded(size: Sequence[float], multiple: int) -> Size:
+    """Round both sides of a size to the nearest positive multiple of `multiple`."""
     height, width = (max(1, round(side / multiple)) * multiple for side in size)
     return height, width
 
@@ -55,6 +74,8 @@ def resize(images: Tensor, size: Size) -> Tensor:
     """Resize a uint8 batch, with antialiasing."""
     if tuple(images.shape[-2:]) == tuple(size):
         return images
-    if images.device.type == "cpu":  # only the CPU has a uint8 kernel, and it is the fastest there
-        return nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
-    return nn.functional.interpolate(images.float(), size, mode="bilinear", antialias=True).round_().to(torch.uint8)
+    if images.device.type == "cpu":
+        # Only the CPU has a uint8 kernel, and there it is the fastest one.
+        return functional.interpolate(images, size, mode="bilinear", antialias=True)
+    resized = functional.interpolate(images.float(), size, mode="bilinear", antialias=True)
+    return resized.round_().to(torch.uint8)

@@ -1,13 +1,15 @@
-"""Random numbers that depend only on an image and a few integers, never on order, batches or workers."""
+"""Stateless random numbers, which do not depend on the order of the images, the batching or the workers."""
 
 import numpy as np
 
 
-def uniform(ids: np.ndarray, count: int, *salts: int) -> np.ndarray:
-    """`count` numbers in [0, 1) for each uint64 in `ids`."""
-    salt = np.random.SeedSequence(salts).generate_state(count, np.uint64)
-    # The finaliser of SplitMix64: every input bit reaches every output bit.
-    mixed = ids.astype(np.uint64)[:, None] + salt
-    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-    return ((mixed ^ (mixed >> 31)) >> 11) / 2.0**53
+def stateless_uniform(ids: np.ndarray, count: int, *seeds: int) -> np.ndarray:
+    """Return `count` numbers in [0, 1) for every uint64 in `ids`. A row depends only on its id and the seeds."""
+    offsets = np.random.SeedSequence(seeds).generate_state(count, np.uint64)
+    bits = ids.astype(np.uint64)[:, None] + offsets
+    # This is the finalizer of SplitMix64, in which every input bit affects every output bit.
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    bits = bits ^ (bits >> 31)
+    # A float64 holds 53 bits exactly.
+    return (bits >> 11) / 2.0**53

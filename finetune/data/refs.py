@@ -1,4 +1,4 @@
-"""Where one image is: a file, an item of a Dataset, or a member of a tar shard."""
+"""References to images. An image is a file's path, an item of a torch Dataset, or a member of a tar shard."""
 
 import time
 from collections.abc import Sequence
@@ -11,11 +11,13 @@ from torch.utils.data import Dataset
 from finetune.errors import TrainingError, first_line
 from finetune.utils.launcher import cores_for_this_process
 
-_SECONDS_BEFORE_RETRIES = (1, 4, 15)
+_RETRY_DELAYS = (1, 4, 15)  # seconds
 
 
 @dataclass(frozen=True, slots=True)
 class DatasetItem:
+    """An image that a torch Dataset returns."""
+
     dataset: Dataset[Any]
     index: int
     split: str
@@ -23,13 +25,17 @@ class DatasetItem:
     def __str__(self) -> str:
         return f"{self.split}:{type(self.dataset).__name__}[{self.index}]"
 
-    def content(self) -> Any:
+    def load(self) -> Any:
+        """Return the image as the Dataset gives it."""
         return self.dataset[self.index][0]
 
 
 @dataclass(frozen=True, slots=True)
 class ShardItem:
-    """`version` changes whenever the shard does, where its filesystem can tell."""
+    """An image inside a tar shard, which is read by its byte range.
+
+    `version` changes whenever the shard does. It is None if the shard's filesystem cannot tell.
+    """
 
     url: str
     member: str
@@ -40,28 +46,42 @@ class ShardItem:
     def __str__(self) -> str:
         return f"{self.url}#{self.member}"
 
-    def content(self) -> bytes:
-        system, path = fsspec.url_to_fs(self.url)
-        for pause in (*_SECONDS_BEFORE_RETRIES, None):
+    def load(self) -> bytes:
+        """Return the bytes of the image's file."""
+        data = self._request_range()
+        if len(data) > self.size:
+            # A server that does not support range requests sends the whole shard.
+            return data[self.offset : self.offset + self.size]
+        return data
+
+    def _request_range(self) -> bytes:
+        """Request the image's byte range, and retry if that fails."""
+        filesystem, path = fsspec.url_to_fs(self.url)
+        end = self.offset + self.size
+        delays = iter(_RETRY_DELAYS)
+        while True:
             try:
-                content = bytes(system.cat_file(path, start=self.offset, end=self.offset + self.size))
-                break
-            except Exception as error:  # the image is not at fault, so it must not be skipped as unreadable
-                if pause is None or isinstance(error, FileNotFoundError):
+                return bytes(filesystem.cat_file(path, start=self.offset, end=end))
+            except Exception as error:
+                delay = next(delays, None)
+                if delay is None or isinstance(error, FileNotFoundError):
+                    # The image is not at fault, so it must not be skipped as unreadable.
                     raise TrainingError(f"Could not read from {self.url}: {first_line(error)}.") from error
-                time.sleep(pause)
-        # A server that knows no ranges sends the whole shard.
-        return content if len(content) <= self.size else content[self.offset : self.offset + self.size]
+                time.sleep(delay)
 
 
 ImageRef = str | DatasetItem | ShardItem
 
 
 def content(image: Any) -> Any:
-    """What the decoder takes: a path, a file's bytes, or a picture."""
-    return image.content() if isinstance(image, DatasetItem | ShardItem) else image
+    """Return what `decode` takes for a reference: a path, a file's bytes, or an image in memory."""
+    if isinstance(image, DatasetItem | ShardItem):
+        return image.load()
+    return image
 
 
 def safe_threads(images: Sequence[ImageRef] = ()) -> int:
-    """How many threads may read these images at once. A user's Dataset may not be safe to share."""
-    return 1 if any(isinstance(each, DatasetItem) for each in images) else cores_for_this_process()
+    """Return how many threads may read these images at once."""
+    if any(isinstance(image, DatasetItem) for image in images):
+        return 1  # A user's Dataset may not be thread-safe.
+    return cores_for_this_process()

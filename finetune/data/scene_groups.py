@@ -1,70 +1,99 @@
-"""Grouping images that are probably shots of one scene, so that a split can keep them together.
+"""Groups images that are probably shots of one scene, so that a split can keep them together.
 
-Shots of one scene share their colours, from whatever angle. Two images of a class are linked when their colours are
-nearer to each other than either's are to any other class. An image with many such neighbours is left alone:
-there the colours mark the class, and not a scene. No backbone is involved, so the split suits any.
+Shots of one scene share their colours, from whatever angle they were taken. Two images of a class are linked when
+their colour histograms are closer to one another than either is to any image of another class. An image with many
+such neighbours is left alone, because there the colours mark the class and not a scene. No backbone is involved, so
+the split is the same for every backbone.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from finetune.data.preprocessing import resize
 
-_LEVELS = 8
-COLOUR_BINS = _LEVELS**3
-_LARGEST_GROUP = 5
-# Each image is compared with this many of its class and of the others, so that time grows in step with the data.
-_COMPARED = 1024
+_LEVELS_PER_CHANNEL = 8
+HISTOGRAM_BINS = _LEVELS_PER_CHANNEL**3
+_MAX_GROUP_SIZE = 5
+# An image is compared with this many images of its class, and as many of the others, so that the time grows linearly.
+_MAX_COMPARISONS = 1024
 
-Colours = Callable[[np.ndarray], np.ndarray]  # the rows of `colours` at these positions
-
-
-def colours(images: Tensor) -> np.ndarray:
-    """The square root of each uint8 image's colour histogram, as uint8."""
-    red, green, blue = (resize(images, (32, 32)).flatten(2).long() // (256 // _LEVELS)).unbind(dim=1)
-    bins = (red * _LEVELS + green) * _LEVELS + blue
-    counts = torch.zeros(len(images), COLOUR_BINS).scatter_add_(1, bins, torch.ones(bins.shape))
-    return (255 * (counts / bins.shape[1]).sqrt()).round().to(torch.uint8).numpy()
+HistogramLoader = Callable[[np.ndarray], np.ndarray]  # returns the rows of `compute_colour_histograms` at some indices
 
 
-def lookalike_groups(ids: np.ndarray, labels: np.ndarray, colours_at: Colours) -> np.ndarray:
-    """For each image, the least id in its group. Images with one id are identical files, and share a group."""
-    unique, first, copy_of = np.unique(ids, return_index=True, return_inverse=True)
-    labels = labels[first]
+def compute_colour_histograms(images: Tensor) -> np.ndarray:
+    """Return the square root of the colour histogram of every uint8 image, scaled to uint8."""
+    pixels = resize(images, (32, 32)).flatten(2).long()
+    levels = pixels // (256 // _LEVELS_PER_CHANNEL)
+    red, green, blue = levels.unbind(dim=1)
+    bins = (red * _LEVELS_PER_CHANNEL + green) * _LEVELS_PER_CHANNEL + blue
+    counts = torch.zeros(len(images), HISTOGRAM_BINS)
+    counts.scatter_add_(1, bins, torch.ones(bins.shape))
+    frequencies = counts / bins.shape[1]
+    scaled = 255 * frequencies.sqrt()
+    return scaled.round().to(torch.uint8).numpy()
 
-    def rows(among: np.ndarray) -> Tensor:
-        return torch.nn.functional.normalize(torch.from_numpy(colours_at(first[among])).float())
 
-    sample = np.arange(min(len(unique), _COMPARED))  # ids are digests, so the first ones are a random sample
-    others, group_of = rows(sample), np.arange(len(unique))
+def find_scene_groups(ids: np.ndarray, labels: np.ndarray, load_histograms: HistogramLoader) -> np.ndarray:
+    """Return, for every image, the smallest id in its group. Images that share an id are identical files."""
+    unique_ids, first_indices, inverse = np.unique(ids, return_index=True, return_inverse=True)
+    labels = labels[first_indices]
+
+    def load_normalized(indices: np.ndarray) -> Tensor:
+        histograms = load_histograms(first_indices[indices])
+        return functional.normalize(torch.from_numpy(histograms).float())
+
+    # The ids are sorted hashes, so the first ones are a random sample.
+    sample_indices = np.arange(min(len(unique_ids), _MAX_COMPARISONS))
+    sample = load_normalized(sample_indices)
+    roots = np.arange(len(unique_ids))
     for label in np.unique(labels):
-        rivals = others[labels[sample] != label]
-        for members in _blocks(np.flatnonzero(labels == label), rows) if len(rivals) else ():
-            group_of[members] = members[_linked(rows(members), rivals)]
-    return unique[group_of][copy_of]
+        other_classes = sample[labels[sample_indices] != label]
+        if not len(other_classes):
+            continue
+        members = np.flatnonzero(labels == label)
+        for block in _split_into_blocks(members, load_normalized):
+            block_roots = _group_block(load_normalized(block), other_classes)
+            roots[block] = block[block_roots]
+    return unique_ids[roots][inverse]
 
 
-def _blocks(members: np.ndarray, rows: Callable[[np.ndarray], Tensor]) -> Iterator[np.ndarray]:
-    """A class in parts that can be compared whole, with images of about the same colours in the same part."""
-    parts = np.array_split(members, -(-len(members) // _COMPARED))
-    if len(parts) > 1:
-        tones = torch.cat([rows(part).square() @ torch.arange(float(COLOUR_BINS)) for part in parts])
-        parts = np.array_split(members[tones.argsort(stable=True).numpy()], len(parts))
-    return map(np.sort, parts)
+def _split_into_blocks(members: np.ndarray, load_normalized: Callable[[np.ndarray], Tensor]) -> list[np.ndarray]:
+    """Split a class into blocks small enough to compare all pairs. Images of similar colours share a block."""
+    block_count = math.ceil(len(members) / _MAX_COMPARISONS)
+    blocks = np.array_split(members, block_count)
+    if block_count > 1:
+        bin_numbers = torch.arange(float(HISTOGRAM_BINS))
+        mean_bins = [load_normalized(block).square() @ bin_numbers for block in blocks]
+        order = torch.cat(mean_bins).argsort(stable=True).numpy()
+        blocks = np.array_split(members[order], block_count)
+    return [np.sort(block) for block in blocks]
 
 
-def _linked(own: Tensor, rivals: Tensor) -> np.ndarray:
-    """For each row of one class, the first row of its group. The nearest pairs are linked first."""
-    distances = (1 - own @ own.T).fill_diagonal_(torch.inf)
-    near = distances < (1 - own @ rivals.T).amin(dim=1, keepdim=True)
-    near &= near.sum(dim=1, keepdim=True) <= min(2 * _LARGEST_GROUP, (len(own) - 1) * 2 // 3)
-    pairs = (near & near.T).triu().nonzero()
-    group_of = np.arange(len(own))
-    for a, b in pairs[distances[pairs[:, 0], pairs[:, 1]].argsort(stable=True)].tolist():
-        both = np.isin(group_of, group_of[[a, b]])
-        if both.sum() <= _LARGEST_GROUP:
-            group_of[both] = group_of[both].min()
-    return group_of
+def _group_block(histograms: Tensor, other_classes: Tensor) -> np.ndarray:
+    """Return, for every histogram of one class, the index of the first one in its group.
+
+    The closest pairs are linked first, and no group grows beyond `_MAX_GROUP_SIZE`.
+    """
+    distances = 1 - histograms @ histograms.T
+    distances.fill_diagonal_(torch.inf)
+    distances_to_others = 1 - histograms @ other_classes.T
+    is_neighbour = distances < distances_to_others.amin(dim=1, keepdim=True)
+
+    # An image with many neighbours has the colours of its class, and not those of one scene.
+    max_neighbours = min(2 * _MAX_GROUP_SIZE, (len(histograms) - 1) * 2 // 3)
+    is_neighbour &= is_neighbour.sum(dim=1, keepdim=True) <= max_neighbours
+    is_mutual = is_neighbour & is_neighbour.T
+    pairs = is_mutual.triu().nonzero()
+    closest_first = distances[pairs[:, 0], pairs[:, 1]].argsort(stable=True)
+
+    roots = np.arange(len(histograms))
+    for pair in pairs[closest_first].tolist():
+        in_either_group = np.isin(roots, roots[pair])
+        if in_either_group.sum() <= _MAX_GROUP_SIZE:
+            roots[in_either_group] = roots[in_either_group].min()
+    return roots

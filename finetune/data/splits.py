@@ -1,50 +1,78 @@
-"""Seeded, stratified splits in which the images of one group stay together."""
+"""Seeded, stratified splits that keep the images of one group together.
+
+`groups` and `strata` hold an integer for every image. A stratum is usually a class.
+"""
 
 import numpy as np
 
-from finetune.data.randomness import uniform
+from finetune.data.randomness import stateless_uniform
 
 
 def held_out(groups: np.ndarray, strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask of about `fraction` of each stratum. Every stratum keeps at least one group to train on."""
-    group_of, ranked = _ranked_groups(groups, strata, seed)
-    sizes = np.bincount(group_of)
-    chosen = np.zeros(len(sizes), dtype=bool)
-    owed = 0.0  # carried from stratum to stratum, so that rounding in small ones does not add up
-    for members in ranked:
-        owed += fraction * sizes[members].sum()
-        for group in members[:-1]:
-            if sizes[group] <= 2 * owed:
-                chosen[group] = True
-                owed -= sizes[group]
-        owed = min(owed, 1.0)
-    if not chosen.any():  # every group is large, as with a few patients: the smallest that can be spared must do
-        spare = np.concatenate([members[:-1] for members in ranked])
-        chosen[spare[np.argsort(sizes[spare], kind="stable")[:1]]] = fraction * len(groups) >= 1
-    for stratum in np.setdiff1d(strata, strata[~chosen[group_of]]):  # a group may hold images of several strata
-        if chosen[own := group_of[strata == stratum]].all():
-            chosen[own.min()] = False
-    return chosen[group_of]
+    """Return a mask of about `fraction` of every stratum. Every stratum keeps at least one group to train on."""
+    image_groups, groups_by_stratum = _shuffle_groups(groups, strata, seed)
+    group_sizes = np.bincount(image_groups)
+    is_held_out = _fill_quotas(groups_by_stratum, group_sizes, fraction)
+
+    if not is_held_out.any() and fraction * len(groups) >= 1:
+        # Every group is too large, as with a few patients. Hold out the smallest one that can be spared.
+        spare_groups = np.concatenate([members[:-1] for members in groups_by_stratum])
+        if len(spare_groups):
+            smallest = spare_groups[group_sizes[spare_groups].argmin()]
+            is_held_out[smallest] = True
+
+    # A group may hold images of several strata, so a stratum may have lost all its images. It gets one group back.
+    training_strata = strata[~is_held_out[image_groups]]
+    for stratum in np.setdiff1d(strata, training_strata):
+        own_groups = image_groups[strata == stratum]
+        if is_held_out[own_groups].all():
+            is_held_out[own_groups.min()] = False
+    return is_held_out[image_groups]
 
 
 def folds(groups: np.ndarray, strata: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """The cross-validation fold of each image."""
-    group_of, ranked = _ranked_groups(groups, strata, seed)
-    order = np.concatenate(ranked)
-    fold_of = np.empty(len(order), dtype=np.int64)
-    fold_of[order] = np.arange(len(order)) % count
-    return fold_of[group_of]
+    """Assign every image to one of `count` cross-validation folds."""
+    image_groups, groups_by_stratum = _shuffle_groups(groups, strata, seed)
+    order = np.concatenate(groups_by_stratum)
+    group_folds = np.empty(len(order), dtype=np.int64)
+    group_folds[order] = np.arange(len(order)) % count
+    return group_folds[image_groups]
 
 
-def _ranked_groups(groups: np.ndarray, strata: np.ndarray, seed: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Each image's group number, and each stratum's groups in an order that other images do not affect.
+def _fill_quotas(groups_by_stratum: list[np.ndarray], group_sizes: np.ndarray, fraction: float) -> np.ndarray:
+    """Return a mask of groups that make up about `fraction` of every stratum. A stratum's last group is never taken."""
+    is_held_out = np.zeros(len(group_sizes), dtype=bool)
+    # The remainder is carried from one stratum to the next, so that the rounding in small ones does not add up.
+    quota = 0.0
+    for members in groups_by_stratum:
+        quota += fraction * group_sizes[members].sum()
+        for group in members[:-1]:
+            if group_sizes[group] <= 2 * quota:
+                is_held_out[group] = True
+                quota -= group_sizes[group]
+        quota = min(quota, 1.0)
+    return is_held_out
 
-    A group belongs to the stratum that most of its images have.
+
+def _shuffle_groups(groups: np.ndarray, strata: np.ndarray, seed: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Number the groups from 0. Return every image's group number, and every stratum's groups in a random order.
+
+    The order of two groups depends only on their ids and the seed, so adding images changes a split very little.
     """
-    ids, group_of = np.unique(groups, return_inverse=True)
-    width = int(strata.max()) + 1
-    pairs, counts = np.unique(group_of * width + strata, return_counts=True)
-    by_count = pairs[np.lexsort((-counts, pairs // width))]
-    stratum_of = by_count[np.unique(by_count // width, return_index=True)[1]] % width
-    order = np.lexsort((uniform(ids, 1, seed)[:, 0], stratum_of))
-    return group_of, np.split(order, np.flatnonzero(np.diff(stratum_of[order])) + 1)
+    group_ids, image_groups = np.unique(groups, return_inverse=True)
+    group_strata = _find_majority_strata(image_groups, strata)
+    sort_keys = stateless_uniform(group_ids, 1, seed)[:, 0]
+    order = np.lexsort((sort_keys, group_strata))
+    stratum_starts = np.flatnonzero(np.diff(group_strata[order])) + 1
+    return image_groups, np.split(order, stratum_starts)
+
+
+def _find_majority_strata(image_groups: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Return, for every group, the stratum that most of its images belong to."""
+    stratum_count = int(strata.max()) + 1
+    # A pair of a group and a stratum is encoded as one integer, so that `np.unique` can count the pairs.
+    pair_codes, pair_counts = np.unique(image_groups * stratum_count + strata, return_counts=True)
+    pair_groups, pair_strata = np.divmod(pair_codes, stratum_count)
+    commonest_first = np.lexsort((-pair_counts, pair_groups))
+    _, first_of_group = np.unique(pair_groups[commonest_first], return_index=True)
+    return pair_strata[commonest_first[first_of_group]]
