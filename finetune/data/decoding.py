@@ -338,11 +338,13 @@ def _scale_to_uint8(values: np.ndarray, white: int, pixel_range: PixelRange | No
     low, high = pixel_range or (0, white)
     scale = np.float32(255 / (high - low))
     scaled = (values.astype(np.float32) - np.float32(low)) * scale
+    is_too_bright = scaled > 255.3
     if pixel_range:
         # A range that was set is a window, so it may cut some values off, though not nearly all of them.
-        is_out_of_range = (scaled > 255.3).mean() > 0.9
+        is_out_of_range = is_too_bright.mean() > 0.9
     else:
-        is_out_of_range = (scaled < -0.3).any() or (scaled > 255.3).any()
+        is_too_dark = scaled < -0.3
+        is_out_of_range = is_too_dark.any() or is_too_bright.any()
     if is_out_of_range:
         raise UnreadableError(
             f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}, outside {low:g} to {high:g}; "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from finetune import run_folder
-from finetune.data.readers.tables.grids import TABLE_SUFFIXES
+from finetune.data.readers.tables.formats import TABLE_SUFFIXES
 from finetune.data.sources import SPLITS
 from finetune.run_folder import run_folder_of
 from finetune.runs import folder

@@ -61,7 +61,7 @@ def test_real_rotated_photos_agree():
 
 @pytest.mark.skipif(not (SHARED / "formats").is_dir(), reason="needs the photos in ../shared/formats")
 def test_every_real_format_decodes_to_a_picture():
-    paths = [str(path) for path in (SHARED / "formats").glob("*/*") if path.suffix in decoding.SUFFIXES]
+    paths = [str(path) for path in (SHARED / "formats").glob("*/*") if path.suffix in decoding.IMAGE_SUFFIXES]
     flat = [Path(path).name for path in paths if decode(path, (32, 32), automatic_range([path])).float().std() < 1]
     assert (len(paths) > 180, flat) == (True, [])
 
@@ -75,7 +75,7 @@ def test_each_format_is_read_under_any_name(kind, tmp_path):
 
 
 def test_heic_without_its_extra_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_formats", lambda: ["JPEG", "PNG"])
+    monkeypatch.setattr(decoding, "_load_formats", lambda: ["JPEG", "PNG"])
     (tmp_path / "x.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
     with pytest.raises(UnreadableError, match="pip install pillow-heif"):
         decode(tmp_path / "x.heic", (2, 2))

@@ -11,8 +11,8 @@ from PIL import Image, ImageEnhance
 
 import finetune
 from finetune.data.decoding import decode
-from finetune.data.duplicates import components, duplicate_groups, thumbnails
-from finetune.data.scene_groups import colours, lookalike_groups
+from finetune.data.duplicates import compute_thumbnails, duplicate_groups, find_connected_components
+from finetune.data.scene_groups import compute_colour_histograms, find_scene_groups
 from finetune.data.splits import folds, held_out
 
 
@@ -51,20 +51,23 @@ def scenes(count, shots, classes=4):
 def test_shots_of_one_scene_share_a_group():
     images, shot_of, labels = scenes(24, shots=3)
     ids = np.random.default_rng(0).permutation(len(shot_of))
-    groups = lookalike_groups(ids, labels, colours(images).__getitem__)
+    groups = find_scene_groups(ids, labels, compute_colour_histograms(images).__getitem__)
     assert np.array_equal(groups[:, None] == groups, shot_of[:, None] == shot_of)
 
 
 def test_classes_too_large_to_compare_whole_are_still_grouped():
     images, shot_of, labels = scenes(2200, shots=2, classes=2)
     ids = np.random.default_rng(0).permutation(len(shot_of))
-    groups = lookalike_groups(ids, labels, colours(images).__getitem__).reshape(-1, 2)
+    groups = find_scene_groups(ids, labels, compute_colour_histograms(images).__getitem__).reshape(-1, 2)
     assert (groups[:, 0] == groups[:, 1]).mean() > 0.9
 
 
 def test_colours_that_mark_the_class_make_no_groups(photos):
     images = torch.stack([decode(path, (32, 32)) for path in sorted(photos.glob("*/*"))])
-    assert len(set(lookalike_groups(np.arange(42), np.arange(42) // 14, colours(images).__getitem__))) == 42
+    assert (
+        len(set(find_scene_groups(np.arange(42), np.arange(42) // 14, compute_colour_histograms(images).__getitem__)))
+        == 42
+    )
 
 
 def test_a_run_keeps_the_shots_of_a_scene_on_one_side_with_any_state_of_the_cache(fit, tmp_path):
@@ -101,11 +104,11 @@ def test_components_follow_every_chain(pairs):
     for one, other in pairs:
         low, high = sorted((expected[one], expected[other]))
         expected = [low if each == high else each for each in expected]
-    assert components(20, np.array(pairs, dtype=int).reshape(-1, 2)).tolist() == expected
+    assert find_connected_components(20, np.array(pairs, dtype=int).reshape(-1, 2)).tolist() == expected
 
 
 def grouped(pictures):
-    rows = thumbnails(torch.stack([decode(each, (64, 64)) for each in pictures]))
+    rows = compute_thumbnails(torch.stack([decode(each, (64, 64)) for each in pictures]))
     return duplicate_groups(np.arange(len(rows)), rows.__getitem__)
 
 

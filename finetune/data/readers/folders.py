@@ -1,129 +1,200 @@
-"""Finding image files in folders, and reading class folders."""
+"""Reads class folders, as in cats/001.jpg, and finds the splits inside a folder."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from finetune.data.decoding import SUFFIXES, upright_size
 from finetune.data.listing import Listing
+from finetune.data.readers.base import Reader, ReadRequest
+from finetune.data.readers.filesystem import (
+    files_under,
+    has_image_suffix,
+    is_folder,
+    list_folder,
+    looks_like_image,
+    names_folder,
+    parse_split_name,
+    to_absolute,
+)
+from finetune.data.readers.label_values import build_listing
+from finetune.data.readers.tables.formats import TABLE_SUFFIXES
 from finetune.errors import InputError, join_names
 from finetune.utils.console import note
 
-_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val")
-_PART = re.compile(r"images?[_-]?(part[_-]?)?\d+$", re.IGNORECASE)
-_AROUND_A_SPLITS_NAME = re.compile(r"^seg[_-]|[ _-]?(set|data|images|imgs|labels|split|\d{4}|1)$")
+_ARCHIVE_PART_NAME = re.compile(r"images?[_-]?(part[_-]?)?\d+$", re.IGNORECASE)  # as in scans_images_part_1
+# A text file beside the images may well be a README, so it is read as a table only if the user names it.
+_DISCOVERED_TABLE_SUFFIXES = set(TABLE_SUFFIXES) - {".txt"}
 
 
-def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, in order of name."""
-    return sorted(unsorted_entries(folder), key=lambda each: each.name)
+class FolderReader(Reader):
+    """Reads a folder that holds a subfolder of images for every class."""
+
+    name = "folders"
+    description = "a folder of class folders"
+
+    def matches(self, source: Any) -> bool:
+        """Match any folder."""
+        return names_folder(source)
+
+    def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
+        """Find the tables that label the folder's images, or its split folders, or the folder that it only wraps."""
+        folder = to_absolute(source)
+        splits = _find_split_tables(folder) or _find_split_folders(folder)
+        if not splits:
+            inner = _skip_wrapper_folders(folder)
+            if inner != folder:
+                splits = _find_split_folders(inner) or {"train": inner}
+        return {split: os.fspath(path) for split, path in splits.items()}
+
+    def read(self, source: Any, request: ReadRequest) -> Listing:
+        """List the images. A folder's name is a class, unless the task makes it a single tag or a number."""
+        listing = _list_class_folders(to_absolute(source), request.key, request.nested)
+        task = request.task
+        if task is None or task.is_single_label:
+            return listing
+        if task.is_classification:
+            labels = [(name,) for name in listing.labels]
+            return replace(listing, task=task, labels=labels)
+        numeric = build_listing(listing.images, listing.labels, [], request.key, task)
+        return replace(numeric, skipped=listing.skipped)
 
 
-def unsorted_entries(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """Without hidden files and what operating systems leave behind."""
-    try:
-        with os.scandir(folder) as found:
-            yield from (each for each in found if not each.name.startswith(".") and each.name.lower() not in _CLUTTER)
-    except OSError as error:
-        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+def _list_subfolders(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in list_folder(folder) if is_folder(entry)]
 
 
-def is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
+def _has_subfolders(folder: Path) -> bool:
+    return any(is_folder(entry) for entry in list_folder(folder))
 
 
-def files_under(folder: str | Path, *, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Every file at any depth. Links are followed, except back to a folder that we are inside."""
-    real = os.path.realpath(folder)
-    if any(Path(inside).is_relative_to(real) for inside in above):
-        return
-    for entry in entries(folder):
-        if is_folder(entry):
-            yield from files_under(entry.path, above=(*above, real))
-        else:
-            yield entry.path
-
-
-def has_image_suffix(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in SUFFIXES
-
-
-def looks_like_image(path: str) -> bool:
-    """By its suffix, or else by its first bytes."""
-    return has_image_suffix(path) or upright_size(path) is not None
-
-
-def split_named(name: str) -> str | None:
-    """train, val or test, if `name` is one of their usual spellings."""
-    return _SPLITS.get(_AROUND_A_SPLITS_NAME.sub("", name.lower()))
-
-
-def split_folders(folder: Path) -> dict[str, Path]:
-    """The train, val and test folders inside `folder`, if that is how it is laid out; else nothing."""
-    inside = [Path(entry.path) for entry in entries(folder) if is_folder(entry)]
-    named = [(split, path) for path in inside if (split := split_named(path.name))]
-    found = dict(named)
-    # Among photos of vehicles, `train` is a class: it holds no class folders, or stands only beside other classes.
-    if not ("train" in found and _holds_folders(found["train"]) and (len(found) > 1 or len(inside) == 1)):
+def _find_split_tables(folder: Path) -> dict[str, Path]:
+    """Find the tables that label a folder's images, by split. Return none if its subfolders could be classes."""
+    tables = []
+    possible_classes = 0
+    for entry in list_folder(folder):
+        if Path(entry.name).suffix.lower() in _DISCOVERED_TABLE_SUFFIXES:
+            tables.append(Path(entry.path))
+        if is_folder(entry) and not parse_split_name(entry.name):
+            possible_classes += 1
+    if not tables or possible_classes > 1 or _find_split_folders(folder):
         return {}
-    if twice := [path.name for split, path in named if sum(split == other for other, _ in named) > 1]:
-        raise InputError(f"{folder} holds both {' and '.join(twice)}. Give data.train, data.val and data.test each.")
-    for path in inside:
-        if path not in found.values() or not _holds_folders(path):
-            note(f"{path} is not used, as it is not a split with class folders.")
-    return {split: unwrapped(path) for split, path in found.items() if _holds_folders(path)}
+
+    splits = {}
+    for table in tables:
+        split = parse_split_name(table.stem)
+        if split:
+            splits[split] = table
+    if "train" in splits:
+        # As often as not, a test table has no labels.
+        test_table = splits.pop("test", None)
+        if test_table:
+            note(f"{test_table} is not used. If it has labels, give it as data.test.")
+        return splits
+    if len(tables) == 1 and _skip_wrapper_folders(folder) == folder:
+        return {"train": tables[0]}
+    return {}
 
 
-def unwrapped(folder: Path) -> Path:
-    """An unpacked archive often holds one folder, and the classes inside that."""
-    inside = [entry for entry in entries(folder) if is_folder(entry) or has_image_suffix(entry.name)]
-    if len(inside) == 1 and is_folder(inside[0]) and not inside[0].is_symlink():
-        deeper = entries(inside[0].path)
-        # A split may hold one class, with folders inside it. An archive's wrapper repeats its name, or is the top.
-        is_wrapper = not split_named(folder.name) or split_named(inside[0].name)
-        if is_wrapper and any(map(is_folder, deeper)) and not any(has_image_suffix(entry.name) for entry in deeper):
-            return unwrapped(Path(inside[0].path))
-    return folder
+def _find_split_folders(folder: Path) -> dict[str, Path]:
+    """Find the train, val and test folders inside a folder. Return none if it is not organized that way."""
+    subfolders = _list_subfolders(folder)
+    split_by_path = {}
+    for path in subfolders:
+        split = parse_split_name(path.name)
+        if split:
+            split_by_path[path] = split
+    splits = {split: path for path, split in split_by_path.items()}
 
+    # Among photos of vehicles, `train` is a class. Then it holds no class folders, or has only classes beside it.
+    if "train" not in splits or not _has_subfolders(splits["train"]):
+        return {}
+    if len(splits) == 1 and len(subfolders) > 1:
+        return {}
 
-def class_folders(root: Path, key: str, nested: str) -> Listing:
-    """With `nested` as path, an image's class is its whole folder path, and not only the top folder."""
-    listing, has_nested = Listing(), False
-    names = [entry.name for entry in entries(root) if is_folder(entry)]
-    if len(names) > 1 and all(split_named(name.rstrip("0123456789")) or _PART.search(name) for name in names):
+    folder_counts = Counter(split_by_path.values())
+    ambiguous = [path.name for path, split in split_by_path.items() if folder_counts[split] > 1]
+    if ambiguous:
         raise InputError(
-            f"{key}: {join_names(names)} in {root} look like splits or parts, and not like classes.\n"
-            "Give the table that labels the images, or the folder that holds the class folders."
+            f"{folder} holds both {' and '.join(ambiguous)}. Set data.train, data.val and data.test separately."
         )
-    for entry in entries(root):
+
+    usable = {}
+    for path in subfolders:
+        if path in split_by_path and _has_subfolders(path):
+            usable[split_by_path[path]] = _skip_wrapper_folders(path)
+        else:
+            note(f"{path} is not used, as it is not a split with class folders.")
+    return usable
+
+
+def _skip_wrapper_folders(folder: Path) -> Path:
+    """Descend to the folder that holds the classes. An unpacked archive often has them inside one more folder."""
+    entries = [entry for entry in list_folder(folder) if is_folder(entry) or has_image_suffix(entry.name)]
+    if len(entries) != 1:
+        return folder
+    child = entries[0]
+    if not is_folder(child) or child.is_symlink():
+        return folder
+
+    grandchildren = list_folder(child.path)
+    # A split may hold a single class, with folders inside that. A wrapper inside a split repeats the split's name.
+    is_single_class = parse_split_name(folder.name) and not parse_split_name(child.name)
+    has_folders = any(is_folder(entry) for entry in grandchildren)
+    has_images = any(has_image_suffix(entry.name) for entry in grandchildren)
+    if is_single_class or has_images or not has_folders:
+        return folder
+    return _skip_wrapper_folders(Path(child.path))
+
+
+def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
+    """List the images under `root`. A class is a top folder, or a whole folder path if `nested` is path."""
+    entries = list_folder(root)
+    _check_class_names([entry.name for entry in entries if is_folder(entry)], root, key)
+
+    listing = Listing()
+    has_nested_folders = False
+    for entry in entries:
         if not is_folder(entry):
-            listing.skip("no_label" if looks_like_image(entry.path) else "not_an_image", entry.path)
+            reason = "no_label" if looks_like_image(entry.path) else "not_an_image"
+            listing.skip(reason, entry.path)
             continue
-        before = len(listing.images)
-        for path in files_under(entry.path, above=(os.path.realpath(root),)):
+        count_before = len(listing.images)
+        for path in files_under(entry.path, ancestors=(os.path.realpath(root),)):
             if not looks_like_image(path):
                 listing.skip("not_an_image", path)
                 continue
-            below = path[len(entry.path) : path.rfind(os.sep)].replace(os.sep, "/")
-            has_nested = has_nested or bool(below)
-            listing.add(path, entry.name + below if nested == "path" else entry.name)
-        if len(listing.images) == before:
+            label = entry.name
+            subfolder = path[len(entry.path) : path.rfind(os.sep)]
+            if subfolder:
+                has_nested_folders = True
+                if nested == "path":
+                    label += subfolder.replace(os.sep, "/")
+            listing.add(path, label)
+        if len(listing.images) == count_before:
             listing.skip("empty_class_folder", entry.path)
+
     if not listing.images:
-        found = "its images lie in no class folder" if "no_label" in listing.skipped else "it holds no images"
+        cause = "its images lie in no class folder" if "no_label" in listing.skipped else "it holds no images"
         raise InputError(
-            f"{key}: cannot use {root}: {found}.\nGive a folder for each class, as in cats/001.jpg, or a table."
+            f"{key}: cannot use {root}: {cause}.\nGive a folder for each class, as in cats/001.jpg, or a table."
         )
-    if has_nested and nested != "path":
+    if has_nested_folders and nested != "path":
         note(f"{key}: the top folders are the classes. With data.nested: path, each folder inside them would be one.")
     return listing
 
 
-def _holds_folders(folder: Path) -> bool:
-    return any(map(is_folder, entries(folder)))
+def _check_class_names(names: list[str], root: Path, key: str) -> None:
+    """Refuse folders that are all named like splits, or like the parts of a download."""
+
+    def is_split_or_part(name: str) -> bool:
+        unnumbered = name.rstrip("0123456789")
+        return bool(parse_split_name(unnumbered) or _ARCHIVE_PART_NAME.search(name))
+
+    if len(names) > 1 and all(map(is_split_or_part, names)):
+        raise InputError(
+            f"{key}: {join_names(names)} in {root} look like splits or parts, and not like classes.\n"
+            "Give the table that labels the images, or the folder that holds the class folders."
+        )

@@ -1,7 +1,7 @@
-"""WebDataset shards: tar files in which the members that share a name up to its first dot are one sample.
+"""Reads WebDataset shards: tar files in which the members that share a name up to its first dot are one sample.
 
-Each version of a shard is indexed once, and each image is then read by its byte range. So they are split, shuffled,
-shared among ranks and resumed exactly as files are, and never copied to the disk.
+Every version of a shard is indexed once, and an image is then read by its byte range. So the images are split,
+shuffled, distributed over ranks and resumed exactly as files are, and are never copied to the disk.
 """
 
 import hashlib
@@ -19,183 +19,286 @@ import fsspec
 from braceexpand import braceexpand
 
 from finetune.data.listing import Listing
-from finetune.data.readers.folders import has_image_suffix
-from finetune.data.readers.torch_datasets import from_values
+from finetune.data.readers.base import Reader, ReadRequest
+from finetune.data.readers.filesystem import has_image_suffix, is_path
+from finetune.data.readers.label_values import build_listing
 from finetune.data.refs import ImageRef, ShardItem
 from finetune.errors import InputError, TrainingError, first_line
-from finetune.tasks import Task
 from finetune.utils import distributed, files
 from finetune.utils.console import Progress
 from finetune.utils.system import cache_folder
 
-_LABEL_MEMBERS = ("cls", "class", "label", "json", "txt")  # in order of preference
-_LABEL_KEYS = ("label", "labels", "cls", "class", "target", "targets")
-_VERSION_MARKS = ("ETag", "etag", "generation", "mtime", "created", "Last-Modified")
-_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+# Both are in order of preference.
+_LABEL_EXTENSIONS = ("cls", "class", "label", "json", "txt")
+_JSON_LABEL_KEYS = ("label", "labels", "cls", "class", "target", "targets")
 
-Sample = tuple[str, ShardItem | None, Any]  # its name, its image and its label
-_Entry = tuple[str, str | None, int, int, Any]  # a sample's key, its image's name, offset and size, and its label
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "created", "Last-Modified")  # in fsspec's `info`
+_COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_INDEXING_THREADS = 8
+
+# A sample's name, its image and its label. The image or the label is None if the sample lacks it.
+Sample = tuple[str, ShardItem | None, Any]
+# A sample as the cached index stores it: its key, its image's name, offset and size, and its label.
+_IndexEntry = tuple[str, str | None, int, int, Any]
+
+
+class ShardReader(Reader):
+    """Reads uncompressed tar shards, from the disk or from any URL that fsspec can open."""
+
+    name = "shards"
+    description = "tar shards"
+
+    def matches(self, source: Any) -> bool:
+        """Match what `names_shards` does."""
+        return names_shards(source)
+
+    def read(self, source: Any, request: ReadRequest) -> Listing:
+        """List the samples of all shards. In a distributed run, every rank must call this."""
+        urls = shard_urls(source)
+        results = _index_on_all_ranks(urls, request)
+        raw = Listing()
+        for url in urls:
+            result = results.pop(url)
+            if isinstance(result, InputError):
+                raise InputError(f"{request.key}: {result}")
+            for name, image, label in result:
+                if image is None:
+                    raw.skip("not_an_image", name)
+                elif label is None:
+                    raw.skip("no_label", name)
+                else:
+                    raw.add(image, label)
+        if not raw.images:
+            raise InputError(f"{request.key}: no sample has both an image and a label, as in 001.jpg beside 001.cls.")
+        listing = build_listing(raw.images, raw.labels, [], request.key, request.task)
+        listing.skipped = raw.skipped
+        return listing
 
 
 def names_shards(source: Any) -> bool:
-    """A tar file, a pattern of them, a URL, or a folder of them."""
-    if not isinstance(source, str | os.PathLike):
+    """Return whether a source is a tar file, a pattern of tar files, a URL, or a folder of tar files."""
+    if not is_path(source):
         return False
-    text = os.fspath(source)
-    if os.path.isdir(text):  # noqa: PTH112
-        with os.scandir(text) as entries:
-            kinds = {"tar" if each.name.endswith(".tar") else each.is_dir() for each in entries if each.name[0] != "."}
-        return "tar" in kinds and True not in kinds
-    return "://" in text or text.endswith((".tar", *_COMPRESSED))
+    path = os.fspath(source)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a long URL)
+        return _is_shard_folder(path)
+    return "://" in path or path.endswith((".tar", *_COMPRESSED_SUFFIXES))
 
 
 def shard_urls(pattern: str | os.PathLike[str]) -> list[str]:
-    """Braces, as in train-{000..099}.tar, and wildcards are expanded."""
+    """Expand a folder, wildcards, or braces as in train-{000..099}.tar, to the distinct URLs of the shards."""
     urls = []
-    for each in braceexpand(os.fspath(pattern), escape=False):
-        if each.endswith(_COMPRESSED):
-            raise InputError(f"{each} is compressed, so its images cannot be read one by one. Unpack it to a .tar.")
-        try:
-            system, path = fsspec.url_to_fs(each)
-            if not path.endswith(".tar") and "?" not in path:
-                path = f"{path.rstrip('/')}/*.tar"
-            found = sorted(system.glob(path)) if "*" in path else [path]
-        except (ImportError, ValueError, OSError) as error:
-            raise InputError(f"Cannot open {each}: {first_line(error)}.") from error
-        if not found:
-            raise InputError(f"There are no .tar shards at {each}.")
-        urls += [system.unstrip_protocol(one) if "://" in each else one for one in found]
+    for expanded in braceexpand(os.fspath(pattern), escape=False):
+        urls += _glob_shards(expanded)
     return list(dict.fromkeys(urls))
 
 
 def samples(url: str, cache_index: bool = False) -> Iterator[Sample]:
     """List a shard's samples. If the cache has an index of this version of the shard, the shard is not opened.
 
-    With `cache_index`, a new index is put into the cache.
+    With `cache_index`, a new index is stored in the cache.
     """
-    with _explaining(url):
-        version = _version(url)
-    index_path = cache_folder() / "tar-indexes" / f"{hashlib.sha256(os.fsencode(url)).hexdigest()[:32]}.index"
-    entries = _cached_index(index_path, version)
+    with _explain_errors(url):
+        version = _fetch_version(url)
+    index_path = _get_index_path(url)
+    entries = _load_index(index_path, version)
     if entries is None:
-        entries = _read_headers(url)
+        entries = _scan_shard(url)
         if cache_index and version:
             entries = list(entries)
-            with suppress(TrainingError):  # a cache that cannot be written is reported where features are stored
-                files.write_text(index_path, json.dumps({"version": version, "samples": entries}))
+            _save_index(index_path, version, entries)
     for key, member, offset, size, label in entries:
-        yield f"{url}#{key}", None if member is None else ShardItem(url, member, offset, size, version), label
+        image = None
+        if member is not None:
+            image = ShardItem(url, member, offset, size, version)
+        yield f"{url}#{key}", image, label
 
 
-def _cached_index(path: Path, version: str | None) -> Iterable[_Entry] | None:
+def images_named(names: Iterable[str]) -> list[ImageRef]:
+    """Turn the image names that a run stored back into references. A name is a path, or `shard.tar#member`."""
+    names = list(names)
+    urls = set()
+    for name in names:
+        stem, separator, _ = name.rpartition(".tar#")
+        if separator:
+            urls.add(f"{stem}.tar")
+
+    shard_items: dict[str, ImageRef] = {}
+    for url in sorted(urls):
+        for _, image, _ in samples(url):
+            if image:
+                shard_items[str(image)] = image
+    return [shard_items.get(name, name) for name in names]
+
+
+def _is_shard_folder(folder: str) -> bool:
+    """Return whether a folder holds tar files and no subfolders."""
+    has_shards = False
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            if entry.name.endswith(".tar"):
+                has_shards = True
+            elif entry.is_dir():
+                return False
+    return has_shards
+
+
+def _glob_shards(pattern: str) -> list[str]:
+    """Return the URLs of the shards that a pattern without braces names."""
+    if pattern.endswith(_COMPRESSED_SUFFIXES):
+        raise InputError(f"{pattern} is compressed, so its images cannot be read one by one. Unpack it to a .tar.")
     try:
-        index = json.loads(path.read_bytes())
-        entries: list[_Entry] | None = index["samples"] if index["version"] == version else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    with suppress(OSError):
-        os.utime(path)  # what was used longest ago is evicted first
-    return entries
+        filesystem, path = fsspec.url_to_fs(pattern)
+        is_folder = not path.endswith(".tar") and "?" not in path
+        if is_folder:
+            path = f"{path.rstrip('/')}/*.tar"
+        paths = sorted(filesystem.glob(path)) if "*" in path else [path]
+    except (ImportError, ValueError, OSError) as error:
+        raise InputError(f"Cannot open {pattern}: {first_line(error)}.") from error
+    if not paths:
+        raise InputError(f"There are no .tar shards at {pattern}.")
+    if "://" in pattern:
+        return [filesystem.unstrip_protocol(path) for path in paths]
+    return paths
 
 
-def _read_headers(url: str) -> Iterator[_Entry]:
-    with _explaining(url), fsspec.open(url) as file, tarfile.open(fileobj=file, mode="r:") as tar:
-        # Not by iterating over the archive, which would keep every member.
-        members = (
-            each
-            for each in iter(lambda: _next(tar), None)
-            if each.isfile() and not each.name.rpartition("/")[2].startswith(".")
-        )
-        for key, sample in groupby(members, lambda member: _split(member.name)[0]):
-            parts = {_split(member.name)[1].lower(): member for member in sample}
-            image = next((each for each in parts.values() if has_image_suffix(each.name)), None)
-            member, offset, size = (image.name, image.offset_data, image.size) if image else (None, 0, 0)
-            yield key, member, offset, size, _label(tar, parts)
-        file.seek(tar.offset)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a damaged header for the end
-            raise tarfile.ReadError("it is cut short or damaged")
+def _index_on_all_ranks(urls: list[str], request: ReadRequest) -> dict[str, list[Sample] | InputError]:
+    """Index a share of the shards on every rank, and gather the results by URL.
+
+    An error is returned and not raised, so that all ranks reach the gather and can then raise it together.
+    """
+
+    def index_shard(url: str) -> list[Sample] | InputError:
+        try:
+            return list(samples(url, request.cache_indexes))
+        except InputError as error:
+            return error
+
+    local_urls = urls[distributed.rank() :: distributed.world_size()]
+    local_results = {}
+    with ThreadPoolExecutor(_INDEXING_THREADS) as pool, Progress(f"Indexing {request.key}", len(local_urls)) as bar:
+        for url, result in zip(local_urls, pool.map(index_shard, local_urls), strict=True):
+            local_results[url] = result
+            bar.advance()
+
+    results: dict[str, list[Sample] | InputError] = {}
+    for rank_results in distributed.all_gather(local_results):
+        results.update(rank_results)
+    return results
 
 
 @contextmanager
-def _explaining(url: str) -> Iterator[None]:
+def _explain_errors(url: str) -> Iterator[None]:
+    """Turn any failure inside the block into an `InputError` that names the shard."""
     try:
         yield
     except FileNotFoundError as error:
         raise InputError(f"The shard {url} does not exist.") from error
-    except Exception as error:  # each filesystem has errors of its own
+    except Exception as error:  # Every filesystem has its own exceptions.
         raise InputError(
             f"Cannot read the shard {url}: {first_line(error)}. Copy it again, or leave it out."
         ) from error
 
 
-def images_named(names: Iterable[str]) -> list[ImageRef]:
-    """The images behind the paths in a run's list, some of which may be inside shards."""
-    names = list(names)
-    urls = {name.rpartition(".tar#")[0] + ".tar" for name in names if ".tar#" in name}
-    in_shards = {str(image): image for url in sorted(urls) for _, image, _ in samples(url) if image}
-    return [in_shards.get(name, name) for name in names]
+def _fetch_version(url: str) -> str | None:
+    """Return a string that changes whenever the shard does, or None if its filesystem cannot tell."""
+    filesystem, path = fsspec.url_to_fs(url)
+    info = filesystem.info(path)
+    parts = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
+    if not parts:
+        return None
+    parts.append(str(info.get("size")))
+    return " ".join(parts)
 
 
-def read_shards(pattern: str | os.PathLike[str], key: str, task: Task | None, cache_indexes: bool) -> Listing:
-    urls = shard_urls(pattern)
-    own = urls[distributed.rank() :: distributed.world_size()]
+def _get_index_path(url: str) -> Path:
+    digest = hashlib.sha256(os.fsencode(url)).hexdigest()
+    return cache_folder() / "tar-indexes" / f"{digest[:32]}.index"
 
-    def indexed(url: str) -> list[Sample] | InputError:
-        try:
-            return list(samples(url, cache_indexes))
-        except InputError as error:  # raised below, by every rank
-            return error
 
-    found: dict[str, list[Sample] | InputError] = {}
-    with ThreadPoolExecutor(8) as pool, Progress(f"Indexing {key}", len(own)) as progress:
-        for url, outcome in zip(own, pool.map(indexed, own), strict=True):
-            found[url] = outcome
-            progress.advance()
-    found = {url: outcome for share in distributed.all_gather(found) for url, outcome in share.items()}
-    images, labels, gaps = [], [], Listing()
-    for outcome in map(found.pop, urls):
-        if isinstance(outcome, InputError):
-            raise InputError(f"{key}: {outcome}")
-        for name, image, label in outcome:
-            if image is None or label is None:
-                gaps.skip("not_an_image" if image is None else "no_label", name)
+def _load_index(path: Path, version: str | None) -> Iterable[_IndexEntry] | None:
+    """Load a cached index. Return None if it is missing or damaged, or is for another version of the shard."""
+    try:
+        index = json.loads(path.read_bytes())
+        entries: list[_IndexEntry] | None = index["samples"] if index["version"] == version else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # The cache evicts the least recently used files first.
+    return entries
+
+
+def _save_index(path: Path, version: str, entries: list[_IndexEntry]) -> None:
+    # A cache that cannot be written is reported later, when features are stored.
+    with suppress(TrainingError):
+        files.write_text(path, json.dumps({"version": version, "samples": entries}))
+
+
+def _scan_shard(url: str) -> Iterator[_IndexEntry]:
+    """Read a shard's tar headers and labels, and yield an index entry for every sample."""
+    with _explain_errors(url), fsspec.open(url) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        for key, members in groupby(_iterate_files(tar), _get_sample_key):
+            by_extension = {_get_extension(member): member for member in members}
+            label = _read_label(tar, by_extension)
+            for member in by_extension.values():
+                if has_image_suffix(member.name):
+                    yield key, member.name, member.offset_data, member.size, label
+                    break
             else:
-                images.append(image)
-                labels.append(label)
-    if not images:
-        raise InputError(f"{key}: no sample has both an image and a label, as in 001.jpg beside 001.cls.")
-    listing = from_values(images, labels, [], key, task)
-    listing.skipped = gaps.skipped
-    return listing
+                yield key, None, 0, 0, label
+
+        # `tarfile` takes a damaged header for the end of the archive. The real end is a block of zeros.
+        file.seek(tar.offset)
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it is cut short or damaged")
 
 
-def _version(url: str) -> str | None:
-    system, path = fsspec.url_to_fs(url)
-    info = system.info(path)
-    marks = [str(info[name]) for name in _VERSION_MARKS if info.get(name)]
-    return " ".join([*marks, str(info.get("size"))]) if marks else None
+def _iterate_files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """Yield an archive's regular files, except hidden ones. Iterating over `tar` would keep them all in memory."""
+    while True:
+        tar.members = []  # type: ignore[attr-defined]
+        member = tar.next()
+        if member is None:
+            return
+        basename = member.name.rpartition("/")[2]
+        if member.isfile() and not basename.startswith("."):
+            yield member
 
 
-def _next(tar: tarfile.TarFile) -> tarfile.TarInfo | None:
-    tar.members = []  # type: ignore[attr-defined]
-    return tar.next()
+def _get_sample_key(member: tarfile.TarInfo) -> str:
+    """Return a member's path up to the first dot of its file name."""
+    folder, slash, basename = member.name.rpartition("/")
+    stem = basename.partition(".")[0]
+    return folder + slash + stem
 
 
-def _split(name: str) -> tuple[str, str]:
-    folder, slash, base = name.rpartition("/")
-    stem, _, rest = base.partition(".")
-    return folder + slash + stem, rest
+def _get_extension(member: tarfile.TarInfo) -> str:
+    """Return what follows the first dot of a member's file name, in lower case."""
+    basename = member.name.rpartition("/")[2]
+    return basename.partition(".")[2].lower()
 
 
-def _label(tar: tarfile.TarFile, parts: dict[str, tarfile.TarInfo]) -> Any:
-    for kind in (kind for kind in _LABEL_MEMBERS if kind in parts):
-        file = tar.extractfile(parts[kind])
-        label: Any = file.read().decode("utf-8-sig").strip() if file else ""
-        if kind == "json":
-            label = json.loads(label)
-            label = (
-                next((label[name] for name in _LABEL_KEYS if name in label), None) if isinstance(label, dict) else label
-            )
+def _read_label(tar: tarfile.TarFile, by_extension: dict[str, tarfile.TarInfo]) -> Any:
+    """Return a sample's label from the first of its members that has one, or None."""
+    for extension in _LABEL_EXTENSIONS:
+        if extension not in by_extension:
+            continue
+        file = tar.extractfile(by_extension[extension])
+        text = file.read().decode("utf-8-sig").strip() if file else ""
+        label = _parse_json_label(text) if extension == "json" else text
         if label not in (None, ""):
             return label
+    return None
+
+
+def _parse_json_label(text: str) -> Any:
+    """Return the label in a JSON member, which is the whole value or one field of an object."""
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        return value
+    for key in _JSON_LABEL_KEYS:
+        if key in value:
+            return value[key]
     return None

@@ -1,182 +1,382 @@
-"""Which columns of a table hold the labels, which task they make, and what each row's label is."""
+"""Finds the columns of a table that hold the labels, infers the task from them, and parses every row's label.
+
+Labels come in three forms: one column of class names or lists of names, an indicator (0/1) column for every class,
+or a column of numbers for every regression target.
+"""
 
 import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from finetune.config.data import TableSettings
 from finetune.data.listing import folded
-from finetune.data.readers.tables.grids import as_text
-from finetune.data.readers.tables.layout import Table
-from finetune.data.readers.tables.numbers import is_number, numbers
+from finetune.data.readers.tables.detection import Table
+from finetune.data.readers.tables.formats import to_text
+from finetune.data.readers.tables.numbers import is_number, parse_numbers
 from finetune.errors import InputError, join_names
 from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION, Task
 from finetune.utils.console import warn
 
-_LABEL_NAMES = re.compile(r"(label|class|classe|category|categorie|tag|target)s?([_.-]?(name|id)s?)?")
-_YES, _NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no"}
-_ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
-_FEWEST_TO_TELL_AN_ID = 10
+_LABEL_COLUMN_NAME = re.compile(r"(label|class|classe|category|categorie|tag|target)s?([_.-]?(name|id)s?)?")
+_TRUE_VALUES = {"1", "1.0", "1,0", "true", "yes", "x"}
+_FALSE_VALUES = {"0", "0.0", "0,0", "false", "no"}
+_BOOLEAN_VALUES = _TRUE_VALUES | _FALSE_VALUES
+_HTML_ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
+_MIN_ROWS_TO_DETECT_IDS = 10
 
 
 @dataclass
 class Labels:
-    """`rows` has None where a row's label is missing. `columns` name the classes or targets, if columns do."""
+    """The labels of a table.
+
+    Attributes:
+        task: The task that the labels are for.
+        values: Every row's label, or None where it is missing.
+        columns: The names of the classes or targets, if there is a column for every one.
+        description: Where the labels came from, for a message.
+    """
 
     task: Task
-    rows: list[Any]
+    values: list[Any]
     columns: list[str] | None
-    source: str
+    description: str
 
 
-def read_labels(table: Table, settings: TableSettings, task: Task | None, taken: Iterable[int]) -> Labels:
-    """With no `task`, the columns decide between multi-class and multi-label. `taken` columns have other jobs."""
-    if settings.label is None:
-        columns = _found(table, task, [at for at in range(len(table.names)) if at not in taken])
+def read_labels(table: Table, settings: TableSettings, task: Task | None, reserved: Collection[int | None]) -> Labels:
+    """Find and parse a table's labels.
+
+    If `task` is None, the labels decide between multi-class and multi-label. The `reserved` columns have other uses,
+    so they are never detected as labels.
+    """
+    columns = _select_label_columns(table, settings, task, reserved)
+    if _is_regression(task):
+        labels = _parse_target_columns(table, columns)
+    elif len(columns) > 1 or (_is_multilabel(task) and _is_indicator(table.columns[columns[0]])):
+        labels = _parse_indicator_columns(table, columns, task)
     else:
-        given = settings.label if isinstance(settings.label, list) else [settings.label]
-        columns = [table.column(each, "label") for each in given]
-    names = [table.names[at] or f"column {at}" for at in columns]
-    if not columns or len(set(names)) < len(names) or table.path in columns:
-        raise InputError(f"data.table.label must be different columns, and not that of the files.\n{table.contents}")
-    source = join_names(map(table.title, columns), 8)
-    if task is REGRESSION:
-        values = zip(*(numbers(table, at) for at in columns), strict=True)
-        labels = Labels(task, [None if None in row else row for row in values], names, source)
-    elif len(columns) > 1 or (task is MULTILABEL and _is_flag(table.cells[columns[0]])):
-        labels = _from_flags(table, columns, names, task, source)
-    else:
-        return _from_cells(table.cells[columns[0]], task, settings.delimiter, source)
+        return _parse_name_column(table, columns[0], task, settings.delimiter)
     if settings.delimiter:
-        raise InputError(f"data.table.delimiter splits one column of class names, but the labels are {source}.")
+        raise InputError(
+            f"data.table.delimiter splits one column of class names, but the labels are {labels.description}."
+        )
     return labels
 
 
-def _found(table: Table, task: Task | None, columns: list[int]) -> list[int]:
-    columns = [at for at in columns if any(table.cells[at])]
-    if any(table.names) and len(columns) > 1:  # an unnamed first column is a row number
-        columns = [at for at in columns if at or table.names[at] not in ("", "Unnamed: 0")]
-    named = [at for at in columns if _LABEL_NAMES.fullmatch(folded(table.names[at]))]
-    if task is REGRESSION:
-        columns = [at for at in columns if at in named or _mostly(is_number, table.cells[at])] or columns
-    elif len(table.lines) >= _FEWEST_TO_TELL_AN_ID:
-        columns = [at for at in columns if len(set(table.cells[at])) < len(table.lines)] or columns
-    # A column with a few odd cells still counts, so that reading it names them.
-    flags = [at for at in columns if _is_flag(table.cells[at]) or _is_nearly_flag(table.cells[at])]
-    flags, named = flags if task is not REGRESSION else [], [at for at in named if at in columns]
-    if len(flags) > 1 and (flags == columns or task is MULTILABEL):
-        named = [at for at in named if at not in flags]
-        if not named:
-            return flags
-    if len(named) == 1 or len(columns) == 1:
-        return named or columns
-    hint = json.dumps([table.names[at] or at for at in flags], ensure_ascii=False)
+def _is_regression(task: Task | None) -> bool:
+    return task is not None and not task.is_classification
+
+
+def _is_multiclass(task: Task | None) -> bool:
+    return task is not None and task.is_single_label
+
+
+def _is_multilabel(task: Task | None) -> bool:
+    return task is not None and task.is_classification and not task.is_single_label
+
+
+def _quote_names(table: Table, columns: list[int]) -> str:
+    return join_names(map(table.quote_name, columns), 8)
+
+
+def _select_label_columns(
+    table: Table, settings: TableSettings, task: Task | None, reserved: Collection[int | None]
+) -> list[int]:
+    """Return the columns that `data.table.label` gives, or detect them if it is not set."""
+    if settings.label is None:
+        columns = _detect_label_columns(table, task, reserved)
+    elif isinstance(settings.label, list):
+        columns = [table.find_column(wanted, "label") for wanted in settings.label]
+    else:
+        columns = [table.find_column(settings.label, "label")]
+    distinct_names = {table.get_name(column) for column in columns}
+    if not columns or len(distinct_names) < len(columns) or table.path_column in columns:
+        raise InputError(
+            f"data.table.label must be different columns, and not that of the files.\n{table.describe_columns()}"
+        )
+    return columns
+
+
+def _detect_label_columns(table: Table, task: Task | None, reserved: Collection[int | None]) -> list[int]:
+    """Detect the label columns by their names and contents. Raise an error if that is ambiguous."""
+    columns = _list_possible_label_columns(table, task, reserved)
+    named_like_labels = [column for column in columns if _has_label_name(table, column)]
+
+    indicators = []
+    if not _is_regression(task):
+        for column in columns:
+            cells = table.columns[column]
+            # A column with a few invalid cells still counts, so that parsing it reports them.
+            if _is_indicator(cells) or _is_nearly_indicator(cells):
+                indicators.append(column)
+    if len(indicators) > 1 and (indicators == columns or _is_multilabel(task)):
+        # An indicator that happens to be called `label` is only one of the classes.
+        named_like_labels = [column for column in named_like_labels if column not in indicators]
+        if not named_like_labels:
+            return indicators
+
+    if len(named_like_labels) == 1:
+        return named_like_labels
+    if len(columns) == 1:
+        return columns
+    hint = ""
+    if len(indicators) > 1:
+        names = [table.names[column] or column for column in indicators]
+        hint = f", such as the 0/1 columns {json.dumps(names, ensure_ascii=False)}"
     raise InputError(
-        "it is not clear which column holds the labels. Set data.table.label to a column, or to a list of them"
-        f"{f', such as the 0/1 columns {hint}' if len(flags) > 1 else ''}.\n{table.contents}"
+        "it is not clear which column holds the labels. "
+        f"Set data.table.label to a column, or to a list of them{hint}.\n{table.describe_columns()}"
     )
 
 
-def _is_flag(cells: list[str]) -> bool:
-    values = {cell.lower() for cell in set(cells)} - {""}
-    return bool(values) and (values <= _YES | _NO or values == {"1", "-1"})
+def _list_possible_label_columns(table: Table, task: Task | None, reserved: Collection[int | None]) -> list[int]:
+    """Rule out the columns that are reserved or empty, that number the rows, or whose cells do not suit the task."""
+    columns = []
+    for column, cells in enumerate(table.columns):
+        if column not in reserved and any(cells):
+            columns.append(column)
+
+    # In a table with a header, a first column without a name holds row numbers.
+    has_row_numbers = any(table.names) and table.names[0] in ("", "Unnamed: 0")
+    if has_row_numbers and len(columns) > 1:
+        columns = [column for column in columns if column != 0]
+
+    def suits_task(column: int) -> bool:
+        cells = table.columns[column]
+        if _is_regression(task):
+            return _has_label_name(table, column) or _holds_for_most(is_number, cells)
+        # A column in which every row differs holds ids.
+        return table.row_count < _MIN_ROWS_TO_DETECT_IDS or len(set(cells)) < table.row_count
+
+    suitable = [column for column in columns if suits_task(column)]
+    return suitable or columns
 
 
-def _is_nearly_flag(cells: list[str]) -> bool:
-    """Not a grade such as 0 to 3, of which more than a few rows are higher."""
-    odd = {cell for cell in set(cells) if cell and cell.lower() not in _YES | _NO}
-    return len(odd) == 1 and _mostly(lambda cell: cell not in odd, cells, 0.99 if min(odd).isdigit() else 0.5)
+def _has_label_name(table: Table, column: int) -> bool:
+    return bool(_LABEL_COLUMN_NAME.fullmatch(folded(table.names[column])))
 
 
-def _mostly(holds: Callable[[str], bool], cells: list[str], share: float = 0.5) -> bool:
+def _is_indicator(cells: list[str]) -> bool:
+    """Return whether a column holds only yes and no, in any of their usual spellings."""
+    values = {cell.lower() for cell in set(cells) if cell}
+    if not values:
+        return False
+    return values <= _BOOLEAN_VALUES or values == {"1", "-1"}
+
+
+def _is_invalid_indicator(cell: str) -> bool:
+    return bool(cell) and cell.lower() not in _BOOLEAN_VALUES
+
+
+def _is_nearly_indicator(cells: list[str]) -> bool:
+    """Return whether a column would be an indicator but for one value, which few of its cells have."""
+    invalid_values = [cell for cell in set(cells) if _is_invalid_indicator(cell)]
+    if len(invalid_values) != 1:
+        return False
+    invalid_value = invalid_values[0]
+    # A number must be very rare, or the column is a grade such as 0 to 2.
+    fraction = 0.99 if invalid_value.isdigit() else 0.5
+    return _holds_for_most(lambda cell: cell != invalid_value, cells, fraction)
+
+
+def _holds_for_most(predicate: Callable[[str], bool], cells: list[str], fraction: float = 0.5) -> bool:
+    """Return whether a predicate holds for more than `fraction` of the cells that are not empty."""
     counts = Counter(filter(None, cells))
-    return sum(count for cell, count in counts.items() if holds(cell)) > share * counts.total()
+    matching = sum(count for cell, count in counts.items() if predicate(cell))
+    return matching > fraction * counts.total()
 
 
-def _from_flags(table: Table, columns: list[int], names: list[str], task: Task | None, source: str) -> Labels:
-    meanings = []
-    for at in columns:
-        cells = table.cells[at]
-        if any(cells) and not _is_flag(cells):
-            odd = next(row for row, cell in enumerate(cells) if cell and cell.lower() not in _YES | _NO)
-            raise InputError(
-                f"line {table.lines[odd]} has {cells[odd]!r} in {table.title(at)}, where 0 or 1 is expected.\n"
-                "For numbers to predict, set data.task: regression."
-            )
-        meanings.append({cell: cell.lower() in _YES for cell in set(cells) if cell})
-    # An empty cell is a no in a table that only ticks what is there. Beside written noes, it is a gap.
-    gap = None if any(False in meaning.values() for meaning in meanings) else False
-    rows, known = list(zip(*(table.cells[at] for at in columns), strict=True)), {}
-    for row in set(rows):
-        has = [meaning.get(cell, gap) for meaning, cell in zip(meanings, row, strict=True)]
-        known[row] = None if None in has else tuple(name for name, yes in zip(names, has, strict=True) if yes)
-    is_one_hot = all(len(label) == 1 for label in known.values() if label is not None)
-    if task is MULTILABEL or (task is None and not is_one_hot):
-        return Labels(MULTILABEL, [known[row] for row in rows], names, source)
-    if several := next((at + 1 for at, row in enumerate(rows) if len(known[row] or ()) > 1), None):
-        raise InputError(f"line {table.lines[several - 1]} has several labels. Set data.task: multilabel.")
-    return Labels(MULTICLASS, [(known[row] or [None])[0] for row in rows], None, source)
+def _parse_target_columns(table: Table, columns: list[int]) -> Labels:
+    """Parse a column of numbers for every regression target. A row that lacks any of them has no label."""
+    numbers = [parse_numbers(table, column) for column in columns]
+    values = [None if None in row else row for row in zip(*numbers, strict=True)]
+    names = [table.get_name(column) for column in columns]
+    return Labels(REGRESSION, values, names, _quote_names(table, columns))
 
 
-def _from_cells(cells: list[str], task: Task | None, delimiter: str | None, source: str) -> Labels:
-    distinct = set(cells) - {""}
-    if task is MULTICLASS and delimiter:
-        raise InputError("data.table.delimiter gives a row several labels, but data.task is multiclass.")
-    lists = (
-        {cell: items for cell in distinct if (items := _as_list(cell)) is not None} if task is not MULTICLASS else {}
-    )
-    widths, marks = {len(each) for each in lists.values()}, {mark for each in lists.values() for mark in each}
-    if len(widths) == 1 and min(widths) > 1 and len(lists) == len(distinct) and marks <= _YES | _NO:  # as in [0, 1, 1]
-        names = [str(at) for at in range(min(widths))]
-        ticked = {
-            cell: tuple(name for name, mark in zip(names, lists[cell], strict=True) if mark in _YES) for cell in lists
-        }
-        return Labels(MULTILABEL, [ticked.get(cell) for cell in cells], names, source)
-    if task is not MULTICLASS and not lists:
-        delimiter = delimiter or _delimiter(distinct, asked=task is MULTILABEL)
-    if not (lists or delimiter or task is MULTILABEL):
-        return Labels(MULTICLASS, [cell or None for cell in cells], None, source)
-
-    def parts(cell: str) -> tuple[str, ...]:
-        split = lists[cell] if cell in lists else cell.split(delimiter) if delimiter else [cell]
-        return tuple(sorted({part.strip() for part in split} - {""}))
-
-    known = {cell: parts(cell) for cell in (*distinct, "")}
-    return Labels(
-        MULTILABEL, [known[cell] for cell in cells], None, source + (f" split at {delimiter!r}" if delimiter else "")
-    )
+def _parse_indicator_values(table: Table, column: int) -> dict[str, bool]:
+    """Return the meaning of every distinct cell of an indicator column, except the empty one."""
+    cells = table.columns[column]
+    if any(cells) and not _is_indicator(cells):
+        row = next(row for row, cell in enumerate(cells) if _is_invalid_indicator(cell))
+        raise InputError(
+            f"line {table.line_numbers[row]} has {cells[row]!r} in {table.quote_name(column)}, "
+            "where 0 or 1 is expected.\nFor numbers to predict, set data.task: regression."
+        )
+    return {cell: cell.lower() in _TRUE_VALUES for cell in set(cells) if cell}
 
 
-def _as_list(cell: str) -> list[str] | None:
-    """A list as JSON, Python or NumPy writes it."""
+def _parse_indicator_columns(table: Table, columns: list[int], task: Task | None) -> Labels:
+    """Parse an indicator column for every class. One-hot rows are multi-class, unless the task says otherwise."""
+    names = [table.get_name(column) for column in columns]
+    description = _quote_names(table, columns)
+    meanings = [_parse_indicator_values(table, column) for column in columns]
+    # Empty cells mean 0 if the table contains no explicit 0s. Otherwise they are missing labels.
+    has_explicit_zeros = any(False in meaning.values() for meaning in meanings)
+    empty_meaning = None if has_explicit_zeros else False
+
+    def parse_row(row: tuple[str, ...]) -> tuple[str, ...] | None:
+        present = []
+        for name, meaning, cell in zip(names, meanings, row, strict=True):
+            is_present = meaning.get(cell, empty_meaning)
+            if is_present is None:
+                return None
+            if is_present:
+                present.append(name)
+        return tuple(present)
+
+    rows = list(zip(*(table.columns[column] for column in columns), strict=True))
+    label_by_row = {row: parse_row(row) for row in set(rows)}
+    is_one_hot = all(label is None or len(label) == 1 for label in label_by_row.values())
+    if _is_multilabel(task) or (task is None and not is_one_hot):
+        return Labels(MULTILABEL, [label_by_row[row] for row in rows], names, description)
+
+    values = []
+    for line_number, row in zip(table.line_numbers, rows, strict=True):
+        label = label_by_row[row]
+        if label and len(label) > 1:
+            raise InputError(f"line {line_number} has several labels. Set data.task: multilabel.")
+        values.append(label[0] if label else None)
+    return Labels(MULTICLASS, values, None, description)
+
+
+def _parse_name_column(table: Table, column: int, task: Task | None, delimiter: str | None) -> Labels:
+    """Parse one column, whose cells hold a class name, delimited names, or a list."""
+    cells = table.columns[column]
+    description = table.quote_name(column)
+    if _is_multiclass(task):
+        if delimiter:
+            raise InputError("data.table.delimiter gives a row several labels, but data.task is multiclass.")
+        return _parse_single_names(cells, description)
+
+    distinct_cells = set(cells) - {""}
+    lists = {}
+    for cell in distinct_cells:
+        items = _parse_list(cell)
+        if items is not None:
+            lists[cell] = items
+    if len(lists) == len(distinct_cells) and _are_multi_hot(lists.values()):
+        return _parse_multi_hot_lists(cells, lists, description)
+
+    if not lists and not delimiter:
+        delimiter = _detect_delimiter(distinct_cells, _is_multilabel(task))
+    if lists or delimiter or _is_multilabel(task):
+        return _parse_name_sets(cells, lists, delimiter, description)
+    return _parse_single_names(cells, description)
+
+
+def _parse_single_names(cells: list[str], description: str) -> Labels:
+    """Take every cell as one class name. An empty cell is a missing label."""
+    return Labels(MULTICLASS, [cell or None for cell in cells], None, description)
+
+
+def _parse_name_sets(cells: list[str], lists: dict[str, list[str]], delimiter: str | None, description: str) -> Labels:
+    """Take every cell as a set of class names, which may be empty. `lists` has the cells that are written as lists."""
+    label_by_cell = {}
+    for cell in set(cells):
+        if cell in lists:
+            parts = lists[cell]
+        elif delimiter:
+            parts = cell.split(delimiter)
+        else:
+            parts = [cell]
+        label_by_cell[cell] = tuple(sorted(_clean_names(parts)))
+    if delimiter:
+        description += f" split at {delimiter!r}"
+    return Labels(MULTILABEL, [label_by_cell[cell] for cell in cells], None, description)
+
+
+def _clean_names(parts: list[str]) -> set[str]:
+    return {part.strip() for part in parts} - {""}
+
+
+def _are_multi_hot(lists: Collection[list[str]]) -> bool:
+    """Return whether the lists are vectors of 0s and 1s, such as [0, 1, 1], that all have the same length."""
+    lengths = {len(items) for items in lists}
+    if len(lengths) != 1 or min(lengths) < 2:
+        return False
+    return all(_BOOLEAN_VALUES.issuperset(items) for items in lists)
+
+
+def _parse_multi_hot_lists(cells: list[str], lists: dict[str, list[str]], description: str) -> Labels:
+    """Parse cells such as [0, 1, 1]. The classes are named by their index."""
+    class_count = max(map(len, lists.values()))
+    names = [str(index) for index in range(class_count)]
+    label_by_cell = {}
+    for cell, items in lists.items():
+        present = [name for name, item in zip(names, items, strict=True) if item in _TRUE_VALUES]
+        label_by_cell[cell] = tuple(present)
+    return Labels(MULTILABEL, [label_by_cell.get(cell) for cell in cells], names, description)
+
+
+def _parse_list(cell: str) -> list[str] | None:
+    """Parse a list as JSON, Python or NumPy writes it. Return None if the cell is not one."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
-    if not cell.startswith('["') and not re.search(r"['\d.],", cell):  # NumPy leaves the commas out
-        cell = re.sub(r"(?<=')\s+(?=')" if "'" in cell else r"(?<=[\d.])\s+(?=\d)", ",", cell)
+    is_json = cell.startswith('["')
     try:
-        return [as_text(each) for each in (json.loads(cell) if cell.startswith('["') else ast.literal_eval(cell))]
+        items = json.loads(cell) if is_json else ast.literal_eval(_restore_commas(cell))
+        return [to_text(item) for item in items]
     except (ValueError, SyntaxError):
         return None
 
 
-def _delimiter(cells: set[str], asked: bool) -> str | None:
-    """Class names often hold commas and spaces, so those separate labels only if the parts turn up in other cells."""
-    for mark in ";|":
-        if any(mark in _ENTITY.sub("", cell).strip(mark) for cell in cells):
-            return mark
-    for mark in ", ":
-        split = [{part.strip() for part in cell.split(mark)} - {""} for cell in cells]
-        uses = Counter(part for parts in split for part in parts)
-        several = [parts for parts in split if len(parts) > 1]
-        recombine = 2 * sum(all(uses[part] > 1 for part in parts) for parts in several) > len(several)
-        if mark == "," and several and (asked or (recombine and not all(map(is_number, cells)))):
-            return mark
-        if recombine and asked:
-            return mark
-        if recombine and len(uses) < len(cells):
-            warn("Labels with spaces are read as one class each. If they are several, set data.task: multilabel.")
+def _restore_commas(text: str) -> str:
+    """Put commas between the items of a list that NumPy printed, as in ['a' 'b'] or [0 1]."""
+    has_commas = re.search(r"['\d.],", text)
+    if has_commas:
+        return text
+    if "'" in text:
+        return re.sub(r"(?<=')\s+(?=')", ",", text)
+    return re.sub(r"(?<=[\d.])\s+(?=\d)", ",", text)
+
+
+def _detect_delimiter(cells: set[str], is_multilabel: bool) -> str | None:
+    """Detect the character that separates several labels in a cell, if there is one.
+
+    Class names often contain commas and spaces. So those count only if the parts also occur in other cells, or if
+    the task is known to be multi-label.
+    """
+    for delimiter in ";|":
+        for cell in cells:
+            if delimiter in _HTML_ENTITY.sub("", cell).strip(delimiter):
+                return delimiter
+
+    comma_parts = [_clean_names(cell.split(",")) for cell in cells]
+    if is_multilabel and any(len(parts) > 1 for parts in comma_parts):
+        return ","
+    if _parts_recur(comma_parts):
+        # In a column of numbers, the comma is a decimal mark.
+        if not all(map(is_number, cells)):
+            return ","
+        _warn_if_fewer_parts_than_cells(comma_parts)
+
+    space_parts = [_clean_names(cell.split(" ")) for cell in cells]
+    if _parts_recur(space_parts):
+        if is_multilabel:
+            return " "
+        _warn_if_fewer_parts_than_cells(space_parts)
     return None
+
+
+def _parts_recur(parts_by_cell: list[set[str]]) -> bool:
+    """Return whether most cells with several parts have only parts that also occur in other cells."""
+    occurrences: Counter[str] = Counter()
+    for parts in parts_by_cell:
+        occurrences.update(parts)
+    compound_cells = [parts for parts in parts_by_cell if len(parts) > 1]
+    recurring_count = 0
+    for parts in compound_cells:
+        if all(occurrences[part] > 1 for part in parts):
+            recurring_count += 1
+    return 2 * recurring_count > len(compound_cells)
+
+
+def _warn_if_fewer_parts_than_cells(parts_by_cell: list[set[str]]) -> None:
+    """Warn if the distinct cells look like combinations of a smaller set of labels."""
+    distinct_parts: set[str] = set().union(*parts_by_cell)
+    if len(distinct_parts) < len(parts_by_cell):
+        warn("Labels with spaces are read as one class each. If they are several, set data.task: multilabel.")

@@ -1,57 +1,99 @@
-"""A column of numbers, with decimal points or decimal commas."""
+"""Parses a column of numbers that may be written with decimal points or with decimal commas."""
 
 import math
 import re
 
-from finetune.data.readers.tables.layout import Table
+from finetune.data.readers.tables.detection import Table
 from finetune.errors import InputError
 
-_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+_MISSING_VALUES = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[.,]?(e[-+]?\d+)?")
-_LARGEST = 3e38  # of a float32
+_DIGIT_GROUP_SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")  # as in 1 000 or 1'000
+_FLOAT32_MAX = 3e38
+
+_Parsed = dict[str, float | None]  # maps a distinct cell to its value, or to None if it cannot be parsed
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(_bare(cell)))
+    """Return whether a cell looks like a number, with either decimal mark."""
+    return bool(_NUMBER.fullmatch(_normalize(cell)))
 
 
-def numbers(table: Table, column: int) -> list[float | None]:
-    """None for a gap. The whole column decides which mark is the decimal one, and a column that cannot is refused."""
-    cells = table.cells[column]
-    written = {cell: bare for cell in dict.fromkeys(cells) if (bare := _bare(cell)) not in _GAPS}
+def parse_numbers(table: Table, column: int) -> list[float | None]:
+    """Parse a column, with None for a missing value.
 
-    def refused(cell: str, why: str) -> InputError:
-        return InputError(f"line {table.lines[cells.index(cell)]} has {cell!r} in {table.title(column)}, {why}")
-
-    by_point, by_comma = ({cell: _read(bare, *marks) for cell, bare in written.items()} for marks in (".,", ",."))
-    fits_point, fits_comma = (None not in each.values() for each in (by_point, by_comma))
-    if not fits_point and not fits_comma:
-        nearer = min(by_point, by_comma, key=lambda each: sum(value is None for value in each.values()))
-        cell = next(cell for cell, value in nearer.items() if value is None)
-        raise refused(cell, "which is not a number like the others. Mend it, or leave the cell empty.")
-    with_comma = next((cell for cell in written if "," in cell), None)
-    if fits_point and fits_comma and with_comma and table.separator != ";":
-        raise refused(
-            with_comma, "where the comma may mark decimals or thousands. Write it with a point, or with none."
-        )
-    if fits_point and fits_comma and not with_comma and table.separator == ";" and by_point != by_comma:
-        cell = next(cell for cell in written if by_point[cell] != by_comma[cell])
-        raise refused(cell, "where the point may mark decimals or thousands. Save it with commas between the cells.")
-    values = by_comma if fits_comma and (with_comma or not fits_point) else by_point
+    The whole column decides which mark is the decimal one. A column that leaves this open is refused.
+    """
+    cells = table.columns[column]
+    with_point: _Parsed = {}
+    with_comma: _Parsed = {}
+    for cell in dict.fromkeys(cells):
+        text = _normalize(cell)
+        if text not in _MISSING_VALUES:
+            with_point[cell] = _parse_number(text, decimal=".", thousands=",")
+            with_comma[cell] = _parse_number(text, decimal=",", thousands=".")
+    values = _choose_decimal_mark(table, column, with_point, with_comma)
     return [values.get(cell) for cell in cells]
 
 
-def _bare(cell: str) -> str:
-    return re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", cell).replace("\u2212", "-").lower()
+def _choose_decimal_mark(table: Table, column: int, with_point: _Parsed, with_comma: _Parsed) -> _Parsed:
+    """Return the right one of a column's two interpretations, or raise an error that names a cell."""
+
+    def make_error(cell: str, explanation: str) -> InputError:
+        row = table.columns[column].index(cell)
+        return InputError(f"line {table.line_numbers[row]} has {cell!r} in {table.quote_name(column)}, {explanation}")
+
+    point_failures = [cell for cell, value in with_point.items() if value is None]
+    comma_failures = [cell for cell, value in with_comma.items() if value is None]
+    if point_failures and comma_failures:
+        failures = min(point_failures, comma_failures, key=len)
+        raise make_error(failures[0], "which is not a number like the others. Fix it, or leave the cell empty.")
+    if point_failures:
+        return with_comma
+    if comma_failures:
+        return with_point
+
+    # Both marks fit. Semicolons between the cells are a sign of a locale that writes decimal commas.
+    expects_decimal_comma = table.separator == ";"
+    cells_with_commas = [cell for cell in with_comma if "," in cell]
+    if cells_with_commas:
+        if expects_decimal_comma:
+            return with_comma
+        raise make_error(
+            cells_with_commas[0],
+            "where the comma may mark decimals or thousands. Write it with a point, or with none.",
+        )
+    if expects_decimal_comma:
+        for cell, value in with_point.items():
+            if value != with_comma[cell]:
+                raise make_error(
+                    cell,
+                    "where the point may mark decimals or thousands. Save it with commas between the cells.",
+                )
+    return with_point
 
 
-def _read(text: str, decimal: str, thousands: str) -> float | None:
-    whole, mark, rest = text.partition(decimal)
-    is_grouped = re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(\{thousands}\d{{3}})+", whole)
-    if not _NUMBER.fullmatch(text) or thousands in rest or (thousands in whole and not is_grouped):
+def _normalize(cell: str) -> str:
+    """Remove the spacing between groups of digits, replace a Unicode minus sign, and convert to lower case."""
+    text = _DIGIT_GROUP_SPACING.sub("", cell)
+    return text.replace("\u2212", "-").lower()
+
+
+def _parse_number(text: str, decimal: str, thousands: str) -> float | None:
+    """Parse normalized text with the given marks. Return None if it is not a number that fits in a float32."""
+    if not _NUMBER.fullmatch(text):
         return None
+    integer_part, _, fraction = text.partition(decimal)
+    if thousands in fraction:
+        return None
+    if thousands in integer_part:
+        groups_of_three = rf"[-+]?[1-9]\d{{0,2}}(\{thousands}\d{{3}})+"
+        if not re.fullmatch(groups_of_three, integer_part):
+            return None
     try:
-        value = float(whole.replace(thousands, "") + ("." if mark else "") + rest)
+        value = float(text.replace(thousands, "").replace(decimal, "."))
     except ValueError:
         return None
-    return value if math.isfinite(value) and abs(value) < _LARGEST else None
+    if not math.isfinite(value) or abs(value) >= _FLOAT32_MAX:
+        return None
+    return value

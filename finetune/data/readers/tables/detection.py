@@ -1,0 +1,378 @@
+"""Detects a table's structure: its separator or sheet, its header, and the column that names the image files.
+
+The files on the disk decide. The right separator, and the right column, is the one whose cells name the most images.
+"""
+
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from finetune.data.listing import folded
+from finetune.data.readers.filesystem import has_image_suffix
+from finetune.data.readers.tables.formats import ALIGNED, SPACE_SEPARATORS, RawTable, Row, parse_source
+from finetune.data.readers.tables.paths import ImageLocation, PathResolver
+from finetune.errors import InputError, did_you_mean, join_names
+
+_PATH_COLUMN_NAME = re.compile(r"(image|img|file|photo|picture)?[_.-]?(s|path|name|filename|filepath|file|id)?|fname")
+_MAX_ROWS_BEFORE_DATA = 1000
+
+
+@dataclass
+class Table:
+    """A table whose structure is known. Columns are referred to by their index.
+
+    Attributes:
+        names: The name of every column. It is empty if the column has none.
+        columns: The cells of every column, without the header.
+        line_numbers: Every row's line number in the file.
+        path_column: The column that names the image files.
+        location: Where those files are.
+        separator: The separator, if the table is delimited text.
+        sheet: The name of the sheet, if the table is in a workbook.
+    """
+
+    names: list[str]
+    columns: list[list[str]]
+    line_numbers: Sequence[int]
+    path_column: int
+    location: ImageLocation
+    separator: str | None
+    sheet: str | None
+
+    @property
+    def row_count(self) -> int:
+        """The number of data rows."""
+        return len(self.line_numbers)
+
+    def get_name(self, column: int) -> str:
+        """Return a column's name, or `column N` if it has none."""
+        return self.names[column] or f"column {column}"
+
+    def quote_name(self, column: int) -> str:
+        """Return a column's name as a message shows it."""
+        name = self.names[column]
+        return repr(name) if name else f"column {column}"
+
+    def describe_columns(self) -> str:
+        """Return a sentence that lists the columns, for an error message."""
+        first_row = [cells[0] for cells in self.columns]
+        return _describe_columns(self.names, first_row)
+
+    def find_column(self, wanted: int | str, setting: str) -> int:
+        """Return the index of the column that the setting `data.table.<setting>` gives by name or by number."""
+        names = [self.get_name(column) for column in range(len(self.names))]
+        matches = _match_columns(names, wanted)
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            problem = f"{len(matches)} columns are called {wanted!r}. Give a number. "
+        else:
+            problem = f"there is no column {wanted!r}. {did_you_mean(str(wanted), self.names)}"
+        raise InputError(f"data.table.{setting}: {problem}\n{self.describe_columns()}")
+
+
+@dataclass
+class _Candidate:
+    """One way to parse the source, with the location of the files for every column that may name them."""
+
+    raw: RawTable
+    locations: dict[int, ImageLocation]
+
+    @property
+    def file_count(self) -> int:
+        """The number of files that the best column names in the sample."""
+        counts = [location.file_count for location in self.locations.values()]
+        return max(counts, default=0)
+
+    @property
+    def regular_row_count(self) -> int:
+        """The number of sampled rows that have the commonest number of cells."""
+        widths = Counter(len(row) for row in self.raw.sample if len(row) > 1)
+        return max(widths.values())
+
+
+def detect_table(source: Any, resolver: PathResolver, path_setting: int | str | None) -> Table:
+    """Parse a file or a DataFrame, and detect its structure. `path_setting` is the value of `data.table.path`."""
+    candidates = []
+    for raw in parse_source(source):
+        if not any(len(row) > 1 for row in raw.sample):
+            continue
+        locations = {}
+        for column in _list_possible_path_columns(raw, path_setting):
+            locations[column] = resolver.locate(_get_cells(raw.sample, column))
+        candidates.append(_Candidate(raw, locations))
+    if not candidates:
+        raise InputError("it has no rows, or only one column. It needs a column of files and a column of labels.")
+
+    best = _choose_candidate(candidates)
+    _check_only_one_sheet_names_images(candidates, best)
+    _check_images_were_found(best, path_setting, resolver)
+    path_column = _choose_path_column(best)
+    return _load_table(best.raw, path_column, best.locations[path_column])
+
+
+def _get_cell(row: Row, column: int) -> str:
+    """Return a cell of a row, which may be too short to have it."""
+    return row[column] if column < len(row) else ""
+
+
+def _get_cells(rows: list[Row], column: int) -> list[str]:
+    return [_get_cell(row, column) for row in rows]
+
+
+def _pad(row: Row, width: int) -> Row:
+    """Add empty cells to a row that has fewer than `width`."""
+    return row + [""] * (width - len(row))
+
+
+def _match_columns(names: Row, wanted: int | str) -> list[int]:
+    """Return the columns with a given number or name. Case and spaces are ignored if no name matches exactly."""
+    if isinstance(wanted, int):
+        return [wanted] if 0 <= wanted < len(names) else []
+    if wanted in names:
+        return [column for column, name in enumerate(names) if name == wanted]
+    return [column for column, name in enumerate(names) if folded(name) == folded(wanted)]
+
+
+def _is_path_column_name(name: str) -> bool:
+    """Return whether a header cell is a common name for the column of images, such as `filename` or `image_id`."""
+    return bool(name and _PATH_COLUMN_NAME.fullmatch(folded(name)))
+
+
+def _has_image_suffixes(cells: Iterable[str]) -> bool:
+    return any(has_image_suffix(cell) for cell in cells)
+
+
+def _describe_columns(names: Row, example_row: Row) -> str:
+    """Return a sentence that lists the columns by number and name. A column with no name shows an example."""
+    descriptions = []
+    for column, (name, example) in enumerate(zip(names, example_row, strict=False)):
+        description = name or f"no name, as in {example!r}"
+        descriptions.append(f"{column} ({description})")
+    return f"Its columns are {join_names(descriptions, 30)}."
+
+
+def _list_possible_path_columns(raw: RawTable, path_setting: int | str | None) -> list[int]:
+    """Return the columns that `data.table.path` may mean, or all columns if it is not set."""
+    columns = range(max(map(len, raw.sample)))
+    if path_setting is None:
+        return list(columns)
+    if isinstance(path_setting, int):
+        return [column for column in columns if column == path_setting]
+    # The header is not known yet, so it is taken to be the first row that has this name.
+    possible_headers = [raw.names] if raw.names else raw.sample
+    for row in possible_headers:
+        matches = _match_columns(row, path_setting)
+        if matches:
+            return matches
+    return []
+
+
+def _choose_candidate(candidates: list[_Candidate]) -> _Candidate:
+    """Choose the parse that names the most files. If none names any, choose the most regular one, for the error."""
+    best = max(candidates, key=lambda candidate: candidate.file_count)
+    if not best.file_count:
+        best = max(candidates, key=lambda candidate: candidate.regular_row_count)
+    if best.raw.separator != ALIGNED:
+        return best
+
+    # In aligned columns, the longest cell may be followed by only one space. Then single spaces may fit better.
+    tied = []
+    for candidate in candidates:
+        if candidate.raw.separator in SPACE_SEPARATORS and candidate.file_count == best.file_count:
+            tied.append(candidate)
+    return max(tied, key=lambda candidate: candidate.regular_row_count)
+
+
+def _check_only_one_sheet_names_images(candidates: list[_Candidate], best: _Candidate) -> None:
+    """Refuse a workbook with several sheets of images, so that none of them is dropped silently."""
+    # A few numbers on a sheet of notes may be the ids of images by chance.
+    max_chance_matches = min(10, best.file_count / 2)
+    sheets = []
+    for candidate in candidates:
+        if not candidate.raw.sheet:
+            continue
+        has_file_names = any(_has_image_suffixes(location.matches) for location in candidate.locations.values())
+        if has_file_names or candidate.file_count > max_chance_matches:
+            sheets.append(candidate.raw.sheet)
+    if len(sheets) > 1:
+        raise InputError(f"the sheets {join_names(sheets)} all name images. Save the one to use as a file of its own.")
+
+
+def _check_images_were_found(candidate: _Candidate, path_setting: int | str | None, resolver: PathResolver) -> None:
+    """Raise an error that lists the columns if none of them names an image."""
+    if candidate.file_count:
+        return
+    widest_row = max(candidate.raw.sample[:20], key=len)
+    columns = _describe_columns(candidate.raw.names or widest_row, widest_row)
+    if not candidate.locations:
+        raise InputError(f"data.table.path: there is no column {path_setting!r}.\n{columns}")
+    subject = "no cell" if path_setting is None else "no cell of data.table.path"
+    raise InputError(
+        f"{subject} names an image in or near {resolver.root}.\n"
+        f"Set data.table.images to the folder that they are in. {columns}"
+    )
+
+
+def _choose_path_column(candidate: _Candidate) -> int:
+    """Choose the column that names the images. Raise an error if it, or its images' folder, is ambiguous."""
+    raw = candidate.raw
+    locations = candidate.locations
+    # A column of a few labels such as 1, 2 and 3 may name images too, but far fewer.
+    columns = [column for column in locations if 2 * locations[column].file_count > candidate.file_count]
+    with_suffixes = [column for column in columns if _has_image_suffixes(locations[column].matches)]
+    columns = with_suffixes or columns
+    _, names = _detect_header(raw, columns[0], locations[columns[0]])
+    with_path_names = [column for column in columns if _is_path_column_name(_get_cell(names, column))]
+    columns = with_path_names or columns
+
+    # Several columns are fine if they name the same files, as an id and a file name do.
+    file_sequences = set()
+    for column in columns:
+        cells = _get_cells(raw.sample, column)
+        file_sequences.add(tuple(map(locations[column].matches.get, cells)))
+    if len(file_sequences) > 1:
+        example_row = max(raw.sample[-5:], key=len)
+        description = _describe_columns(_pad(names, len(example_row)), example_row)
+        raise InputError(
+            f"the columns {join_names(columns)} all name images. Set data.table.path to one.\n{description}"
+        )
+
+    location = locations[columns[0]]
+    if location.alternatives:
+        folders = join_names([*location.folders, *location.alternatives])
+        raise InputError(f"{folders} all hold files of these names. Set data.table.images to one.")
+    return columns[0]
+
+
+def _get_matched_rows(raw: RawTable, path_column: int, location: ImageLocation) -> list[Row]:
+    """Return the sampled rows whose image was found, which are certainly data."""
+    return [row for row in raw.sample if _get_cell(row, path_column) in location.matches]
+
+
+def _read_rows_before_data(raw: RawTable, path_column: int, location: ImageLocation) -> list[Row]:
+    """Return the rows above the first data row: titles, comments and the header."""
+    matched_rows = _get_matched_rows(raw, path_column, location)
+    has_numeric_ids = all(row[path_column].isdigit() for row in matched_rows)
+
+    def get_other_cells(row: Row) -> set[tuple[int, str]]:
+        return {(column, cell) for column, cell in enumerate(row) if cell and column != path_column}
+
+    data_cells: set[tuple[int, str]] = set()
+    for row in matched_rows:
+        data_cells |= get_other_cells(row)
+
+    def is_data(row: Row) -> bool:
+        path_cell = _get_cell(row, path_column)
+        if path_cell in location.matches:
+            return True
+        # A row whose file is missing must be reported as that, and not be taken for a header.
+        looks_like_path = has_image_suffix(path_cell) or (has_numeric_ids and path_cell.isdigit())
+        if looks_like_path and len(row) > 1:
+            return True
+        if _is_path_column_name(path_cell):
+            return False
+        # It is also data if most of its other cells occur in the same columns of data rows.
+        other_cells = get_other_cells(row)
+        return 2 * len(other_cells & data_cells) > len(other_cells)
+
+    rows = []
+    for _, row in islice(raw.iterate_rows(), _MAX_ROWS_BEFORE_DATA):
+        if is_data(row):
+            break
+        rows.append(row)
+    return rows
+
+
+def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> tuple[int, Row]:
+    """Return the number of rows to skip before the data, and the column names. With no header, there are no names."""
+    if raw.names is not None:
+        return 0, [name.strip() for name in raw.names]
+    rows = _read_rows_before_data(raw, path_column, location)
+    data_widths = {len(row) for row in _get_matched_rows(raw, path_column, location)}
+
+    def score_as_header(index: int) -> tuple[bool, int, int]:
+        """Prefer a row that names the path column, then one as wide as the data, then a later one."""
+        row = rows[index]
+        names_path_column = _is_path_column_name(_get_cell(row, path_column))
+        width_difference = abs(len(row) - max(data_widths))
+        return names_path_column, -width_difference, index
+
+    possible_headers = [index for index, row in enumerate(rows) if len(row) > 1]
+    if not possible_headers:
+        return len(rows), []
+    header_index = max(possible_headers, key=score_as_header)
+    names = rows[header_index]
+    if names[0] == "#" and raw.separator in SPACE_SEPARATORS:
+        names = names[1:]  # The header is written as a comment.
+    names = _pad(names, raw.count_written_cells(header_index))
+
+    # R, among others, writes no name above the column of row names.
+    lacks_one_name = not raw.sheet and data_widths == {len(names) + 1}
+    if lacks_one_name and not _is_path_column_name(_get_cell(names, path_column)):
+        names = ["", *names]
+    return header_index + 1, names
+
+
+def _count_columns(raw: RawTable, names: Row, path_column: int, location: ImageLocation) -> int:
+    """Decide how many columns the table has, from its header or else from its data rows."""
+    row_widths = Counter(len(row) for row in _get_matched_rows(raw, path_column, location))
+    if raw.separator is None:
+        # In a format that has cells of its own, a wide row cannot come from a stray separator.
+        return max(len(names), *row_widths)
+    if names:
+        width = len(names)
+    elif raw.separator in SPACE_SEPARATORS:
+        width, _ = row_widths.most_common(1)[0]
+    else:
+        width = max(row_widths)
+    return max(width, path_column + 1)
+
+
+def _is_comment(row: Row) -> bool:
+    return len(row) == 1 and row[0].startswith("#") and not has_image_suffix(row[0])
+
+
+def _is_malformed(row: Row, width: int, separator: str | None, path_column: int, location: ImageLocation) -> bool:
+    """Return whether a row that does not have `width` cells could be misread if it were padded or cut."""
+    if separator is None:
+        return False
+    if len(row) > width:
+        return True
+    if separator not in SPACE_SEPARATORS or len(row) == 1:
+        return False
+    # Spaces cannot mark an empty cell, so there is no telling which cell a short data row lacks.
+    return _get_cell(row, path_column) in location.matches or _has_image_suffixes(row)
+
+
+def _load_table(raw: RawTable, path_column: int, location: ImageLocation) -> Table:
+    """Read all data rows into columns."""
+    skipped_rows, names = _detect_header(raw, path_column, location)
+    width = _count_columns(raw, names, path_column, location)
+    names = _pad(names, width)
+    columns: list[list[str]] = [[] for _ in range(width)]
+    line_numbers = array("q")
+    # Equal cells share one string. Otherwise a million rows would hold a million copies of a few labels.
+    interned: dict[str, str] = {}
+    for line_number, row in islice(raw.iterate_rows(), skipped_rows, None):
+        if len(row) != width:
+            if _is_comment(row):
+                continue
+            if _is_malformed(row, width, raw.separator, path_column, location):
+                raise InputError(
+                    f"line {line_number} has {len(row)} cells, and the table has {width} columns.\n"
+                    "Put quotation marks around a cell that holds the separator, and leave none out."
+                )
+            row = _pad(row, width)[:width]
+        if row == names:
+            continue  # The header is repeated where tables were concatenated.
+        line_numbers.append(line_number)
+        for column, cell in enumerate(row):
+            if column != path_column:
+                cell = interned.setdefault(cell, cell)
+            columns[column].append(cell)
+    return Table(names, columns, line_numbers, path_column, location, raw.separator, raw.sheet)
