@@ -71,7 +71,8 @@ def apply_preset(preset: Preset, images: Tensor, draws: Tensor, size: Size) -> T
     """
     draws = draws.float()
     matrices = _build_affine_matrices(preset, draws[:, _GEOMETRY_DRAWS], size)
-    grid = functional.affine_grid(matrices, [len(images), 3, *size], align_corners=False)
+    output_shape = [len(images), 3, *size]
+    grid = functional.affine_grid(matrices, output_shape, align_corners=False)
     pixels = _shrink_for_sampling(preset, images, size).float()
     pixels = functional.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
     if preset.colour:
@@ -100,24 +101,32 @@ def _build_affine_matrices(preset: Preset, draws: Tensor, size: Size) -> Tensor:
     cos = angle.cos()
     sin = angle.sin()
     # The grid runs from -1 to 1 along both sides, so without the aspect ratio a rotation would become a shear.
-    output_aspect = size[1] / size[0]
-    x_row = torch.stack([width * cos, -height * sin / output_aspect, centre_x], dim=1)
-    y_row = torch.stack([width * sin * output_aspect, height * cos, centre_y], dim=1)
+    output_height, output_width = size
+    output_aspect = output_width / output_height
+    x_from_x = width * cos
+    x_from_y = -height * sin / output_aspect
+    y_from_x = width * sin * output_aspect
+    y_from_y = height * cos
+    x_row = torch.stack([x_from_x, x_from_y, centre_x], dim=1)
+    y_row = torch.stack([y_from_x, y_from_y, centre_y], dim=1)
     return torch.stack([x_row, y_row], dim=1)
 
 
 def _shrink_for_sampling(preset: Preset, images: Tensor, size: Size) -> Tensor:
     """Shrink the images to the resolution that an average crop needs, because `grid_sample` does not antialias."""
     zoom = math.sqrt(2 / (1 + preset.smallest_crop))
-    height = min(images.shape[-2], round(size[0] * zoom))
-    width = min(images.shape[-1], round(size[1] * zoom))
+    input_height, input_width = images.shape[-2:]
+    output_height, output_width = size
+    height = min(input_height, round(output_height * zoom))
+    width = min(input_width, round(output_width * zoom))
     return resize(images, (height, width))
 
 
 def _jitter_colour(pixels: Tensor, strength: float, draws: Tensor) -> Tensor:
     """Change the saturation, the contrast and the brightness of a float batch, in that order."""
     factors = 1 + strength * _to_signed(draws)
-    brightness, contrast, saturation = factors[:, :, None, None, None].unbind(dim=1)
+    factors = factors[:, :, None, None, None]  # to broadcast over the channels, rows and columns
+    brightness, contrast, saturation = factors.unbind(dim=1)
     grey = pixels.mean(dim=1, keepdim=True)
     mean_grey = grey.mean(dim=(2, 3), keepdim=True)
     pixels = grey.lerp(pixels, saturation)
@@ -159,7 +168,7 @@ class UserTransforms:
         except UnreadableError as error:
             raise InputError(
                 f"data.augment: the transforms' result is not an image: {error}.\n"
-                "Leave Normalize out: the model normalises with its backbone's own values."
+                "Leave Normalize out: the model normalizes with its backbone's own values."
             ) from error
 
 

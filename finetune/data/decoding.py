@@ -4,6 +4,7 @@ A "high-depth" image has more than 8 bits per channel: 16-bit and 32-bit integer
 """
 
 import io
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -141,7 +142,8 @@ def to_pil_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Im
     has_alpha = values.ndim == 3 and values.shape[2] in (2, 4)
     if pixel_range and has_alpha:
         # The pixel range describes brightness, so it does not apply to opacity.
-        pixels[..., -1] = _scale_to_uint8(values[..., -1], white, None)
+        alpha = values[..., -1]
+        pixels[..., -1] = _scale_to_uint8(alpha, white, None)
     return Image.fromarray(pixels)
 
 
@@ -161,7 +163,7 @@ def _patch_pillow_size_check() -> None:
         is_stricter = process_limit is not None and process_limit < _PILLOW_DEFAULT_MAX_PIXELS
         if is_stricter or not _is_decoding.get():
             pillow_check(size, **options)
-        elif size[0] * size[1] > MAX_PIXELS:
+        elif math.prod(size) > MAX_PIXELS:
             raise UnreadableError(f"it has more than {MAX_PIXELS // 10**6} megapixels; scale it down")
 
     Image._decompression_bomb_check = check_size
@@ -337,7 +339,8 @@ def _scale_to_uint8(values: np.ndarray, white: int, pixel_range: PixelRange | No
         return values.copy()
     low, high = pixel_range or (0, white)
     scale = np.float32(255 / (high - low))
-    scaled = (values.astype(np.float32) - np.float32(low)) * scale
+    scaled = values.astype(np.float32) - np.float32(low)
+    scaled *= scale
     is_too_bright = scaled > 255.3
     if pixel_range:
         # A range that was set is a window, so it may cut some values off, though not nearly all of them.
@@ -346,9 +349,10 @@ def _scale_to_uint8(values: np.ndarray, white: int, pixel_range: PixelRange | No
         is_too_dark = scaled < -0.3
         is_out_of_range = is_too_dark.any() or is_too_bright.any()
     if is_out_of_range:
+        smallest = np.nanmin(values)
+        largest = np.nanmax(values)
         raise UnreadableError(
-            f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}, outside {low:g} to {high:g}; "
-            "see data.pixel_range"
+            f"its values run from {smallest:g} to {largest:g}, outside {low:g} to {high:g}; see data.pixel_range"
         )
     # NaN marks a pixel with no data.
     scaled = np.nan_to_num(scaled).clip(0, 255)

@@ -61,13 +61,16 @@ def find_connected_components(count: int, pairs: np.ndarray) -> np.ndarray:
     """Return, for each of `count` nodes, the smallest node that a chain of `pairs` connects it to."""
     roots = np.arange(count)
     while True:
-        is_unmerged = roots[pairs[:, 0]] != roots[pairs[:, 1]]
+        left_roots, right_roots = roots[pairs].T
+        is_unmerged = left_roots != right_roots
         pairs = pairs[is_unmerged]
         if not len(pairs):
             return roots
         # Attach the larger root of every pair to the smaller one, then point every node straight at its root.
         pair_roots = roots[pairs]
-        np.minimum.at(roots, pair_roots.max(axis=1), pair_roots.min(axis=1))
+        larger_roots = pair_roots.max(axis=1)
+        smaller_roots = pair_roots.min(axis=1)
+        np.minimum.at(roots, larger_roots, smaller_roots)
         while not np.array_equal(roots[roots], roots):
             roots = roots[roots]
 
@@ -125,11 +128,14 @@ def _find_candidate_pairs(count: int, load_thumbnails: ThumbnailLoader) -> np.nd
         sorted_hashes = hashes[order].view(np.uint64)
         found = [pair_codes]
         for offset in range(1, _NEIGHBOURS_PER_KEY + 1):
-            differing_bits = np.bitwise_count(sorted_hashes[offset:] ^ sorted_hashes[:-offset])
-            close = np.flatnonzero(differing_bits.sum(axis=1) <= _MAX_HAMMING_DISTANCE)
+            differing_bits = sorted_hashes[offset:] ^ sorted_hashes[:-offset]
+            hamming_distances = np.bitwise_count(differing_bits).sum(axis=1)
+            close = np.flatnonzero(hamming_distances <= _MAX_HAMMING_DISTANCE)
             left = order[close]
             right = order[close + offset]
-            found.append(np.minimum(left, right) * count + np.maximum(left, right))
+            smaller = np.minimum(left, right)
+            larger = np.maximum(left, right)
+            found.append(smaller * count + larger)
         pair_codes = np.unique(np.concatenate(found))
     return np.stack(np.divmod(pair_codes, count), axis=1)
 
@@ -138,7 +144,8 @@ def _compute_distances(left: np.ndarray, right: np.ndarray) -> Tensor:
     """Return the distance between the thumbnails of every pair. It is infinite if their colours differ."""
     left_patterns, left_colours = _standardize(left)
     right_patterns, right_colours = _standardize(right)
-    distances = (left_patterns - right_patterns).square().mean(dim=1).sqrt()
+    differences = left_patterns - right_patterns
+    distances = differences.square().mean(dim=1).sqrt()
 
     shift = left_colours - right_colours
     tint = shift - shift.mean(dim=1, keepdim=True)
@@ -157,7 +164,8 @@ def _group_close_pairs(count: int, pairs: np.ndarray, distances: np.ndarray) -> 
     is_linked = distances < threshold
     while True:
         roots = find_connected_components(count, pairs[is_linked])
-        in_large_group = np.bincount(roots)[roots] > max_size
+        group_sizes = np.bincount(roots)
+        in_large_group = group_sizes[roots] > max_size
         if not in_large_group.any():
             return roots
         if threshold > _MAX_DISTANCE / 10:

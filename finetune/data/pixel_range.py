@@ -42,7 +42,9 @@ def automatic_range(images: Sequence[ImageRef]) -> PixelRange | None:
     by_kind = defaultdict(list)
     for value_range in value_ranges:
         by_kind[value_range.kind].append(value_range)
-    pixel_ranges = {kind: _choose_range(kind, measured) for kind, measured in by_kind.items()}
+    pixel_ranges = {}
+    for kind, measured in by_kind.items():
+        pixel_ranges[kind] = _choose_range(kind, measured)
     if len(pixel_ranges) > 1:
         if any(pixel_ranges.values()):
             warn("The data has both 16-bit and float images, so each keeps its type's range. See data.pixel_range.")
@@ -72,8 +74,10 @@ def _choose_range(kind: str, value_ranges: list[_ValueRange]) -> PixelRange | No
     if is_float and low >= -1e-3 and high <= 1.001:
         return None
 
-    has_no_bit_depth = low < 0 or high > _UINT16_WHITE or (is_float and high < 100)
-    if has_no_bit_depth:
+    # Such values are measurements, and were not scaled to any bit depth.
+    exceeds_16_bits = low < 0 or high > _UINT16_WHITE
+    has_small_floats = is_float and high < 100
+    if exceeds_16_bits or has_small_floats:
         black = min(low, 0.0)
         return (black, high) if high > black else None
 
@@ -94,7 +98,10 @@ def _round_up_to_white_level(value: float) -> float:
 def _measure_images(images: Sequence[ImageRef]) -> list[_ValueRange]:
     """Return the value ranges of the high-depth images among `images`."""
     value_ranges: list[_ValueRange] = []
-    with ThreadPoolExecutor(safe_threads(images)) as pool, Progress("Measuring brightness", len(images)) as progress:
+    with (
+        ThreadPoolExecutor(safe_threads(images)) as pool,
+        Progress("Measuring brightness", len(images)) as progress,
+    ):
         for start in range(0, len(images), _BATCH_SIZE):
             batch = images[start : start + _BATCH_SIZE]
             measured = pool.map(_measure_image, batch)
@@ -115,4 +122,6 @@ def _measure_image(image: ImageRef) -> _ValueRange | None:
     if not finite.size:
         return None
     kind = "float" if values.dtype.kind == "f" else "integer"
-    return _ValueRange(kind, float(finite.min()), float(finite.max()))
+    low = float(finite.min())
+    high = float(finite.max())
+    return _ValueRange(kind, low, high)

@@ -66,8 +66,13 @@ def shaped(pixels: float, aspect: float, multiple: int) -> Size:
 
 def rounded(size: Sequence[float], multiple: int) -> Size:
     """Round both sides of a size to the nearest positive multiple of `multiple`."""
-    height, width = (max(1, round(side / multiple)) * multiple for side in size)
-    return height, width
+
+    def round_side(side: float) -> int:
+        steps = round(side / multiple)
+        return max(1, steps) * multiple
+
+    height, width = size
+    return round_side(height), round_side(width)
 
 
 def resize(images: Tensor, size: Size) -> Tensor:

@@ -23,7 +23,8 @@ class DatasetItem:
     split: str
 
     def __str__(self) -> str:
-        return f"{self.split}:{type(self.dataset).__name__}[{self.index}]"
+        class_name = type(self.dataset).__name__
+        return f"{self.split}:{class_name}[{self.index}]"
 
     def load(self) -> Any:
         """Return the image as the Dataset gives it."""

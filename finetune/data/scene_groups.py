@@ -68,7 +68,10 @@ def _split_into_blocks(members: np.ndarray, load_normalized: Callable[[np.ndarra
     blocks = np.array_split(members, block_count)
     if block_count > 1:
         bin_numbers = torch.arange(float(HISTOGRAM_BINS))
-        mean_bins = [load_normalized(block).square() @ bin_numbers for block in blocks]
+        mean_bins = []
+        for block in blocks:
+            frequencies = load_normalized(block).square()
+            mean_bins.append(frequencies @ bin_numbers)
         order = torch.cat(mean_bins).argsort(stable=True).numpy()
         blocks = np.array_split(members[order], block_count)
     return [np.sort(block) for block in blocks]
@@ -82,14 +85,18 @@ def _group_block(histograms: Tensor, other_classes: Tensor) -> np.ndarray:
     distances = 1 - histograms @ histograms.T
     distances.fill_diagonal_(torch.inf)
     distances_to_others = 1 - histograms @ other_classes.T
-    is_neighbour = distances < distances_to_others.amin(dim=1, keepdim=True)
+    nearest_other_class = distances_to_others.amin(dim=1, keepdim=True)
+    is_neighbour = distances < nearest_other_class
 
     # An image with many neighbours has the colours of its class, and not those of one scene.
-    max_neighbours = min(2 * _MAX_GROUP_SIZE, (len(histograms) - 1) * 2 // 3)
-    is_neighbour &= is_neighbour.sum(dim=1, keepdim=True) <= max_neighbours
+    other_count = len(histograms) - 1
+    max_neighbours = min(2 * _MAX_GROUP_SIZE, other_count * 2 // 3)
+    neighbour_counts = is_neighbour.sum(dim=1, keepdim=True)
+    is_neighbour &= neighbour_counts <= max_neighbours
     is_mutual = is_neighbour & is_neighbour.T
     pairs = is_mutual.triu().nonzero()
-    closest_first = distances[pairs[:, 0], pairs[:, 1]].argsort(stable=True)
+    left, right = pairs.unbind(dim=1)
+    closest_first = distances[left, right].argsort(stable=True)
 
     roots = np.arange(len(histograms))
     for pair in pairs[closest_first].tolist():

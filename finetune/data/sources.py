@@ -112,21 +112,29 @@ class Sources:
         if split != "train" and self.has("train"):
             task = self.task
             get_train_listing = partial(self.listing, "train")
-        return ReadRequest(split, task, self.table, self.nested, self.caches_indexes, get_train_listing)
+        return ReadRequest(
+            split=split,
+            task=task,
+            table=self.table,
+            nested=self.nested,
+            cache_indexes=self.caches_indexes,
+            get_train_listing=get_train_listing,
+        )
 
     def _find_splits(self, source: Any) -> dict[str, Any]:
         """Return a source for every split inside `source`, which is read as training data."""
         request = self._make_request("train")
         # A wrong path is reported at once. An object may be a spec, which is instantiated only when it is read.
-        reader = self._require_reader(source, request.key) if is_path(source) else self._find_reader(source)
-        if reader is None:
+        if not is_path(source) and self._find_reader(source) is None:
             return {}
+        reader = self._require_reader(source, request.key)
         splits = reader.find_splits(source, request)
         if list(splits) == ["train"]:
             # The source wraps one of another kind, which may hold splits in turn, as in a folder with one table.
-            inner_reader = self._require_reader(splits["train"], request.key)
+            inner_source = splits["train"]
+            inner_reader = self._require_reader(inner_source, request.key)
             if inner_reader is not reader:
-                splits = splits | inner_reader.find_splits(splits["train"], request)
+                splits = splits | inner_reader.find_splits(inner_source, request)
         return {split: splits[split] for split in SPLITS if split in splits}
 
     def _adopt_split(self, split: str, source: Any) -> None:

@@ -14,11 +14,13 @@ def held_out(groups: np.ndarray, strata: np.ndarray, fraction: float, seed: int)
     group_sizes = np.bincount(image_groups)
     is_held_out = _fill_quotas(groups_by_stratum, group_sizes, fraction)
 
-    if not is_held_out.any() and fraction * len(groups) >= 1:
+    wanted_count = fraction * len(groups)
+    if not is_held_out.any() and wanted_count >= 1:
         # Every group is too large, as with a few patients. Hold out the smallest one that can be spared.
         spare_groups = np.concatenate([members[:-1] for members in groups_by_stratum])
         if len(spare_groups):
-            smallest = spare_groups[group_sizes[spare_groups].argmin()]
+            spare_sizes = group_sizes[spare_groups]
+            smallest = spare_groups[spare_sizes.argmin()]
             is_held_out[smallest] = True
 
     # A group may hold images of several strata, so a stratum may have lost all its images. It gets one group back.
@@ -34,8 +36,9 @@ def folds(groups: np.ndarray, strata: np.ndarray, count: int, seed: int) -> np.n
     """Assign every image to one of `count` cross-validation folds."""
     image_groups, groups_by_stratum = _shuffle_groups(groups, strata, seed)
     order = np.concatenate(groups_by_stratum)
-    group_folds = np.empty(len(order), dtype=np.int64)
-    group_folds[order] = np.arange(len(order)) % count
+    group_count = len(order)
+    group_folds = np.empty(group_count, dtype=np.int64)
+    group_folds[order] = np.arange(group_count) % count
     return group_folds[image_groups]
 
 
@@ -47,9 +50,11 @@ def _fill_quotas(groups_by_stratum: list[np.ndarray], group_sizes: np.ndarray, f
     for members in groups_by_stratum:
         quota += fraction * group_sizes[members].sum()
         for group in members[:-1]:
-            if group_sizes[group] <= 2 * quota:
+            size = group_sizes[group]
+            # A group is taken if that brings the count no further from the quota than leaving it would.
+            if size <= 2 * quota:
                 is_held_out[group] = True
-                quota -= group_sizes[group]
+                quota -= size
         quota = min(quota, 1.0)
     return is_held_out
 
@@ -63,7 +68,8 @@ def _shuffle_groups(groups: np.ndarray, strata: np.ndarray, seed: int) -> tuple[
     group_strata = _find_majority_strata(image_groups, strata)
     sort_keys = stateless_uniform(group_ids, 1, seed)[:, 0]
     order = np.lexsort((sort_keys, group_strata))
-    stratum_starts = np.flatnonzero(np.diff(group_strata[order])) + 1
+    sorted_strata = group_strata[order]
+    stratum_starts = np.flatnonzero(np.diff(sorted_strata)) + 1
     return image_groups, np.split(order, stratum_starts)
 
 
@@ -71,7 +77,8 @@ def _find_majority_strata(image_groups: np.ndarray, strata: np.ndarray) -> np.nd
     """Return, for every group, the stratum that most of its images belong to."""
     stratum_count = int(strata.max()) + 1
     # A pair of a group and a stratum is encoded as one integer, so that `np.unique` can count the pairs.
-    pair_codes, pair_counts = np.unique(image_groups * stratum_count + strata, return_counts=True)
+    image_codes = image_groups * stratum_count + strata
+    pair_codes, pair_counts = np.unique(image_codes, return_counts=True)
     pair_groups, pair_strata = np.divmod(pair_codes, stratum_count)
     commonest_first = np.lexsort((-pair_counts, pair_groups))
     _, first_of_group = np.unique(pair_groups[commonest_first], return_index=True)

@@ -58,7 +58,8 @@ def scan_folder(folder: str | Path) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.name.startswith(".") and entry.name.lower() not in _IGNORED_NAMES:
+                is_hidden = entry.name.startswith(".")
+                if not is_hidden and entry.name.lower() not in _IGNORED_NAMES:
                     yield entry
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error

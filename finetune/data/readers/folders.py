@@ -75,8 +75,9 @@ def _find_split_tables(folder: Path) -> dict[str, Path]:
     tables = []
     possible_classes = 0
     for entry in list_folder(folder):
-        if Path(entry.name).suffix.lower() in _DISCOVERED_TABLE_SUFFIXES:
-            tables.append(Path(entry.path))
+        path = Path(entry.path)
+        if path.suffix.lower() in _DISCOVERED_TABLE_SUFFIXES:
+            tables.append(path)
         if is_folder(entry) and not parse_split_name(entry.name):
             possible_classes += 1
     if not tables or possible_classes > 1 or _find_split_folders(folder):
@@ -115,7 +116,10 @@ def _find_split_folders(folder: Path) -> dict[str, Path]:
         return {}
 
     folder_counts = Counter(split_by_path.values())
-    ambiguous = [path.name for path, split in split_by_path.items() if folder_counts[split] > 1]
+    ambiguous = []
+    for path, split in split_by_path.items():
+        if folder_counts[split] > 1:
+            ambiguous.append(path.name)
     if ambiguous:
         raise InputError(
             f"{folder} holds both {' and '.join(ambiguous)}. Set data.train, data.val and data.test separately."
@@ -132,7 +136,10 @@ def _find_split_folders(folder: Path) -> dict[str, Path]:
 
 def _skip_wrapper_folders(folder: Path) -> Path:
     """Descend to the folder that holds the classes. An unpacked archive often has them inside one more folder."""
-    entries = [entry for entry in list_folder(folder) if is_folder(entry) or has_image_suffix(entry.name)]
+    entries = []
+    for entry in list_folder(folder):
+        if is_folder(entry) or has_image_suffix(entry.name):
+            entries.append(entry)
     if len(entries) != 1:
         return folder
     child = entries[0]
@@ -152,7 +159,8 @@ def _skip_wrapper_folders(folder: Path) -> Path:
 def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
     """List the images under `root`. A class is a top folder, or a whole folder path if `nested` is path."""
     entries = list_folder(root)
-    _check_class_names([entry.name for entry in entries if is_folder(entry)], root, key)
+    class_names = [entry.name for entry in entries if is_folder(entry)]
+    _check_class_names(class_names, root, key)
 
     listing = Listing()
     has_nested_folders = False
@@ -167,7 +175,8 @@ def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
                 listing.skip("not_an_image", path)
                 continue
             label = entry.name
-            subfolder = path[len(entry.path) : path.rfind(os.sep)]
+            parent, _, _ = path.rpartition(os.sep)
+            subfolder = parent.removeprefix(entry.path)
             if subfolder:
                 has_nested_folders = True
                 if nested == "path":

@@ -18,20 +18,19 @@ def build_listing(images: list[ImageRef], labels: list[Any], names: list[str], k
         labels: For every image, a class name or number, a list of those, a row of 0s and 1s, or regression targets.
         names: The names of the class numbers, or of a row's columns. It may be empty.
         key: The setting that error messages name.
-        task: The task. If it is None, it is multi-class when every image has one label, and multi-label otherwise.
+        task: The task, or None to infer it from the labels.
     """
     rows = [_to_list(label) for label in labels]
     if task is None:
-        has_one_label_each = all(len(row) == 1 for row in rows)
-        task = MULTICLASS if has_one_label_each else MULTILABEL
+        task = _infer_task(rows)
     if task.is_single_label:
-        return Listing(images, _parse_single_labels(images, rows, names, key), task)
+        class_names = _parse_single_labels(images, rows, names, key)
+        return Listing(images, class_names, task)
 
     matrix = _to_matrix(rows)
-    if task.is_classification:
-        is_multi_hot = matrix is not None and np.isin(matrix, (0, 1)).all()
-        if not is_multi_hot:
-            return Listing(images, _parse_label_sets(rows, names, key), task)
+    if task.is_classification and not _is_multi_hot(matrix):
+        label_sets = _parse_label_sets(rows, names, key)
+        return Listing(images, label_sets, task)
     if matrix is None or not np.isfinite(matrix).all():
         raise InputError(f"{key}: for regression, each label must be a finite number, or a row of equally many.")
 
@@ -45,6 +44,20 @@ def build_listing(images: list[ImageRef], labels: list[Any], names: list[str], k
     return Listing(images, decoded, task, columns)
 
 
+def _infer_task(rows: list[list[Any]]) -> Task:
+    """Return multi-class if every image has exactly one label, and multi-label otherwise."""
+    if all(len(row) == 1 for row in rows):
+        return MULTICLASS
+    return MULTILABEL
+
+
+def _is_multi_hot(matrix: np.ndarray | None) -> bool:
+    """Return whether the labels are rows of 0s and 1s."""
+    if matrix is None:
+        return False
+    return bool(np.isin(matrix, (0, 1)).all())
+
+
 def _to_list(label: Any) -> list[Any]:
     if isinstance(label, list | tuple | set):
         return list(label)
@@ -54,7 +67,8 @@ def _to_list(label: Any) -> list[Any]:
 def _to_matrix(rows: list[list[Any]]) -> np.ndarray | None:
     """Return the rows as a float matrix, or None if they are not numbers or differ in length."""
     try:
-        return np.array(rows, dtype=np.float32).reshape(len(rows), -1)
+        matrix = np.array(rows, dtype=np.float32)
+        return matrix.reshape(len(rows), -1)
     except (ValueError, TypeError):
         return None
 

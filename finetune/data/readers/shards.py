@@ -154,7 +154,9 @@ def _glob_shards(pattern: str) -> list[str]:
         is_folder = not path.endswith(".tar") and "?" not in path
         if is_folder:
             path = f"{path.rstrip('/')}/*.tar"
-        paths = sorted(filesystem.glob(path)) if "*" in path else [path]
+        paths = [path]
+        if "*" in path:
+            paths = sorted(filesystem.glob(path))
     except (ImportError, ValueError, OSError) as error:
         raise InputError(f"Cannot open {pattern}: {first_line(error)}.") from error
     if not paths:
@@ -178,10 +180,14 @@ def _index_on_all_ranks(urls: list[str], request: ReadRequest) -> dict[str, list
 
     local_urls = urls[distributed.rank() :: distributed.world_size()]
     local_results = {}
-    with ThreadPoolExecutor(_INDEXING_THREADS) as pool, Progress(f"Indexing {request.key}", len(local_urls)) as bar:
-        for url, result in zip(local_urls, pool.map(index_shard, local_urls), strict=True):
+    with (
+        ThreadPoolExecutor(_INDEXING_THREADS) as pool,
+        Progress(f"Indexing {request.key}", len(local_urls)) as progress,
+    ):
+        indexed = pool.map(index_shard, local_urls)
+        for url, result in zip(local_urls, indexed, strict=True):
             local_results[url] = result
-            bar.advance()
+            progress.advance()
 
     results: dict[str, list[Sample] | InputError] = {}
     for rank_results in distributed.all_gather(local_results):
@@ -222,7 +228,9 @@ def _load_index(path: Path, version: str | None) -> Iterable[_IndexEntry] | None
     """Load a cached index. Return None if it is missing or damaged, or is for another version of the shard."""
     try:
         index = json.loads(path.read_bytes())
-        entries: list[_IndexEntry] | None = index["samples"] if index["version"] == version else None
+        if index["version"] != version:
+            return None
+        entries: list[_IndexEntry] = index["samples"]
     except (OSError, ValueError, KeyError, TypeError):
         return None
     with suppress(OSError):
@@ -238,7 +246,11 @@ def _save_index(path: Path, version: str, entries: list[_IndexEntry]) -> None:
 
 def _scan_shard(url: str) -> Iterator[_IndexEntry]:
     """Read a shard's tar headers and labels, and yield an index entry for every sample."""
-    with _explain_errors(url), fsspec.open(url) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+    with (
+        _explain_errors(url),
+        fsspec.open(url) as file,
+        tarfile.open(fileobj=file, mode="r:") as tar,
+    ):
         for key, members in groupby(_iterate_files(tar), _get_sample_key):
             by_extension = {_get_extension(member): member for member in members}
             label = _read_label(tar, by_extension)

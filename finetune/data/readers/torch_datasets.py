@@ -19,12 +19,16 @@ class DatasetReader(Reader):
 
     def matches(self, source: Any) -> bool:
         """Match any object that has a length and can be indexed, except a path."""
-        return hasattr(source, "__getitem__") and hasattr(source, "__len__") and not is_path(source)
+        if is_path(source):
+            return False
+        return hasattr(source, "__getitem__") and hasattr(source, "__len__")
 
     def read(self, source: Any, request: ReadRequest) -> Listing:
         """List the Dataset. Every item is fetched once, for its label."""
         labels = _collect_labels(source, request.key)
-        images: list[ImageRef] = [DatasetItem(source, index, request.split) for index in range(len(labels))]
+        images: list[ImageRef] = []
+        for index in range(len(labels)):
+            images.append(DatasetItem(source, index, request.split))
         class_names = [str(name) for name in getattr(source, "classes", [])]
         return build_listing(images, labels, class_names, request.key, request.task)
 
@@ -37,7 +41,8 @@ def _collect_labels(dataset: Any, key: str) -> list[Any]:
     with Progress(f"Listing {key}", len(dataset)) as progress:
         for index in range(len(dataset)):
             item = dataset[index]
-            if not isinstance(item, tuple | list) or len(item) != 2:
+            is_pair = isinstance(item, tuple | list) and len(item) == 2
+            if not is_pair:
                 raise InputError(f"{key}: a Dataset must give (image, label) pairs, but item {index} is not one.")
             label = item[1]
             if hasattr(label, "tolist"):

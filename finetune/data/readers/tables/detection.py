@@ -57,6 +57,12 @@ class Table:
         name = self.names[column]
         return repr(name) if name else f"column {column}"
 
+    def describe_cell(self, row: int, column: int) -> str:
+        """Say where a cell is and what it holds, for an error message."""
+        line_number = self.line_numbers[row]
+        cell = self.columns[column][row]
+        return f"line {line_number} has {cell!r} in {self.quote_name(column)}"
+
     def describe_columns(self) -> str:
         """Return a sentence that lists the columns, for an error message."""
         first_row = [cells[0] for cells in self.columns]
@@ -71,7 +77,8 @@ class Table:
         if matches:
             problem = f"{len(matches)} columns are called {wanted!r}. Give a number. "
         else:
-            problem = f"there is no column {wanted!r}. {did_you_mean(str(wanted), self.names)}"
+            suggestion = did_you_mean(str(wanted), self.names)
+            problem = f"there is no column {wanted!r}. {suggestion}"
         raise InputError(f"data.table.{setting}: {problem}\n{self.describe_columns()}")
 
 
@@ -91,7 +98,8 @@ class _Candidate:
     @property
     def regular_row_count(self) -> int:
         """The number of sampled rows that have the commonest number of cells."""
-        widths = Counter(len(row) for row in self.raw.sample if len(row) > 1)
+        widths = Counter(map(len, self.raw.sample))
+        del widths[1]  # A row that the separator does not split says nothing for it.
         return max(widths.values())
 
 
@@ -133,9 +141,10 @@ def _match_columns(names: Row, wanted: int | str) -> list[int]:
     """Return the columns with a given number or name. Case and spaces are ignored if no name matches exactly."""
     if isinstance(wanted, int):
         return [wanted] if 0 <= wanted < len(names) else []
-    if wanted in names:
-        return [column for column, name in enumerate(names) if name == wanted]
-    return [column for column, name in enumerate(names) if folded(name) == folded(wanted)]
+    if wanted not in names:
+        names = [folded(name) for name in names]
+        wanted = folded(wanted)
+    return [column for column, name in enumerate(names) if name == wanted]
 
 
 def _is_path_column_name(name: str) -> bool:
@@ -196,7 +205,8 @@ def _check_only_one_sheet_names_images(candidates: list[_Candidate], best: _Cand
     for candidate in candidates:
         if not candidate.raw.sheet:
             continue
-        has_file_names = any(_has_image_suffixes(location.matches) for location in candidate.locations.values())
+        locations = candidate.locations.values()
+        has_file_names = any(_has_image_suffixes(location.matches) for location in locations)
         if has_file_names or candidate.file_count > max_chance_matches:
             sheets.append(candidate.raw.sheet)
     if len(sheets) > 1:
@@ -223,10 +233,14 @@ def _choose_path_column(candidate: _Candidate) -> int:
     raw = candidate.raw
     locations = candidate.locations
     # A column of a few labels such as 1, 2 and 3 may name images too, but far fewer.
-    columns = [column for column in locations if 2 * locations[column].file_count > candidate.file_count]
+    columns = []
+    for column, location in locations.items():
+        if 2 * location.file_count > candidate.file_count:
+            columns.append(column)
     with_suffixes = [column for column in columns if _has_image_suffixes(locations[column].matches)]
     columns = with_suffixes or columns
-    _, names = _detect_header(raw, columns[0], locations[columns[0]])
+    first_column = columns[0]
+    _, names = _detect_header(raw, first_column, locations[first_column])
     with_path_names = [column for column in columns if _is_path_column_name(_get_cell(names, column))]
     columns = with_path_names or columns
 
@@ -234,7 +248,8 @@ def _choose_path_column(candidate: _Candidate) -> int:
     file_sequences = set()
     for column in columns:
         cells = _get_cells(raw.sample, column)
-        file_sequences.add(tuple(map(locations[column].matches.get, cells)))
+        matches = locations[column].matches
+        file_sequences.add(tuple(map(matches.get, cells)))
     if len(file_sequences) > 1:
         example_row = max(raw.sample[-5:], key=len)
         description = _describe_columns(_pad(names, len(example_row)), example_row)
@@ -260,7 +275,12 @@ def _read_rows_before_data(raw: RawTable, path_column: int, location: ImageLocat
     has_numeric_ids = all(row[path_column].isdigit() for row in matched_rows)
 
     def get_other_cells(row: Row) -> set[tuple[int, str]]:
-        return {(column, cell) for column, cell in enumerate(row) if cell and column != path_column}
+        """Return the column and the text of a row's cells, without the path and the empty ones."""
+        other_cells = set()
+        for column, cell in enumerate(row):
+            if cell and column != path_column:
+                other_cells.add((column, cell))
+        return other_cells
 
     data_cells: set[tuple[int, str]] = set()
     for row in matched_rows:
@@ -320,7 +340,8 @@ def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> 
 
 def _count_columns(raw: RawTable, names: Row, path_column: int, location: ImageLocation) -> int:
     """Decide how many columns the table has, from its header or else from its data rows."""
-    row_widths = Counter(len(row) for row in _get_matched_rows(raw, path_column, location))
+    matched_rows = _get_matched_rows(raw, path_column, location)
+    row_widths = Counter(map(len, matched_rows))
     if raw.separator is None:
         # In a format that has cells of its own, a wide row cannot come from a stray separator.
         return max(len(names), *row_widths)
@@ -334,7 +355,10 @@ def _count_columns(raw: RawTable, names: Row, path_column: int, location: ImageL
 
 
 def _is_comment(row: Row) -> bool:
-    return len(row) == 1 and row[0].startswith("#") and not has_image_suffix(row[0])
+    if len(row) != 1:
+        return False
+    cell = row[0]
+    return cell.startswith("#") and not has_image_suffix(cell)
 
 
 def _is_malformed(row: Row, width: int, separator: str | None, path_column: int, location: ImageLocation) -> bool:
@@ -375,4 +399,12 @@ def _load_table(raw: RawTable, path_column: int, location: ImageLocation) -> Tab
             if column != path_column:
                 cell = interned.setdefault(cell, cell)
             columns[column].append(cell)
-    return Table(names, columns, line_numbers, path_column, location, raw.separator, raw.sheet)
+    return Table(
+        names=names,
+        columns=columns,
+        line_numbers=line_numbers,
+        path_column=path_column,
+        location=location,
+        separator=raw.separator,
+        sheet=raw.sheet,
+    )

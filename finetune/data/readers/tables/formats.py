@@ -74,9 +74,10 @@ class _DelimitedTable(RawTable):
         line_number = 1
         try:
             for cells in reader:
-                spans_lines = reader.line_num > line_number
-                if spans_lines and self._has_unclosed_quote(self._lines[line_number - 1 : reader.line_num]):
-                    raise csv.Error("a quotation mark is opened and not closed")
+                if reader.line_num > line_number:
+                    spanned_lines = self._lines[line_number - 1 : reader.line_num]
+                    if self._has_unclosed_quote(spanned_lines):
+                        raise csv.Error("a quotation mark is opened and not closed")
                 row = _clean_row(cells)
                 if row:
                     yield line_number, row
@@ -224,8 +225,11 @@ def _parse_workbook(path: Path) -> list[RawTable]:
 
 def _get_displayed_value(cell: Any) -> Any:
     """Return an Excel cell's value, with the leading zeros that its number format shows, as in 007."""
-    if isinstance(cell.value, int) and re.fullmatch("0{2,}", cell.number_format or ""):
-        return str(cell.value).zfill(len(cell.number_format))
+    if not isinstance(cell.value, int):
+        return cell.value
+    number_format = cell.number_format or ""
+    if re.fullmatch("0{2,}", number_format):
+        return str(cell.value).zfill(len(number_format))
     return cell.value
 
 

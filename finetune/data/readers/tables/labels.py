@@ -53,9 +53,10 @@ def read_labels(table: Table, settings: TableSettings, task: Task | None, reserv
     so they are never detected as labels.
     """
     columns = _select_label_columns(table, settings, task, reserved)
+    first_cells = table.columns[columns[0]]
     if _is_regression(task):
         labels = _parse_target_columns(table, columns)
-    elif len(columns) > 1 or (_is_multilabel(task) and _is_indicator(table.columns[columns[0]])):
+    elif len(columns) > 1 or (_is_multilabel(task) and _is_indicator(first_cells)):
         labels = _parse_indicator_columns(table, columns, task)
     else:
         return _parse_name_column(table, columns[0], task, settings.delimiter)
@@ -93,7 +94,8 @@ def _select_label_columns(
     else:
         columns = [table.find_column(settings.label, "label")]
     distinct_names = {table.get_name(column) for column in columns}
-    if not columns or len(distinct_names) < len(columns) or table.path_column in columns:
+    has_repeats = len(distinct_names) < len(columns)
+    if not columns or has_repeats or table.path_column in columns:
         raise InputError(
             f"data.table.label must be different columns, and not that of the files.\n{table.describe_columns()}"
         )
@@ -148,8 +150,10 @@ def _list_possible_label_columns(table: Table, task: Task | None, reserved: Coll
         cells = table.columns[column]
         if _is_regression(task):
             return _has_label_name(table, column) or _holds_for_most(is_number, cells)
+        if table.row_count < _MIN_ROWS_TO_DETECT_IDS:
+            return True
         # A column in which every row differs holds ids.
-        return table.row_count < _MIN_ROWS_TO_DETECT_IDS or len(set(cells)) < table.row_count
+        return len(set(cells)) < table.row_count
 
     suitable = [column for column in columns if suits_task(column)]
     return suitable or columns
@@ -185,14 +189,18 @@ def _is_nearly_indicator(cells: list[str]) -> bool:
 def _holds_for_most(predicate: Callable[[str], bool], cells: list[str], fraction: float = 0.5) -> bool:
     """Return whether a predicate holds for more than `fraction` of the cells that are not empty."""
     counts = Counter(filter(None, cells))
-    matching = sum(count for cell, count in counts.items() if predicate(cell))
+    matching = 0
+    for cell, count in counts.items():
+        if predicate(cell):
+            matching += count
     return matching > fraction * counts.total()
 
 
 def _parse_target_columns(table: Table, columns: list[int]) -> Labels:
     """Parse a column of numbers for every regression target. A row that lacks any of them has no label."""
     numbers = [parse_numbers(table, column) for column in columns]
-    values = [None if None in row else row for row in zip(*numbers, strict=True)]
+    rows = zip(*numbers, strict=True)
+    values = [None if None in row else row for row in rows]
     names = [table.get_name(column) for column in columns]
     return Labels(REGRESSION, values, names, _quote_names(table, columns))
 
@@ -203,8 +211,8 @@ def _parse_indicator_values(table: Table, column: int) -> dict[str, bool]:
     if any(cells) and not _is_indicator(cells):
         row = next(row for row, cell in enumerate(cells) if _is_invalid_indicator(cell))
         raise InputError(
-            f"line {table.line_numbers[row]} has {cells[row]!r} in {table.quote_name(column)}, "
-            "where 0 or 1 is expected.\nFor numbers to predict, set data.task: regression."
+            f"{table.describe_cell(row, column)}, where 0 or 1 is expected.\n"
+            "For numbers to predict, set data.task: regression."
         )
     return {cell: cell.lower() in _TRUE_VALUES for cell in set(cells) if cell}
 
@@ -228,9 +236,11 @@ def _parse_indicator_columns(table: Table, columns: list[int], task: Task | None
                 present.append(name)
         return tuple(present)
 
-    rows = list(zip(*(table.columns[column] for column in columns), strict=True))
+    cells_by_column = [table.columns[column] for column in columns]
+    rows = list(zip(*cells_by_column, strict=True))
     label_by_row = {row: parse_row(row) for row in set(rows)}
-    is_one_hot = all(label is None or len(label) == 1 for label in label_by_row.values())
+    known_labels = [label for label in label_by_row.values() if label is not None]
+    is_one_hot = all(len(label) == 1 for label in known_labels)
     if _is_multilabel(task) or (task is None and not is_one_hot):
         return Labels(MULTILABEL, [label_by_row[row] for row in rows], names, description)
 
@@ -258,7 +268,8 @@ def _parse_name_column(table: Table, column: int, task: Task | None, delimiter: 
         items = _parse_list(cell)
         if items is not None:
             lists[cell] = items
-    if len(lists) == len(distinct_cells) and _are_multi_hot(lists.values()):
+    has_only_lists = len(lists) == len(distinct_cells)
+    if has_only_lists and _are_multi_hot(lists.values()):
         return _parse_multi_hot_lists(cells, lists, description)
 
     if not lists and not delimiter:
@@ -307,7 +318,10 @@ def _parse_multi_hot_lists(cells: list[str], lists: dict[str, list[str]], descri
     names = [str(index) for index in range(class_count)]
     label_by_cell = {}
     for cell, items in lists.items():
-        present = [name for name, item in zip(names, items, strict=True) if item in _TRUE_VALUES]
+        present = []
+        for name, item in zip(names, items, strict=True):
+            if item in _TRUE_VALUES:
+                present.append(name)
         label_by_cell[cell] = tuple(present)
     return Labels(MULTILABEL, [label_by_cell.get(cell) for cell in cells], names, description)
 

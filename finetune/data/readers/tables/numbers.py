@@ -41,7 +41,7 @@ def _choose_decimal_mark(table: Table, column: int, with_point: _Parsed, with_co
 
     def make_error(cell: str, explanation: str) -> InputError:
         row = table.columns[column].index(cell)
-        return InputError(f"line {table.line_numbers[row]} has {cell!r} in {table.quote_name(column)}, {explanation}")
+        return InputError(f"{table.describe_cell(row, column)}, {explanation}")
 
     point_failures = [cell for cell, value in with_point.items() if value is None]
     comma_failures = [cell for cell, value in with_comma.items() if value is None]

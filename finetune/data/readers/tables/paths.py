@@ -56,7 +56,8 @@ class _FolderIndex:
     def add(self, entry: os.DirEntry[str]) -> None:
         """Add a file or a subfolder."""
         if is_folder(entry):
-            self.subfolders.setdefault(_normalize_name(entry.name), []).append(entry.path)
+            name = _normalize_name(entry.name)
+            self.subfolders.setdefault(name, []).append(entry.path)
             return
         key = _make_file_key(entry.name)
         existing = self.files.setdefault(key, entry.path)

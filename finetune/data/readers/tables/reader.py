@@ -78,19 +78,23 @@ def _read_table(source: Any, request: ReadRequest) -> dict[str, Listing]:
         table = detect_table(source, resolver, settings.path)
         group_column = _find_group_column(table, settings, is_required=request.split == "train")
         split_column = _find_split_column(table, settings)
+        if split_column is not None:
+            _check_split_values(table, split_column)
         reserved = (table.path_column, group_column, split_column)
         labels = read_labels(table, settings, request.task, reserved)
     except InputError as error:
         raise InputError(f"{request.key}: {table_name}: {error}") from error
 
     listings = _build_listings(table, table_name, labels, resolver, group_column, split_column)
-    has_name_sets = labels.task.is_classification and not labels.task.is_single_label and labels.columns is None
+    # Regression targets and indicators have columns of their own, so this leaves the labels that are sets of names.
+    has_name_sets = not labels.task.is_single_label and labels.columns is None
     if has_name_sets:
         listings = {split: _merge_rows_by_image(listing) for split, listing in listings.items()}
     for listing in listings.values():
         _warn_of_missing_groups(listing, table_name)
         _warn_of_conflicting_labels(listing, table_name)
-    note(f"{request.key}: {_describe_table(table, table_name, labels, group_column, split_column)}")
+    description = _describe_table(table, table_name, labels, group_column, split_column)
+    note(f"{request.key}: {description}")
     return listings
 
 
@@ -121,24 +125,27 @@ def _find_group_column(table: Table, settings: TableSettings, is_required: bool)
 
 
 def _find_split_column(table: Table, settings: TableSettings) -> int | None:
-    """Return the column that assigns the rows to splits, if there is one, and check its values."""
+    """Return the column that assigns the rows to splits, if there is one."""
     if settings.split is False:
         return None
-    column = _detect_split_column(table) if settings.split is None else table.find_column(settings.split, "split")
-    if column is None:
-        return None
+    if settings.split is None:
+        return _detect_split_column(table)
+    return table.find_column(settings.split, "split")
 
+
+def _check_split_values(table: Table, column: int) -> None:
+    """Refuse a split column that holds anything but the names of splits."""
     values = set(table.columns[column])
     invalid = sorted(value for value in values if not parse_split_name(value))
     has_train_rows = any(parse_split_name(value) == "train" for value in values)
     # Beside train rows, an empty cell only causes its row to be skipped.
     is_tolerable = invalid == [""] and has_train_rows
     if invalid and not is_tolerable:
+        quoted_values = join_names(map(repr, invalid))
         raise InputError(
-            f"{table.quote_name(column)} holds {join_names(map(repr, invalid))}. "
+            f"{table.quote_name(column)} holds {quoted_values}. "
             "Use train, val and test in every row, or set data.table.split: false to train on all rows."
         )
-    return column
 
 
 def _detect_split_column(table: Table) -> int | None:
@@ -163,7 +170,8 @@ def _build_listings(
     """Resolve every row's file, and add the row to its split's listing, or record why it is skipped."""
     split_by_cell = {}
     if split_column is not None:
-        split_by_cell = {cell: parse_split_name(cell) for cell in set(table.columns[split_column])}
+        for cell in set(table.columns[split_column]):
+            split_by_cell[cell] = parse_split_name(cell)
     listings = {}
     for split in split_by_cell.values() or [_ALL_ROWS]:
         if split:
@@ -248,7 +256,9 @@ def _describe_table(
     if table.sheet:
         table_name += f" ({table.sheet})"
     folders = table.location.folders
-    where = folders[0] if len(folders) == 1 else f"the folders of {Path(folders[0]).parent}"
+    where = folders[0]
+    if len(folders) > 1:
+        where = f"the folders of {Path(where).parent}"
     roles = [f"{labels.task.name} labels from {labels.description}"]
     if group_column is not None:
         roles.append(f"groups from {table.quote_name(group_column)}")
