@@ -57,8 +57,9 @@ def get_preset(name: str, flip: bool) -> Preset | None:
         return None
     if name not in PRESETS:
         known = ["auto", "none", *PRESETS]
+        suggestion = did_you_mean(name, known)
         raise InputError(
-            f"data.augment: {name!r} is not a preset. {did_you_mean(name, known)}\n"
+            f"data.augment: {name!r} is not a preset. {suggestion}\n"
             f"Choose from {', '.join(known)}, or give a list of transforms by class_path."
         )
     return replace(PRESETS[name], flip=flip)
@@ -159,8 +160,9 @@ class UserTransforms:
                 try:
                     image = step(image)
                 except Exception as error:
+                    step_name = type(step).__name__
                     raise InputError(
-                        f"data.augment: {type(step).__name__} failed: {first_line(error)}.\n"
+                        f"data.augment: {step_name} failed: {first_line(error)}.\n"
                         "The first transform gets a PIL image at `data.image_size`."
                     ) from error
         try:
@@ -234,7 +236,13 @@ class Mixed(NamedTuple):
     share: float
 
 
-def mix(images: Tensor, labels: Tensor, mixup: float, cutmix: float, seed: Sequence[int]) -> tuple[Tensor, Mixed]:
+def mix(
+    images: Tensor,
+    labels: Tensor,
+    mixup: float,
+    cutmix: float,
+    seed: Sequence[int],
+) -> tuple[Tensor, Mixed]:
     """Mix every uint8 image with its neighbour in the batch, by mixup or by CutMix.
 
     `mixup` and `cutmix` are the alphas of their Beta distributions. If both are set, one is chosen at random.
@@ -269,4 +277,5 @@ def _apply_cutmix(images: Tensor, alpha: float, rng: np.random.Generator) -> tup
     neighbours = images.roll(1, dims=0)
     pasted = images.clone()
     pasted[..., rows, columns] = neighbours[..., rows, columns]
-    return pasted, box_height * box_width / (height * width)
+    box_area = box_height * box_width
+    return pasted, box_area / (height * width)

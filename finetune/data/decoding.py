@@ -73,7 +73,8 @@ def decode(source: Any, size: Size | None, pixel_range: PixelRange | None = None
         with _open_image(source) as image:
             if pixel_range and _has_16_bit_colour(image):
                 values = _read_16_bit_colour(source)
-                return _to_tensor(to_pil_image(values, pixel_range), size, None)
+                scaled = to_pil_image(values, pixel_range)
+                return _to_tensor(scaled, size, pixel_range=None)
             if size and image.format in ("JPEG", "MPO"):
                 _request_jpeg_draft(image, size)
             return _to_tensor(image, size, pixel_range)
@@ -99,10 +100,14 @@ def read_high_depth_values(source: Any) -> np.ndarray | None:
     """Return the stored values of a high-depth image. For any other image, return None without decoding it."""
     with _guard_decoding():
         if isinstance(source, Image.Image):
-            return np.asarray(source) if _is_high_depth(source) else None
+            if _is_high_depth(source):
+                return np.asarray(source)
+            return None
         if not _is_file(source):
             values = as_array(source)
-            return values if values.dtype.itemsize > 1 else None
+            if values.dtype.itemsize > 1:
+                return values
+            return None
         with _open_image(source) as image:
             if _has_16_bit_colour(image):
                 return _read_16_bit_colour(source)[..., :3]
@@ -139,7 +144,8 @@ def to_pil_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Im
     white = _get_white_level(values.dtype)
     is_high_depth = values.dtype.itemsize > 1
     pixels = _scale_to_uint8(values, white, pixel_range if is_high_depth else None)
-    has_alpha = values.ndim == 3 and values.shape[2] in (2, 4)
+    channel_count = np.atleast_3d(values).shape[2]
+    has_alpha = channel_count in (2, 4)
     if pixel_range and has_alpha:
         # The pixel range describes brightness, so it does not apply to opacity.
         alpha = values[..., -1]
@@ -276,7 +282,8 @@ def _swap_byte_order(tile: Any) -> Any:
     opposite_order = "L" if raw_mode.endswith("B") else "B"
     swapped_mode = raw_mode[:-1] + opposite_order
     if isinstance(tile.args, tuple):
-        return tile._replace(args=(swapped_mode, *tile.args[1:]))
+        other_args = tile.args[1:]
+        return tile._replace(args=(swapped_mode, *other_args))
     return tile._replace(args=swapped_mode)
 
 
@@ -300,7 +307,8 @@ def _to_tensor(image: Image.Image, size: Size | None, pixel_range: PixelRange | 
     if size:
         height, width = size
         image = image.resize((width, height), Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    pixels = torch.from_numpy(np.array(image))
+    return pixels.permute(2, 0, 1)
 
 
 def _to_rgb(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:

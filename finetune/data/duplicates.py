@@ -47,13 +47,14 @@ def duplicate_groups(ids: np.ndarray, load_thumbnails: ThumbnailLoader) -> np.nd
     def load_unique(indices: np.ndarray) -> np.ndarray:
         return load_thumbnails(first_indices[indices])
 
-    pairs = _find_candidate_pairs(len(unique_ids), load_unique)
+    count = len(unique_ids)
+    pairs = _find_candidate_pairs(count, load_unique)
     distances = np.empty(len(pairs), dtype=np.float32)
     for batch in batched(np.arange(len(pairs)), _BATCH_SIZE):
         left = load_unique(pairs[batch, 0])
         right = load_unique(pairs[batch, 1])
         distances[batch] = _compute_distances(left, right)
-    roots = _group_close_pairs(len(unique_ids), pairs, distances)
+    roots = _group_close_pairs(count, pairs, distances)
     return unique_ids[roots][inverse]
 
 
@@ -113,8 +114,9 @@ def _compute_hashes(count: int, load_thumbnails: ThumbnailLoader) -> np.ndarray:
     hashes = []
     for batch in batched(np.arange(count), _BATCH_SIZE):
         patterns, _ = _standardize(load_thumbnails(batch))
-        bits = (patterns - centre) @ hyperplanes > 0
-        hashes.append(np.packbits(bits.numpy(), axis=1))
+        projections = (patterns - centre) @ hyperplanes
+        bits = (projections > 0).numpy()
+        hashes.append(np.packbits(bits, axis=1))
     return np.concatenate(hashes)
 
 
@@ -137,7 +139,8 @@ def _find_candidate_pairs(count: int, load_thumbnails: ThumbnailLoader) -> np.nd
             larger = np.maximum(left, right)
             found.append(smaller * count + larger)
         pair_codes = np.unique(np.concatenate(found))
-    return np.stack(np.divmod(pair_codes, count), axis=1)
+    smaller, larger = np.divmod(pair_codes, count)
+    return np.stack([smaller, larger], axis=1)
 
 
 def _compute_distances(left: np.ndarray, right: np.ndarray) -> Tensor:

@@ -79,7 +79,9 @@ def _choose_range(kind: str, value_ranges: list[_ValueRange]) -> PixelRange | No
     has_small_floats = is_float and high < 100
     if exceeds_16_bits or has_small_floats:
         black = min(low, 0.0)
-        return (black, high) if high > black else None
+        if high <= black:
+            return None
+        return black, high
 
     white = _round_up_to_white_level(high)
     if not is_float and white == _UINT16_WHITE:

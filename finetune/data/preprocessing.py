@@ -54,7 +54,8 @@ def median_aspect(images: Sequence[ImageRef]) -> float:
     if not ratios:
         return 1.0
     median = np.median(ratios)
-    return float(np.clip(median, 1 / _MAX_ASPECT_RATIO, _MAX_ASPECT_RATIO))
+    clipped = np.clip(median, 1 / _MAX_ASPECT_RATIO, _MAX_ASPECT_RATIO)
+    return float(clipped)
 
 
 def shaped(pixels: float, aspect: float, multiple: int) -> Size:
@@ -77,7 +78,8 @@ def rounded(size: Sequence[float], multiple: int) -> Size:
 
 def resize(images: Tensor, size: Size) -> Tensor:
     """Resize a uint8 batch, with antialiasing."""
-    if tuple(images.shape[-2:]) == tuple(size):
+    current_size = tuple(images.shape[-2:])
+    if current_size == tuple(size):
         return images
     if images.device.type == "cpu":
         # Only the CPU has a uint8 kernel, and there it is the fastest one.

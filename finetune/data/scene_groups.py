@@ -27,7 +27,8 @@ HistogramLoader = Callable[[np.ndarray], np.ndarray]  # returns the rows of `com
 
 def compute_colour_histograms(images: Tensor) -> np.ndarray:
     """Return the square root of the colour histogram of every uint8 image, scaled to uint8."""
-    pixels = resize(images, (32, 32)).flatten(2).long()
+    thumbnails = resize(images, (32, 32))
+    pixels = thumbnails.flatten(2).long()
     levels = pixels // (256 // _LEVELS_PER_CHANNEL)
     red, green, blue = levels.unbind(dim=1)
     bins = (red * _LEVELS_PER_CHANNEL + green) * _LEVELS_PER_CHANNEL + blue
@@ -38,21 +39,27 @@ def compute_colour_histograms(images: Tensor) -> np.ndarray:
     return scaled.round().to(torch.uint8).numpy()
 
 
-def find_scene_groups(ids: np.ndarray, labels: np.ndarray, load_histograms: HistogramLoader) -> np.ndarray:
+def find_scene_groups(
+    ids: np.ndarray,
+    labels: np.ndarray,
+    load_histograms: HistogramLoader,
+) -> np.ndarray:
     """Return, for every image, the smallest id in its group. Images that share an id are identical files."""
     unique_ids, first_indices, inverse = np.unique(ids, return_index=True, return_inverse=True)
     labels = labels[first_indices]
 
     def load_normalized(indices: np.ndarray) -> Tensor:
         histograms = load_histograms(first_indices[indices])
-        return functional.normalize(torch.from_numpy(histograms).float())
+        vectors = torch.from_numpy(histograms).float()
+        return functional.normalize(vectors)
 
     # The ids are sorted hashes, so the first ones are a random sample.
-    sample_indices = np.arange(min(len(unique_ids), _MAX_COMPARISONS))
-    sample = load_normalized(sample_indices)
+    sample_size = min(len(unique_ids), _MAX_COMPARISONS)
+    sample = load_normalized(np.arange(sample_size))
+    sample_labels = labels[:sample_size]
     roots = np.arange(len(unique_ids))
     for label in np.unique(labels):
-        other_classes = sample[labels[sample_indices] != label]
+        other_classes = sample[sample_labels != label]
         if not len(other_classes):
             continue
         members = np.flatnonzero(labels == label)

@@ -35,7 +35,13 @@ class Sources:
         caches_indexes: Whether readers may store an index of a source in the cache.
     """
 
-    def __init__(self, given: Mapping[str, Any], task: str, table: TableSettings, nested: str) -> None:
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        task: str,
+        table: TableSettings,
+        nested: str,
+    ) -> None:
         self.given = dict(given)
         self.table = table
         self.nested = nested
@@ -44,7 +50,8 @@ class Sources:
         self._readers = [reader_class() for reader_class in READERS]
         self._listings: dict[str, Listing] = {}
 
-        for split, source in self._find_splits(self.given["train"]).items():
+        inner_splits = self._find_splits(self.given["train"])
+        for split, source in inner_splits.items():
             self._adopt_split(split, source)
         if _is_auto("val", self.given["val"]):
             self.given["val"] = DEFAULT_VAL_FRACTION
@@ -52,7 +59,9 @@ class Sources:
 
     def has(self, split: str) -> bool:
         """Return whether the split has a source of its own."""
-        return not isinstance(self.given[split], int | float | None)
+        source = self.given[split]
+        is_fraction = isinstance(source, int | float)
+        return source is not None and not is_fraction
 
     @property
     def task(self) -> Task:
@@ -223,7 +232,9 @@ def _check_classes(classes: list[str], listing: Listing) -> None:
     is_single_label = listing.task.is_single_label
     min_classes = 2 if is_single_label else 1
     if len(classes) < min_classes:
-        found = f"only one class, {classes[0]!r}" if classes else "no labels"
+        found = "no labels"
+        if classes:
+            found = f"only one class, {classes[0]!r}"
         raise InputError(
             f"data.train has {found}, and a classifier needs more.\n"
             "Give the folder that holds a folder for each class, or a table."
@@ -231,5 +242,7 @@ def _check_classes(classes: list[str], listing: Listing) -> None:
     for spellings in spelt_alike(classes):
         warn(f"{shown_apart(spellings)} are separate classes, but differ only in case, spaces or Unicode form.")
     image_count = len(listing.labels)
-    if is_single_label and len(classes) > max(20, image_count / 2):
-        warn(f"There are {len(classes):,} classes for {image_count:,} images. Is data.task regression?")
+    class_count = len(classes)
+    max_plausible_classes = max(20, image_count / 2)
+    if is_single_label and class_count > max_plausible_classes:
+        warn(f"There are {class_count:,} classes for {image_count:,} images. Is data.task regression?")

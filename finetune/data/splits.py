@@ -17,14 +17,16 @@ def held_out(groups: np.ndarray, strata: np.ndarray, fraction: float, seed: int)
     wanted_count = fraction * len(groups)
     if not is_held_out.any() and wanted_count >= 1:
         # Every group is too large, as with a few patients. Hold out the smallest one that can be spared.
-        spare_groups = np.concatenate([members[:-1] for members in groups_by_stratum])
+        all_but_last = [members[:-1] for members in groups_by_stratum]
+        spare_groups = np.concatenate(all_but_last)
         if len(spare_groups):
             spare_sizes = group_sizes[spare_groups]
             smallest = spare_groups[spare_sizes.argmin()]
             is_held_out[smallest] = True
 
     # A group may hold images of several strata, so a stratum may have lost all its images. It gets one group back.
-    training_strata = strata[~is_held_out[image_groups]]
+    is_training_image = ~is_held_out[image_groups]
+    training_strata = strata[is_training_image]
     for stratum in np.setdiff1d(strata, training_strata):
         own_groups = image_groups[strata == stratum]
         if is_held_out[own_groups].all():
@@ -42,13 +44,18 @@ def folds(groups: np.ndarray, strata: np.ndarray, count: int, seed: int) -> np.n
     return group_folds[image_groups]
 
 
-def _fill_quotas(groups_by_stratum: list[np.ndarray], group_sizes: np.ndarray, fraction: float) -> np.ndarray:
+def _fill_quotas(
+    groups_by_stratum: list[np.ndarray],
+    group_sizes: np.ndarray,
+    fraction: float,
+) -> np.ndarray:
     """Return a mask of groups that make up about `fraction` of every stratum. A stratum's last group is never taken."""
     is_held_out = np.zeros(len(group_sizes), dtype=bool)
     # The remainder is carried from one stratum to the next, so that the rounding in small ones does not add up.
     quota = 0.0
     for members in groups_by_stratum:
-        quota += fraction * group_sizes[members].sum()
+        stratum_size = group_sizes[members].sum()
+        quota += fraction * stratum_size
         for group in members[:-1]:
             size = group_sizes[group]
             # A group is taken if that brings the count no further from the quota than leaving it would.
@@ -59,7 +66,11 @@ def _fill_quotas(groups_by_stratum: list[np.ndarray], group_sizes: np.ndarray, f
     return is_held_out
 
 
-def _shuffle_groups(groups: np.ndarray, strata: np.ndarray, seed: int) -> tuple[np.ndarray, list[np.ndarray]]:
+def _shuffle_groups(
+    groups: np.ndarray,
+    strata: np.ndarray,
+    seed: int,
+) -> tuple[np.ndarray, list[np.ndarray]]:
     """Number the groups from 0. Return every image's group number, and every stratum's groups in a random order.
 
     The order of two groups depends only on their ids and the seed, so adding images changes a split very little.
@@ -81,5 +92,7 @@ def _find_majority_strata(image_groups: np.ndarray, strata: np.ndarray) -> np.nd
     pair_codes, pair_counts = np.unique(image_codes, return_counts=True)
     pair_groups, pair_strata = np.divmod(pair_codes, stratum_count)
     commonest_first = np.lexsort((-pair_counts, pair_groups))
-    _, first_of_group = np.unique(pair_groups[commonest_first], return_index=True)
-    return pair_strata[commonest_first[first_of_group]]
+    pair_groups = pair_groups[commonest_first]
+    pair_strata = pair_strata[commonest_first]
+    _, first_of_group = np.unique(pair_groups, return_index=True)
+    return pair_strata[first_of_group]

@@ -63,7 +63,8 @@ class FolderReader(Reader):
 
 
 def _list_subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in list_folder(folder) if is_folder(entry)]
+    entries = filter(is_folder, list_folder(folder))
+    return [Path(entry.path) for entry in entries]
 
 
 def _has_subfolders(folder: Path) -> bool:
@@ -186,7 +187,9 @@ def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
             listing.skip("empty_class_folder", entry.path)
 
     if not listing.images:
-        cause = "its images lie in no class folder" if "no_label" in listing.skipped else "it holds no images"
+        cause = "it holds no images"
+        if "no_label" in listing.skipped:
+            cause = "its images lie in no class folder"
         raise InputError(
             f"{key}: cannot use {root}: {cause}.\nGive a folder for each class, as in cats/001.jpg, or a table."
         )
@@ -202,7 +205,9 @@ def _check_class_names(names: list[str], root: Path, key: str) -> None:
         unnumbered = name.rstrip("0123456789")
         return bool(parse_split_name(unnumbered) or _ARCHIVE_PART_NAME.search(name))
 
-    if len(names) > 1 and all(map(is_split_or_part, names)):
+    if len(names) < 2:
+        return
+    if all(map(is_split_or_part, names)):
         raise InputError(
             f"{key}: {join_names(names)} in {root} look like splits or parts, and not like classes.\n"
             "Give the table that labels the images, or the folder that holds the class folders."

@@ -10,7 +10,13 @@ from finetune.errors import InputError
 from finetune.tasks import MULTICLASS, MULTILABEL, Task
 
 
-def build_listing(images: list[ImageRef], labels: list[Any], names: list[str], key: str, task: Task | None) -> Listing:
+def build_listing(
+    images: list[ImageRef],
+    labels: list[Any],
+    names: list[str],
+    key: str,
+    task: Task | None,
+) -> Listing:
     """Convert raw labels to the form that the task uses, and return them with their images.
 
     Args:
@@ -82,7 +88,12 @@ def _get_class_name(value: Any, names: list[str], key: str) -> str:
     return names[value]
 
 
-def _parse_single_labels(images: list[ImageRef], rows: list[list[Any]], names: list[str], key: str) -> list[str]:
+def _parse_single_labels(
+    images: list[ImageRef],
+    rows: list[list[Any]],
+    names: list[str],
+    key: str,
+) -> list[str]:
     """Return one class name for every image."""
     for image, row in zip(images, rows, strict=True):
         if len(row) != 1:

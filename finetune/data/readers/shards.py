@@ -178,7 +178,9 @@ def _index_on_all_ranks(urls: list[str], request: ReadRequest) -> dict[str, list
         except InputError as error:
             return error
 
-    local_urls = urls[distributed.rank() :: distributed.world_size()]
+    rank = distributed.rank()
+    world_size = distributed.world_size()
+    local_urls = urls[rank::world_size]
     local_results = {}
     with (
         ThreadPoolExecutor(_INDEXING_THREADS) as pool,
@@ -212,7 +214,11 @@ def _fetch_version(url: str) -> str | None:
     """Return a string that changes whenever the shard does, or None if its filesystem cannot tell."""
     filesystem, path = fsspec.url_to_fs(url)
     info = filesystem.info(path)
-    parts = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
+    parts = []
+    for field in _VERSION_FIELDS:
+        value = info.get(field)
+        if value:
+            parts.append(str(value))
     if not parts:
         return None
     parts.append(str(info.get("size")))
@@ -220,8 +226,10 @@ def _fetch_version(url: str) -> str | None:
 
 
 def _get_index_path(url: str) -> Path:
+    """Return the file in the cache that holds a shard's index."""
     digest = hashlib.sha256(os.fsencode(url)).hexdigest()
-    return cache_folder() / "tar-indexes" / f"{digest[:32]}.index"
+    name = f"{digest[:32]}.index"
+    return cache_folder() / "tar-indexes" / name
 
 
 def _load_index(path: Path, version: str | None) -> Iterable[_IndexEntry] | None:
@@ -239,9 +247,11 @@ def _load_index(path: Path, version: str | None) -> Iterable[_IndexEntry] | None
 
 
 def _save_index(path: Path, version: str, entries: list[_IndexEntry]) -> None:
+    """Store a shard's index in the cache, if the cache can be written."""
+    index = {"version": version, "samples": entries}
     # A cache that cannot be written is reported later, when features are stored.
     with suppress(TrainingError):
-        files.write_text(path, json.dumps({"version": version, "samples": entries}))
+        files.write_text(path, json.dumps(index))
 
 
 def _scan_shard(url: str) -> Iterator[_IndexEntry]:
@@ -298,8 +308,10 @@ def _read_label(tar: tarfile.TarFile, by_extension: dict[str, tarfile.TarInfo]) 
         if extension not in by_extension:
             continue
         file = tar.extractfile(by_extension[extension])
-        text = file.read().decode("utf-8-sig").strip() if file else ""
-        label = _parse_json_label(text) if extension == "json" else text
+        data = file.read() if file else b""
+        label = data.decode("utf-8-sig").strip()
+        if extension == "json":
+            label = _parse_json_label(label)
         if label not in (None, ""):
             return label
     return None

@@ -70,7 +70,8 @@ class Table:
 
     def find_column(self, wanted: int | str, setting: str) -> int:
         """Return the index of the column that the setting `data.table.<setting>` gives by name or by number."""
-        names = [self.get_name(column) for column in range(len(self.names))]
+        columns = range(len(self.names))
+        names = [self.get_name(column) for column in columns]
         matches = _match_columns(names, wanted)
         if len(matches) == 1:
             return matches[0]
@@ -107,11 +108,13 @@ def detect_table(source: Any, resolver: PathResolver, path_setting: int | str | 
     """Parse a file or a DataFrame, and detect its structure. `path_setting` is the value of `data.table.path`."""
     candidates = []
     for raw in parse_source(source):
-        if not any(len(row) > 1 for row in raw.sample):
+        width = max(map(len, raw.sample), default=0)
+        if width < 2:
             continue
         locations = {}
         for column in _list_possible_path_columns(raw, path_setting):
-            locations[column] = resolver.locate(_get_cells(raw.sample, column))
+            cells = _get_cells(raw.sample, column)
+            locations[column] = resolver.locate(cells)
         candidates.append(_Candidate(raw, locations))
     if not candidates:
         raise InputError("it has no rows, or only one column. It needs a column of files and a column of labels.")
@@ -125,7 +128,9 @@ def detect_table(source: Any, resolver: PathResolver, path_setting: int | str | 
 
 def _get_cell(row: Row, column: int) -> str:
     """Return a cell of a row, which may be too short to have it."""
-    return row[column] if column < len(row) else ""
+    if column >= len(row):
+        return ""
+    return row[column]
 
 
 def _get_cells(rows: list[Row], column: int) -> list[str]:
@@ -140,7 +145,8 @@ def _pad(row: Row, width: int) -> Row:
 def _match_columns(names: Row, wanted: int | str) -> list[int]:
     """Return the columns with a given number or name. Case and spaces are ignored if no name matches exactly."""
     if isinstance(wanted, int):
-        return [wanted] if 0 <= wanted < len(names) else []
+        exists = 0 <= wanted < len(names)
+        return [wanted] if exists else []
     if wanted not in names:
         names = [folded(name) for name in names]
         wanted = folded(wanted)
@@ -159,7 +165,8 @@ def _has_image_suffixes(cells: Iterable[str]) -> bool:
 def _describe_columns(names: Row, example_row: Row) -> str:
     """Return a sentence that lists the columns by number and name. A column with no name shows an example."""
     descriptions = []
-    for column, (name, example) in enumerate(zip(names, example_row, strict=False)):
+    named_examples = zip(names, example_row, strict=False)
+    for column, (name, example) in enumerate(named_examples):
         description = name or f"no name, as in {example!r}"
         descriptions.append(f"{column} ({description})")
     return f"Its columns are {join_names(descriptions, 30)}."
@@ -213,7 +220,11 @@ def _check_only_one_sheet_names_images(candidates: list[_Candidate], best: _Cand
         raise InputError(f"the sheets {join_names(sheets)} all name images. Save the one to use as a file of its own.")
 
 
-def _check_images_were_found(candidate: _Candidate, path_setting: int | str | None, resolver: PathResolver) -> None:
+def _check_images_were_found(
+    candidate: _Candidate,
+    path_setting: int | str | None,
+    resolver: PathResolver,
+) -> None:
     """Raise an error that lists the columns if none of them names an image."""
     if candidate.file_count:
         return
@@ -221,7 +232,9 @@ def _check_images_were_found(candidate: _Candidate, path_setting: int | str | No
     columns = _describe_columns(candidate.raw.names or widest_row, widest_row)
     if not candidate.locations:
         raise InputError(f"data.table.path: there is no column {path_setting!r}.\n{columns}")
-    subject = "no cell" if path_setting is None else "no cell of data.table.path"
+    subject = "no cell"
+    if path_setting is not None:
+        subject += " of data.table.path"
     raise InputError(
         f"{subject} names an image in or near {resolver.root}.\n"
         f"Set data.table.images to the folder that they are in. {columns}"
@@ -266,7 +279,12 @@ def _choose_path_column(candidate: _Candidate) -> int:
 
 def _get_matched_rows(raw: RawTable, path_column: int, location: ImageLocation) -> list[Row]:
     """Return the sampled rows whose image was found, which are certainly data."""
-    return [row for row in raw.sample if _get_cell(row, path_column) in location.matches]
+    matched_rows = []
+    for row in raw.sample:
+        path_cell = _get_cell(row, path_column)
+        if path_cell in location.matches:
+            matched_rows.append(row)
+    return matched_rows
 
 
 def _read_rows_before_data(raw: RawTable, path_column: int, location: ImageLocation) -> list[Row]:
@@ -291,14 +309,16 @@ def _read_rows_before_data(raw: RawTable, path_column: int, location: ImageLocat
         if path_cell in location.matches:
             return True
         # A row whose file is missing must be reported as that, and not be taken for a header.
-        looks_like_path = has_image_suffix(path_cell) or (has_numeric_ids and path_cell.isdigit())
+        looks_like_id = has_numeric_ids and path_cell.isdigit()
+        looks_like_path = looks_like_id or has_image_suffix(path_cell)
         if looks_like_path and len(row) > 1:
             return True
         if _is_path_column_name(path_cell):
             return False
         # It is also data if most of its other cells occur in the same columns of data rows.
         other_cells = get_other_cells(row)
-        return 2 * len(other_cells & data_cells) > len(other_cells)
+        familiar_cells = other_cells & data_cells
+        return 2 * len(familiar_cells) > len(other_cells)
 
     rows = []
     for _, row in islice(raw.iterate_rows(), _MAX_ROWS_BEFORE_DATA):
@@ -313,7 +333,8 @@ def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> 
     if raw.names is not None:
         return 0, [name.strip() for name in raw.names]
     rows = _read_rows_before_data(raw, path_column, location)
-    data_widths = {len(row) for row in _get_matched_rows(raw, path_column, location)}
+    matched_rows = _get_matched_rows(raw, path_column, location)
+    data_widths = set(map(len, matched_rows))
 
     def score_as_header(index: int) -> tuple[bool, int, int]:
         """Prefer a row that names the path column, then one as wide as the data, then a later one."""
@@ -322,7 +343,10 @@ def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> 
         width_difference = abs(len(row) - max(data_widths))
         return names_path_column, -width_difference, index
 
-    possible_headers = [index for index, row in enumerate(rows) if len(row) > 1]
+    possible_headers = []
+    for index, row in enumerate(rows):
+        if len(row) > 1:
+            possible_headers.append(index)
     if not possible_headers:
         return len(rows), []
     header_index = max(possible_headers, key=score_as_header)
@@ -332,8 +356,9 @@ def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> 
     names = _pad(names, raw.count_written_cells(header_index))
 
     # R, among others, writes no name above the column of row names.
-    lacks_one_name = not raw.sheet and data_widths == {len(names) + 1}
-    if lacks_one_name and not _is_path_column_name(_get_cell(names, path_column)):
+    lacks_one_name = data_widths == {len(names) + 1}
+    is_aligned = _is_path_column_name(_get_cell(names, path_column))
+    if lacks_one_name and not is_aligned and not raw.sheet:
         names = ["", *names]
     return header_index + 1, names
 
@@ -361,7 +386,13 @@ def _is_comment(row: Row) -> bool:
     return cell.startswith("#") and not has_image_suffix(cell)
 
 
-def _is_malformed(row: Row, width: int, separator: str | None, path_column: int, location: ImageLocation) -> bool:
+def _is_malformed(
+    row: Row,
+    width: int,
+    separator: str | None,
+    path_column: int,
+    location: ImageLocation,
+) -> bool:
     """Return whether a row that does not have `width` cells could be misread if it were padded or cut."""
     if separator is None:
         return False
@@ -370,7 +401,8 @@ def _is_malformed(row: Row, width: int, separator: str | None, path_column: int,
     if separator not in SPACE_SEPARATORS or len(row) == 1:
         return False
     # Spaces cannot mark an empty cell, so there is no telling which cell a short data row lacks.
-    return _get_cell(row, path_column) in location.matches or _has_image_suffixes(row)
+    path_cell = _get_cell(row, path_column)
+    return path_cell in location.matches or _has_image_suffixes(row)
 
 
 def _load_table(raw: RawTable, path_column: int, location: ImageLocation) -> Table:

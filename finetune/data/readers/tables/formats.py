@@ -23,6 +23,8 @@ SPACE_SEPARATORS = (ALIGNED, " ")
 # If several separators parse a file equally well, the earliest one wins.
 _SEPARATORS = ("\t", ";", ",", "|", *SPACE_SEPARATORS)
 
+_EXCEL_SEPARATOR_HINT = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
+
 _SAMPLED_FIRST_ROWS = 100
 _SAMPLED_LATER_ROWS = 300
 
@@ -65,7 +67,9 @@ class _DelimitedTable(RawTable):
         self.sample = []
         # The sampled lines are not consecutive, so every one is parsed on its own.
         for line in self._normalize(_take_sample(lines)):
-            row = _clean_row(next(self._make_reader([line]), []))
+            reader = self._make_reader([line])
+            cells = next(reader, [])
+            row = _clean_row(cells)
             if row:
                 self.sample.append(row)
 
@@ -89,7 +93,8 @@ class _DelimitedTable(RawTable):
         if self.separator in SPACE_SEPARATORS:
             return 0
         rows = filter(_clean_row, self._make_reader(self._lines))
-        return len(next(islice(rows, row_index, None)))
+        cells = next(islice(rows, row_index, None))
+        return len(cells)
 
     def _normalize(self, lines: list[str]) -> Iterable[str]:
         """Replace the runs of spaces between aligned columns with tabs, as `csv` splits at one character only."""
@@ -172,12 +177,15 @@ def to_text(value: Any) -> str:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple | set):
-        return json.dumps([to_text(item) for item in value], ensure_ascii=False)
+        items = [to_text(item) for item in value]
+        return json.dumps(items, ensure_ascii=False)
     if isinstance(value, float):
         if math.isnan(value):
             return ""
         # An integer column with missing values is stored as floats, so a whole number loses its `.0`.
-        return str(int(value)) if value.is_integer() else repr(value)
+        if value.is_integer():
+            return str(int(value))
+        return repr(value)
     if value is None or isinstance(value, bytes | dict):
         return ""
     return str(value)
@@ -189,7 +197,8 @@ def _read_text(path: Path) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16")
     if b"\0" in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+        return data.decode(encoding)
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -201,8 +210,7 @@ def _parse_delimited(path: Path) -> list[RawTable]:
     """Return a table for every separator that occurs in a text file."""
     text = _read_text(path).rstrip("\x1a")  # the end-of-file mark of DOS
     lines = io.StringIO(text, newline="").readlines()
-    has_excel_hint = lines and re.fullmatch(r'"?sep=."?\s*', lines[0], re.IGNORECASE)
-    if has_excel_hint:
+    if lines and _EXCEL_SEPARATOR_HINT.fullmatch(lines[0]):
         lines[0] = "\n"  # An empty line keeps the line numbers right.
     return [_DelimitedTable(lines, separator) for separator in _SEPARATORS if separator in text]
 
@@ -269,11 +277,14 @@ def _parse_json_lines(path: Path) -> RawTable:
 
 def _parse_dataframe(frame: Any) -> RawTable:
     """Convert a DataFrame. An index that has a name or holds text becomes a column, as it may name the files."""
-    if frame.index.name is not None or frame.index.dtype.kind == "O":
+    index = frame.index
+    holds_text = index.dtype.kind == "O"
+    if holds_text or index.name is not None:
         frame = frame.reset_index(allow_duplicates=True)
     frame = frame.astype(object).where(frame.notna(), None)
     names = [str(name) for name in frame.columns]
-    return _TypedTable(frame.itertuples(index=False, name=None), names=names)
+    rows = frame.itertuples(index=False, name=None)
+    return _TypedTable(rows, names=names)
 
 
 def _clean_row(cells: Iterable[str], unescape: bool = True) -> Row:
@@ -281,9 +292,11 @@ def _clean_row(cells: Iterable[str], unescape: bool = True) -> Row:
     row = [cell.strip().strip("\ufeff\u200b") for cell in cells]
     while row and not row[-1]:
         row.pop()
-    if not unescape:
-        return row
-    return [files.unescape_cell(cell) if cell[:1] == "'" else cell for cell in row]
+    if unescape:
+        for column, cell in enumerate(row):
+            if cell.startswith("'"):
+                row[column] = files.unescape_cell(cell)
+    return row
 
 
 def _take_sample(items: list[_Item]) -> list[_Item]:

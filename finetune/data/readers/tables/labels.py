@@ -46,7 +46,12 @@ class Labels:
     description: str
 
 
-def read_labels(table: Table, settings: TableSettings, task: Task | None, reserved: Collection[int | None]) -> Labels:
+def read_labels(
+    table: Table,
+    settings: TableSettings,
+    task: Task | None,
+    reserved: Collection[int | None],
+) -> Labels:
     """Find and parse a table's labels.
 
     If `task` is None, the labels decide between multi-class and multi-label. The `reserved` columns have other uses,
@@ -54,9 +59,10 @@ def read_labels(table: Table, settings: TableSettings, task: Task | None, reserv
     """
     columns = _select_label_columns(table, settings, task, reserved)
     first_cells = table.columns[columns[0]]
+    has_several_columns = len(columns) > 1
     if _is_regression(task):
         labels = _parse_target_columns(table, columns)
-    elif len(columns) > 1 or (_is_multilabel(task) and _is_indicator(first_cells)):
+    elif has_several_columns or (_is_multilabel(task) and _is_indicator(first_cells)):
         labels = _parse_indicator_columns(table, columns, task)
     else:
         return _parse_name_column(table, columns[0], task, settings.delimiter)
@@ -84,7 +90,10 @@ def _quote_names(table: Table, columns: list[int]) -> str:
 
 
 def _select_label_columns(
-    table: Table, settings: TableSettings, task: Task | None, reserved: Collection[int | None]
+    table: Table,
+    settings: TableSettings,
+    task: Task | None,
+    reserved: Collection[int | None],
 ) -> list[int]:
     """Return the columns that `data.table.label` gives, or detect them if it is not set."""
     if settings.label is None:
@@ -102,7 +111,11 @@ def _select_label_columns(
     return columns
 
 
-def _detect_label_columns(table: Table, task: Task | None, reserved: Collection[int | None]) -> list[int]:
+def _detect_label_columns(
+    table: Table,
+    task: Task | None,
+    reserved: Collection[int | None],
+) -> list[int]:
     """Detect the label columns by their names and contents. Raise an error if that is ambiguous."""
     columns = _list_possible_label_columns(table, task, reserved)
     named_like_labels = [column for column in columns if _has_label_name(table, column)]
@@ -114,7 +127,9 @@ def _detect_label_columns(table: Table, task: Task | None, reserved: Collection[
             # A column with a few invalid cells still counts, so that parsing it reports them.
             if _is_indicator(cells) or _is_nearly_indicator(cells):
                 indicators.append(column)
-    if len(indicators) > 1 and (indicators == columns or _is_multilabel(task)):
+    has_several_indicators = len(indicators) > 1
+    has_only_indicators = indicators == columns
+    if has_several_indicators and (has_only_indicators or _is_multilabel(task)):
         # An indicator that happens to be called `label` is only one of the classes.
         named_like_labels = [column for column in named_like_labels if column not in indicators]
         if not named_like_labels:
@@ -125,7 +140,7 @@ def _detect_label_columns(table: Table, task: Task | None, reserved: Collection[
     if len(columns) == 1:
         return columns
     hint = ""
-    if len(indicators) > 1:
+    if has_several_indicators:
         names = [table.names[column] or column for column in indicators]
         hint = f", such as the 0/1 columns {json.dumps(names, ensure_ascii=False)}"
     raise InputError(
@@ -134,7 +149,11 @@ def _detect_label_columns(table: Table, task: Task | None, reserved: Collection[
     )
 
 
-def _list_possible_label_columns(table: Table, task: Task | None, reserved: Collection[int | None]) -> list[int]:
+def _list_possible_label_columns(
+    table: Table,
+    task: Task | None,
+    reserved: Collection[int | None],
+) -> list[int]:
     """Rule out the columns that are reserved or empty, that number the rows, or whose cells do not suit the task."""
     columns = []
     for column, cells in enumerate(table.columns):
@@ -142,8 +161,9 @@ def _list_possible_label_columns(table: Table, task: Task | None, reserved: Coll
             columns.append(column)
 
     # In a table with a header, a first column without a name holds row numbers.
-    has_row_numbers = any(table.names) and table.names[0] in ("", "Unnamed: 0")
-    if has_row_numbers and len(columns) > 1:
+    has_header = any(table.names)
+    is_first_unnamed = table.names[0] in ("", "Unnamed: 0")
+    if has_header and is_first_unnamed and len(columns) > 1:
         columns = [column for column in columns if column != 0]
 
     def suits_task(column: int) -> bool:
@@ -160,7 +180,9 @@ def _list_possible_label_columns(table: Table, task: Task | None, reserved: Coll
 
 
 def _has_label_name(table: Table, column: int) -> bool:
-    return bool(_LABEL_COLUMN_NAME.fullmatch(folded(table.names[column])))
+    """Return whether a column has a common name for labels, such as `class` or `tags`."""
+    name = folded(table.names[column])
+    return bool(_LABEL_COLUMN_NAME.fullmatch(name))
 
 
 def _is_indicator(cells: list[str]) -> bool:
@@ -186,7 +208,11 @@ def _is_nearly_indicator(cells: list[str]) -> bool:
     return _holds_for_most(lambda cell: cell != invalid_value, cells, fraction)
 
 
-def _holds_for_most(predicate: Callable[[str], bool], cells: list[str], fraction: float = 0.5) -> bool:
+def _holds_for_most(
+    predicate: Callable[[str], bool],
+    cells: list[str],
+    fraction: float = 0.5,
+) -> bool:
     """Return whether a predicate holds for more than `fraction` of the cells that are not empty."""
     counts = Counter(filter(None, cells))
     matching = 0
@@ -209,12 +235,14 @@ def _parse_indicator_values(table: Table, column: int) -> dict[str, bool]:
     """Return the meaning of every distinct cell of an indicator column, except the empty one."""
     cells = table.columns[column]
     if any(cells) and not _is_indicator(cells):
-        row = next(row for row, cell in enumerate(cells) if _is_invalid_indicator(cell))
+        invalid_cell = next(filter(_is_invalid_indicator, cells))
+        row = cells.index(invalid_cell)
         raise InputError(
             f"{table.describe_cell(row, column)}, where 0 or 1 is expected.\n"
             "For numbers to predict, set data.task: regression."
         )
-    return {cell: cell.lower() in _TRUE_VALUES for cell in set(cells) if cell}
+    distinct_cells = set(cells) - {""}
+    return {cell: cell.lower() in _TRUE_VALUES for cell in distinct_cells}
 
 
 def _parse_indicator_columns(table: Table, columns: list[int], task: Task | None) -> Labels:
@@ -242,7 +270,8 @@ def _parse_indicator_columns(table: Table, columns: list[int], task: Task | None
     known_labels = [label for label in label_by_row.values() if label is not None]
     is_one_hot = all(len(label) == 1 for label in known_labels)
     if _is_multilabel(task) or (task is None and not is_one_hot):
-        return Labels(MULTILABEL, [label_by_row[row] for row in rows], names, description)
+        label_sets = [label_by_row[row] for row in rows]
+        return Labels(MULTILABEL, label_sets, names, description)
 
     values = []
     for line_number, row in zip(table.line_numbers, rows, strict=True):
@@ -253,7 +282,12 @@ def _parse_indicator_columns(table: Table, columns: list[int], task: Task | None
     return Labels(MULTICLASS, values, None, description)
 
 
-def _parse_name_column(table: Table, column: int, task: Task | None, delimiter: str | None) -> Labels:
+def _parse_name_column(
+    table: Table,
+    column: int,
+    task: Task | None,
+    delimiter: str | None,
+) -> Labels:
     """Parse one column, whose cells hold a class name, delimited names, or a list."""
     cells = table.columns[column]
     description = table.quote_name(column)
@@ -281,10 +315,16 @@ def _parse_name_column(table: Table, column: int, task: Task | None, delimiter: 
 
 def _parse_single_names(cells: list[str], description: str) -> Labels:
     """Take every cell as one class name. An empty cell is a missing label."""
-    return Labels(MULTICLASS, [cell or None for cell in cells], None, description)
+    values = [cell or None for cell in cells]
+    return Labels(MULTICLASS, values, None, description)
 
 
-def _parse_name_sets(cells: list[str], lists: dict[str, list[str]], delimiter: str | None, description: str) -> Labels:
+def _parse_name_sets(
+    cells: list[str],
+    lists: dict[str, list[str]],
+    delimiter: str | None,
+    description: str,
+) -> Labels:
     """Take every cell as a set of class names, which may be empty. `lists` has the cells that are written as lists."""
     label_by_cell = {}
     for cell in set(cells):
@@ -297,7 +337,8 @@ def _parse_name_sets(cells: list[str], lists: dict[str, list[str]], delimiter: s
         label_by_cell[cell] = tuple(sorted(_clean_names(parts)))
     if delimiter:
         description += f" split at {delimiter!r}"
-    return Labels(MULTILABEL, [label_by_cell[cell] for cell in cells], None, description)
+    values = [label_by_cell[cell] for cell in cells]
+    return Labels(MULTILABEL, values, None, description)
 
 
 def _clean_names(parts: list[str]) -> set[str]:
@@ -312,7 +353,11 @@ def _are_multi_hot(lists: Collection[list[str]]) -> bool:
     return all(_BOOLEAN_VALUES.issuperset(items) for items in lists)
 
 
-def _parse_multi_hot_lists(cells: list[str], lists: dict[str, list[str]], description: str) -> Labels:
+def _parse_multi_hot_lists(
+    cells: list[str],
+    lists: dict[str, list[str]],
+    description: str,
+) -> Labels:
     """Parse cells such as [0, 1, 1]. The classes are named by their index."""
     class_count = max(map(len, lists.values()))
     names = [str(index) for index in range(class_count)]
@@ -323,7 +368,8 @@ def _parse_multi_hot_lists(cells: list[str], lists: dict[str, list[str]], descri
             if item in _TRUE_VALUES:
                 present.append(name)
         label_by_cell[cell] = tuple(present)
-    return Labels(MULTILABEL, [label_by_cell.get(cell) for cell in cells], names, description)
+    values = [label_by_cell.get(cell) for cell in cells]
+    return Labels(MULTILABEL, values, names, description)
 
 
 def _parse_list(cell: str) -> list[str] | None:
@@ -332,7 +378,11 @@ def _parse_list(cell: str) -> list[str] | None:
         return None
     is_json = cell.startswith('["')
     try:
-        items = json.loads(cell) if is_json else ast.literal_eval(_restore_commas(cell))
+        if is_json:
+            items = json.loads(cell)
+        else:
+            literal = _restore_commas(cell)
+            items = ast.literal_eval(literal)
         return [to_text(item) for item in items]
     except (ValueError, SyntaxError):
         return None
@@ -356,11 +406,13 @@ def _detect_delimiter(cells: set[str], is_multilabel: bool) -> str | None:
     """
     for delimiter in ";|":
         for cell in cells:
-            if delimiter in _HTML_ENTITY.sub("", cell).strip(delimiter):
+            text = _HTML_ENTITY.sub("", cell)
+            if delimiter in text.strip(delimiter):
                 return delimiter
 
     comma_parts = [_clean_names(cell.split(",")) for cell in cells]
-    if is_multilabel and any(len(parts) > 1 for parts in comma_parts):
+    has_commas = any(len(parts) > 1 for parts in comma_parts)
+    if is_multilabel and has_commas:
         return ","
     if _parts_recur(comma_parts):
         # In a column of numbers, the comma is a decimal mark.

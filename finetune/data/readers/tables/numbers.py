@@ -36,15 +36,21 @@ def parse_numbers(table: Table, column: int) -> list[float | None]:
     return [values.get(cell) for cell in cells]
 
 
-def _choose_decimal_mark(table: Table, column: int, with_point: _Parsed, with_comma: _Parsed) -> _Parsed:
+def _choose_decimal_mark(
+    table: Table,
+    column: int,
+    with_point: _Parsed,
+    with_comma: _Parsed,
+) -> _Parsed:
     """Return the right one of a column's two interpretations, or raise an error that names a cell."""
 
     def make_error(cell: str, explanation: str) -> InputError:
         row = table.columns[column].index(cell)
-        return InputError(f"{table.describe_cell(row, column)}, {explanation}")
+        where = table.describe_cell(row, column)
+        return InputError(f"{where}, {explanation}")
 
-    point_failures = [cell for cell, value in with_point.items() if value is None]
-    comma_failures = [cell for cell, value in with_comma.items() if value is None]
+    point_failures = _list_failures(with_point)
+    comma_failures = _list_failures(with_comma)
     if point_failures and comma_failures:
         failures = min(point_failures, comma_failures, key=len)
         raise make_error(failures[0], "which is not a number like the others. Fix it, or leave the cell empty.")
@@ -73,6 +79,11 @@ def _choose_decimal_mark(table: Table, column: int, with_point: _Parsed, with_co
     return with_point
 
 
+def _list_failures(parsed: _Parsed) -> list[str]:
+    """Return the cells that could not be parsed."""
+    return [cell for cell in parsed if parsed[cell] is None]
+
+
 def _normalize(cell: str) -> str:
     """Remove the spacing between groups of digits, replace a Unicode minus sign, and convert to lower case."""
     text = _DIGIT_GROUP_SPACING.sub("", cell)
@@ -90,8 +101,10 @@ def _parse_number(text: str, decimal: str, thousands: str) -> float | None:
         groups_of_three = rf"[-+]?[1-9]\d{{0,2}}(\{thousands}\d{{3}})+"
         if not re.fullmatch(groups_of_three, integer_part):
             return None
+    text = text.replace(thousands, "")
+    text = text.replace(decimal, ".")
     try:
-        value = float(text.replace(thousands, "").replace(decimal, "."))
+        value = float(text)
     except ValueError:
         return None
     if not math.isfinite(value) or abs(value) >= _FLOAT32_MAX:

@@ -122,16 +122,18 @@ class PathResolver:
                 self._resolved_parents[cache_key] = self._resolve_parent(folders, parent + slash)
             folders = self._resolved_parents[cache_key]
 
-        indexed = self._index_folders(folders).files.get(_make_file_key(name), [])
+        index = self._index_folders(folders)
+        indexed = index.files.get(_make_file_key(name), [])
         candidates = [indexed] if isinstance(indexed, str) else sorted(indexed)
-        exact_matches = [candidate for candidate in candidates if candidate.endswith(os.sep + name)]
+        ending = os.sep + name
+        exact_matches = [path for path in candidates if path.endswith(ending)]
         if exact_matches:
             return exact_matches
         if not has_image_suffix(name):
             return candidates
         # The cell has a suffix, so the file must have the same one.
         normalized_name = _normalize_name(name)
-        return [candidate for candidate in candidates if _normalize_name(candidate).endswith(normalized_name)]
+        return [path for path in candidates if _normalize_name(path).endswith(normalized_name)]
 
     def _find_locations(self, cells: list[str], kept_parts: int) -> list[ImageLocation]:
         """Return every location that holds a file of some of the cells, nearest first."""
@@ -161,9 +163,15 @@ class PathResolver:
         if self._searches_parent:
             parent = str(self.root.parent)
             yield [parent]
-            yield [folder for folder in self._list_subfolders(parent) if _is_named_like_images(folder)]
+            siblings = self._list_subfolders(parent)
+            yield list(filter(_is_named_like_images, siblings))
 
-    def _match_in_folders(self, folders: list[str], cells: list[str], kept_parts: int) -> ImageLocation | None:
+    def _match_in_folders(
+        self,
+        folders: list[str],
+        cells: list[str],
+        kept_parts: int,
+    ) -> ImageLocation | None:
         """Look for the cells' files in a set of folders. Return None if none of them is there."""
         matches_by_folder = {}
         all_matches: dict[str, str] = {}
@@ -182,7 +190,8 @@ class PathResolver:
         if match_count == len(all_matches):
             # The files are spread over folders. Those that the sample missed may hold some of them too.
             return ImageLocation(tuple(folders), all_matches, kept_parts)
-        if all(matches.items() <= all_matches.items() for matches in matches_by_folder.values()):
+        all_pairs = all_matches.items()
+        if all(matches.items() <= all_pairs for matches in matches_by_folder.values()):
             # Every folder leads to the same files, as it does with absolute paths.
             return ImageLocation(matching_folders[:1], all_matches, kept_parts)
 
@@ -216,8 +225,9 @@ class PathResolver:
 
     def _resolve_parent(self, folders: Folders, parent: str) -> Folders:
         """Follow the folder part of a cell from `folders`. Letter case is ignored if there is no exact match."""
-        if parent.startswith(("/", "~/")) or Path(parent).is_absolute():
-            return (str(Path(parent).expanduser()),)
+        path = Path(parent)
+        if parent.startswith(("/", "~/")) or path.is_absolute():
+            return (str(path.expanduser()),)
         for part in parent.split("/"):
             if part in ("", "."):
                 continue
@@ -236,7 +246,8 @@ class PathResolver:
 
     def _list_subfolders(self, folder: str) -> list[str]:
         subfolders = []
-        for paths in self._index_folders((folder,)).subfolders.values():
+        index = self._index_folders((folder,))
+        for paths in index.subfolders.values():
             subfolders += paths
         return sorted(subfolders)
 

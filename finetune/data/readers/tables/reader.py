@@ -89,7 +89,8 @@ def _read_table(source: Any, request: ReadRequest) -> dict[str, Listing]:
     # Regression targets and indicators have columns of their own, so this leaves the labels that are sets of names.
     has_name_sets = not labels.task.is_single_label and labels.columns is None
     if has_name_sets:
-        listings = {split: _merge_rows_by_image(listing) for split, listing in listings.items()}
+        for split in listings:
+            listings[split] = _merge_rows_by_image(listings[split])
     for listing in listings.values():
         _warn_of_missing_groups(listing, table_name)
         _warn_of_conflicting_labels(listing, table_name)
@@ -107,7 +108,8 @@ def _inherit_label_columns(request: ReadRequest) -> TableSettings:
     if not columns:
         return settings
     # The names 0, 1, 2... stand for the items of a list in one cell, and not for columns.
-    if columns == [str(index) for index in range(len(columns))]:
+    index_names = [str(index) for index in range(len(columns))]
+    if columns == index_names:
         return settings
     return replace(settings, label=list(columns))
 
@@ -175,22 +177,27 @@ def _build_listings(
     listings = {}
     for split in split_by_cell.values() or [_ALL_ROWS]:
         if split:
-            groups: list[str] | None = None if group_column is None else []
-            listings[split] = Listing(task=labels.task, columns=labels.columns, groups=groups)
+            listing = Listing(task=labels.task, columns=labels.columns)
+            if group_column is not None:
+                listing.groups = []
+            listings[split] = listing
 
     folders = table.location.folders
     kept_parts = table.location.kept_parts
     path_cells = table.columns[table.path_column]
-    for row, (cell, label) in enumerate(zip(path_cells, labels.values, strict=True)):
+    for row, cell in enumerate(path_cells):
+        label = labels.values[row]
         split = _ALL_ROWS
         if split_column is not None:
-            split = split_by_cell[table.columns[split_column][row]]
+            split_cell = table.columns[split_column][row]
+            split = split_by_cell[split_cell]
         paths = resolver.resolve(cell, folders, kept_parts) if cell else []
         if split and len(paths) == 1 and label is not None:
             listing = listings[split]
             listing.add(paths[0], label)
             if listing.groups is not None and group_column is not None:
-                listing.groups.append(table.columns[group_column][row])
+                group = table.columns[group_column][row]
+                listing.groups.append(group)
         else:
             # A row with no split is reported with val if there is one, and otherwise with train.
             listing = listings[split or max(listings)]
@@ -217,7 +224,8 @@ def _merge_rows_by_image(listing: Listing) -> Listing:
     for row, image in enumerate(listing.images):
         first_row = first_rows.setdefault(image, row)
         if first_row != row:
-            names = {*listing.labels[first_row], *listing.labels[row]}
+            names = set(listing.labels[first_row])
+            names.update(listing.labels[row])
             listing.labels[first_row] = tuple(sorted(names))
     merged = listing.only(list(first_rows.values()))
     merged.skipped = listing.skipped
@@ -250,7 +258,11 @@ def _warn_of_conflicting_labels(listing: Listing, table_name: str) -> None:
 
 
 def _describe_table(
-    table: Table, table_name: str, labels: Labels, group_column: int | None, split_column: int | None
+    table: Table,
+    table_name: str,
+    labels: Labels,
+    group_column: int | None,
+    split_column: int | None,
 ) -> str:
     """Say which columns and folders were used, so that the user can check what was detected."""
     if table.sheet:
@@ -264,7 +276,6 @@ def _describe_table(
         roles.append(f"groups from {table.quote_name(group_column)}")
     if split_column is not None:
         roles.append(f"splits from {table.quote_name(split_column)}")
-    return (
-        f"{table_name} has {table.row_count:,} rows. "
-        f"Files from {table.quote_name(table.path_column)}, found from {where}; {', '.join(roles)}."
-    )
+    path_column = table.quote_name(table.path_column)
+    size = f"{table_name} has {table.row_count:,} rows."
+    return f"{size} Files from {path_column}, found from {where}; {', '.join(roles)}."
