@@ -109,6 +109,21 @@ def test_a_stricter_limit_of_the_program_holds_for_our_images_too(monkeypatch):
         decode(png(100, 100, 8, 2, b""), (2, 2))
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
+def test_pillow_looks_up_its_private_size_check_whenever_it_opens_an_image(kind, monkeypatch):
+    """This is the contract that `decoding._patch_pillow_size_check` relies on."""
+    file = io.BytesIO()
+    Image.new("RGB", (5, 3)).save(file, kind)
+    checked_sizes = []
+    monkeypatch.setattr(Image, "_decompression_bomb_check", lambda size, **options: checked_sizes.append(size))
+    Image.open(file)
+    assert (5, 3) in checked_sizes
+
+
+def test_pillows_default_pixel_limit_is_the_one_that_we_compare_with():
+    assert Image.MAX_IMAGE_PIXELS == decoding._PILLOW_DEFAULT_MAX_PIXELS
+
+
 def test_twelve_bit_colour_keeps_its_low_bits(tmp_path):
     (tmp_path / "x.png").write_bytes(png(1, 1, 16, 2, b"\0" + struct.pack(">3H", 4095, 2048, 100)))
     assert automatic_range([str(tmp_path / "x.png")]) == (0, 4095)
