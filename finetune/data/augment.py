@@ -78,7 +78,9 @@ def apply_preset(preset: Preset, images: Tensor, draws: Tensor, size: Size) -> T
     pixels = functional.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
     if preset.colour:
         pixels = _jitter_colour(pixels, preset.colour, draws[:, _COLOUR_DRAWS])
-    return pixels.round_().clamp_(0, 255).to(torch.uint8)
+    pixels.round_()
+    pixels.clamp_(0, 255)
+    return pixels.to(torch.uint8)
 
 
 def _to_signed(draws: Tensor) -> Tensor:
@@ -115,7 +117,7 @@ def _build_affine_matrices(preset: Preset, draws: Tensor, size: Size) -> Tensor:
 
 def _shrink_for_sampling(preset: Preset, images: Tensor, size: Size) -> Tensor:
     """Shrink the images to the resolution that an average crop needs, because `grid_sample` does not antialias."""
-    zoom = math.sqrt(2 / (1 + preset.smallest_crop))
+    zoom = math.sqrt(2 / (1 + preset.smallest_crop))  # one over the side of a crop of average area
     input_height, input_width = images.shape[-2:]
     output_height, output_width = size
     height = min(input_height, round(output_height * zoom))
@@ -248,11 +250,15 @@ def mix(
     `mixup` and `cutmix` are the alphas of their Beta distributions. If both are set, one is chosen at random.
     """
     rng = np.random.default_rng(seed)
-    if cutmix and (not mixup or rng.random() < 0.5):
+    uses_cutmix = bool(cutmix)
+    if cutmix and mixup:
+        uses_cutmix = rng.random() < 0.5
+    if uses_cutmix:
         images, share = _apply_cutmix(images, cutmix, rng)
     else:
         images, share = _apply_mixup(images, mixup, rng)
-    return images, Mixed(labels.roll(1, dims=0), share)
+    neighbour_labels = labels.roll(1, dims=0)
+    return images, Mixed(neighbour_labels, share)
 
 
 def _apply_mixup(images: Tensor, alpha: float, rng: np.random.Generator) -> tuple[Tensor, float]:

@@ -143,7 +143,10 @@ def to_pil_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Im
     values = as_array(source)
     white = _get_white_level(values.dtype)
     is_high_depth = values.dtype.itemsize > 1
-    pixels = _scale_to_uint8(values, white, pixel_range if is_high_depth else None)
+    if is_high_depth:
+        pixels = _scale_to_uint8(values, white, pixel_range)
+    else:
+        pixels = _scale_to_uint8(values, white, pixel_range=None)
     channel_count = np.atleast_3d(values).shape[2]
     has_alpha = channel_count in (2, 4)
     if pixel_range and has_alpha:
@@ -242,10 +245,10 @@ def _request_jpeg_draft(image: Image.Image, size: Size) -> None:
     """Have a JPEG decoded at a fraction of its size, which is several times faster."""
     height, width = size
     # Twice the target size keeps the result sharp.
+    draft_size = (2 * width, 2 * height)
     if _is_stored_sideways(image):
-        image.draft(None, (2 * height, 2 * width))
-    else:
-        image.draft(None, (2 * width, 2 * height))
+        draft_size = draft_size[::-1]
+    image.draft(None, draft_size)
 
 
 def _is_stored_sideways(image: Image.Image) -> bool:
@@ -259,6 +262,7 @@ def _is_stored_sideways(image: Image.Image) -> bool:
 
 
 def _is_high_depth(image: Image.Image) -> bool:
+    """Return whether Pillow holds the image as floats, or as integers of 16 or 32 bits."""
     return image.mode == "F" or image.mode.startswith("I")
 
 
@@ -270,6 +274,7 @@ def _get_raw_mode(tile: Any) -> str:
 
 
 def _has_16_bit_colour(image: Any) -> bool:
+    """Return whether the file stores 16 bits per colour channel, although Pillow reports an 8-bit mode."""
     if image.format not in ("PNG", "TIFF"):
         return False
     raw_modes = map(_get_raw_mode, image.tile)

@@ -84,7 +84,8 @@ def joined(ids: np.ndarray, *groupings: np.ndarray) -> np.ndarray:
         _, first_indices, inverse = np.unique(groups, return_index=True, return_inverse=True)
         first_of_group = first_indices[inverse]
         pairs.append(np.stack([indices, first_of_group], axis=1))
-    roots = find_connected_components(len(ids), np.concatenate(pairs))
+    all_pairs = np.concatenate(pairs)
+    roots = find_connected_components(len(ids), all_pairs)
     smallest_ids = ids.copy()
     np.minimum.at(smallest_ids, roots, ids)
     return smallest_ids[roots]
@@ -152,11 +153,13 @@ def _compute_distances(left: np.ndarray, right: np.ndarray) -> Tensor:
 
     shift = left_colours - right_colours
     tint = shift - shift.mean(dim=1, keepdim=True)
-    is_tinted = tint.abs().amax(dim=1) > _MAX_COLOUR_SHIFT / 4
+    largest_tint = tint.abs().amax(dim=1)
+    is_tinted = largest_tint > _MAX_COLOUR_SHIFT / 4
     # Blank images have only their colour to tell them apart, so for them even a small shift counts.
     blankness = 1 - left_patterns.std(dim=1)
     allowed_shift = _MAX_COLOUR_SHIFT * (1 - blankness) + 1
-    is_shifted = shift.abs().amax(dim=1) > allowed_shift
+    largest_shift = shift.abs().amax(dim=1)
+    is_shifted = largest_shift > allowed_shift
     return torch.where(is_tinted | is_shifted, torch.inf, distances)
 
 

@@ -88,5 +88,6 @@ def spelt_alike(names: Iterable[str]) -> list[list[str]]:
 def shown_apart(names: list[str]) -> str:
     """Quote names for a message, with escapes if they would otherwise look the same on the screen."""
     appearances = {unicodedata.normalize("NFKC", name) for name in names}
-    quote = ascii if len(appearances) < len(names) else repr
+    look_the_same = len(appearances) < len(names)
+    quote = ascii if look_the_same else repr
     return " and ".join(quote(name) for name in names)

@@ -79,7 +79,8 @@ def _split_into_blocks(members: np.ndarray, load_normalized: Callable[[np.ndarra
         for block in blocks:
             frequencies = load_normalized(block).square()
             mean_bins.append(frequencies @ bin_numbers)
-        order = torch.cat(mean_bins).argsort(stable=True).numpy()
+        sort_keys = torch.cat(mean_bins)
+        order = sort_keys.argsort(stable=True).numpy()
         blocks = np.array_split(members[order], block_count)
     return [np.sort(block) for block in blocks]
 

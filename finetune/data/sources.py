@@ -159,12 +159,14 @@ class Sources:
         self.given[split] = source
         if is_same or not isinstance(source, str):
             return
-        if split != "train" or Path(source) != to_absolute(previous):
-            note(f"data.{split}: {source}")
+        if split == "train" and Path(source) == to_absolute(previous):
+            return  # Only the path's spelling has changed.
+        note(f"data.{split}: {source}")
 
     def _check_table_settings_are_used(self) -> None:
         """Refuse `data.table` settings that no reader would use."""
-        if self.table == TableSettings() or not self.has("train"):
+        has_table_settings = self.table != TableSettings()
+        if not has_table_settings or not self.has("train"):
             return
         for source in self.given.values():
             if isinstance(source, Listing):

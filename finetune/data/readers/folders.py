@@ -51,14 +51,15 @@ class FolderReader(Reader):
 
     def read(self, source: Any, request: ReadRequest) -> Listing:
         """List the images. A folder's name is a class, unless the task makes it a single tag or a number."""
-        listing = _list_class_folders(to_absolute(source), request.key, request.nested)
+        root = to_absolute(source)
+        listing = _list_class_folders(root, request.key, request.nested)
         task = request.task
         if task is None or task.is_single_label:
             return listing
         if task.is_classification:
             labels = [(name,) for name in listing.labels]
             return replace(listing, task=task, labels=labels)
-        numeric = build_listing(listing.images, listing.labels, [], request.key, task)
+        numeric = build_listing(listing.images, listing.labels, key=request.key, task=task)
         return replace(numeric, skipped=listing.skipped)
 
 
@@ -111,9 +112,11 @@ def _find_split_folders(folder: Path) -> dict[str, Path]:
     splits = {split: path for path, split in split_by_path.items()}
 
     # Among photos of vehicles, `train` is a class. Then it holds no class folders, or has only classes beside it.
-    if "train" not in splits or not _has_subfolders(splits["train"]):
+    train_folder = splits.get("train")
+    if train_folder is None or not _has_subfolders(train_folder):
         return {}
-    if len(splits) == 1 and len(subfolders) > 1:
+    is_only_split = len(splits) == 1
+    if is_only_split and len(subfolders) > 1:
         return {}
 
     folder_counts = Counter(split_by_path.values())
@@ -164,6 +167,7 @@ def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
     _check_class_names(class_names, root, key)
 
     listing = Listing()
+    real_root = os.path.realpath(root)
     has_nested_folders = False
     for entry in entries:
         if not is_folder(entry):
@@ -171,7 +175,7 @@ def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
             listing.skip(reason, entry.path)
             continue
         count_before = len(listing.images)
-        for path in files_under(entry.path, ancestors=(os.path.realpath(root),)):
+        for path in files_under(entry.path, ancestors=(real_root,)):
             if not looks_like_image(path):
                 listing.skip("not_an_image", path)
                 continue

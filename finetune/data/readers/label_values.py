@@ -13,19 +13,21 @@ from finetune.tasks import MULTICLASS, MULTILABEL, Task
 def build_listing(
     images: list[ImageRef],
     labels: list[Any],
-    names: list[str],
+    *,
     key: str,
     task: Task | None,
+    names: list[str] | None = None,
 ) -> Listing:
     """Convert raw labels to the form that the task uses, and return them with their images.
 
     Args:
         images: The images.
         labels: For every image, a class name or number, a list of those, a row of 0s and 1s, or regression targets.
-        names: The names of the class numbers, or of a row's columns. It may be empty.
         key: The setting that error messages name.
         task: The task, or None to infer it from the labels.
+        names: The names of the class numbers, or of a row's columns, if the source has any.
     """
+    names = names or []
     rows = [_to_list(label) for label in labels]
     if task is None:
         task = _infer_task(rows)
@@ -61,7 +63,8 @@ def _is_multi_hot(matrix: np.ndarray | None) -> bool:
     """Return whether the labels are rows of 0s and 1s."""
     if matrix is None:
         return False
-    return bool(np.isin(matrix, (0, 1)).all())
+    is_binary = np.isin(matrix, (0, 1))
+    return bool(is_binary.all())
 
 
 def _to_list(label: Any) -> list[Any]:

@@ -70,7 +70,7 @@ class ShardReader(Reader):
                     raw.add(image, label)
         if not raw.images:
             raise InputError(f"{request.key}: no sample has both an image and a label, as in 001.jpg beside 001.cls.")
-        listing = build_listing(raw.images, raw.labels, [], request.key, request.task)
+        listing = build_listing(raw.images, raw.labels, key=request.key, task=request.task)
         listing.skipped = raw.skipped
         return listing
 
@@ -82,7 +82,8 @@ def names_shards(source: Any) -> bool:
     path = os.fspath(source)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a long URL)
         return _is_shard_folder(path)
-    return "://" in path or path.endswith((".tar", *_COMPRESSED_SUFFIXES))
+    is_url = "://" in path
+    return is_url or path.endswith((".tar", *_COMPRESSED_SUFFIXES))
 
 
 def shard_urls(pattern: str | os.PathLike[str]) -> list[str]:
@@ -273,7 +274,8 @@ def _scan_shard(url: str) -> Iterator[_IndexEntry]:
 
         # `tarfile` takes a damaged header for the end of the archive. The real end is a block of zeros.
         file.seek(tar.offset)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        last_block = file.read(tarfile.BLOCKSIZE)
+        if last_block != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it is cut short or damaged")
 
 

@@ -29,8 +29,9 @@ class DatasetReader(Reader):
         images: list[ImageRef] = []
         for index in range(len(labels)):
             images.append(DatasetItem(source, index, request.split))
-        class_names = [str(name) for name in getattr(source, "classes", [])]
-        return build_listing(images, labels, class_names, request.key, request.task)
+        classes = getattr(source, "classes", [])
+        class_names = [str(name) for name in classes]
+        return build_listing(images, labels, key=request.key, task=request.task, names=class_names)
 
 
 def _collect_labels(dataset: Any, key: str) -> list[Any]:

@@ -29,7 +29,7 @@ class ManifestReader(Reader):
 
     def read(self, source, request) -> Listing:
         labels = self._load(source)[request.split]
-        return build_listing(list(labels), list(labels.values()), [], request.key, request.task)
+        return build_listing(list(labels), list(labels.values()), key=request.key, task=request.task)
 
     def _load(self, source):
         return json.loads(Path(source).read_text(encoding="utf-8"))

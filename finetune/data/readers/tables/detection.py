@@ -174,7 +174,8 @@ def _describe_columns(names: Row, example_row: Row) -> str:
 
 def _list_possible_path_columns(raw: RawTable, path_setting: int | str | None) -> list[int]:
     """Return the columns that `data.table.path` may mean, or all columns if it is not set."""
-    columns = range(max(map(len, raw.sample)))
+    width = max(map(len, raw.sample))
+    columns = range(width)
     if path_setting is None:
         return list(columns)
     if isinstance(path_setting, int):
@@ -199,7 +200,8 @@ def _choose_candidate(candidates: list[_Candidate]) -> _Candidate:
     # In aligned columns, the longest cell may be followed by only one space. Then single spaces may fit better.
     tied = []
     for candidate in candidates:
-        if candidate.raw.separator in SPACE_SEPARATORS and candidate.file_count == best.file_count:
+        splits_at_spaces = candidate.raw.separator in SPACE_SEPARATORS
+        if splits_at_spaces and candidate.file_count == best.file_count:
             tied.append(candidate)
     return max(tied, key=lambda candidate: candidate.regular_row_count)
 
@@ -250,11 +252,19 @@ def _choose_path_column(candidate: _Candidate) -> int:
     for column, location in locations.items():
         if 2 * location.file_count > candidate.file_count:
             columns.append(column)
-    with_suffixes = [column for column in columns if _has_image_suffixes(locations[column].matches)]
+    with_suffixes = []
+    for column in columns:
+        matched_cells = locations[column].matches
+        if _has_image_suffixes(matched_cells):
+            with_suffixes.append(column)
     columns = with_suffixes or columns
     first_column = columns[0]
     _, names = _detect_header(raw, first_column, locations[first_column])
-    with_path_names = [column for column in columns if _is_path_column_name(_get_cell(names, column))]
+    with_path_names = []
+    for column in columns:
+        name = _get_cell(names, column)
+        if _is_path_column_name(name):
+            with_path_names.append(column)
     columns = with_path_names or columns
 
     # Several columns are fine if they name the same files, as an id and a file name do.
@@ -262,10 +272,12 @@ def _choose_path_column(candidate: _Candidate) -> int:
     for column in columns:
         cells = _get_cells(raw.sample, column)
         matches = locations[column].matches
-        file_sequences.add(tuple(map(matches.get, cells)))
+        files = tuple(map(matches.get, cells))
+        file_sequences.add(files)
     if len(file_sequences) > 1:
         example_row = max(raw.sample[-5:], key=len)
-        description = _describe_columns(_pad(names, len(example_row)), example_row)
+        names = _pad(names, len(example_row))
+        description = _describe_columns(names, example_row)
         raise InputError(
             f"the columns {join_names(columns)} all name images. Set data.table.path to one.\n{description}"
         )
@@ -414,7 +426,8 @@ def _load_table(raw: RawTable, path_column: int, location: ImageLocation) -> Tab
     line_numbers = array("q")
     # Equal cells share one string. Otherwise a million rows would hold a million copies of a few labels.
     interned: dict[str, str] = {}
-    for line_number, row in islice(raw.iterate_rows(), skipped_rows, None):
+    data_rows = islice(raw.iterate_rows(), skipped_rows, None)
+    for line_number, row in data_rows:
         if len(row) != width:
             if _is_comment(row):
                 continue

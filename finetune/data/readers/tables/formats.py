@@ -16,7 +16,11 @@ from finetune.errors import InputError, first_line
 from finetune.utils import files
 from finetune.utils.console import note
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".parquet", ".pq", ".jsonl", ".ndjson")
+_DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+_EXCEL_SUFFIXES = (".xlsx", ".xlsm")
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = _DELIMITED_SUFFIXES + _EXCEL_SUFFIXES + _PARQUET_SUFFIXES + _JSON_LINES_SUFFIXES
 
 ALIGNED = "  "  # stands for any run of two or more spaces, as between aligned columns
 SPACE_SEPARATORS = (ALIGNED, " ")
@@ -140,7 +144,8 @@ class _TypedTable(RawTable):
             row = _clean_row(map(to_text, values), unescape)
             if row:
                 self._numbered_rows.append((number, row))
-        self.sample = [row for _, row in _take_sample(self._numbered_rows)]
+        numbered_sample = _take_sample(self._numbered_rows)
+        self.sample = [row for _, row in numbered_sample]
 
     def iterate_rows(self) -> Iterator[tuple[int, Row]]:
         return iter(self._numbered_rows)
@@ -157,11 +162,11 @@ def parse_source(source: Any) -> list[RawTable]:
         return [_parse_dataframe(source)]
     suffix = source.suffix.lower()
     try:
-        if suffix in (".xlsx", ".xlsm"):
+        if suffix in _EXCEL_SUFFIXES:
             return _parse_workbook(source)
-        if suffix in (".parquet", ".pq"):
+        if suffix in _PARQUET_SUFFIXES:
             return [_parse_parquet(source)]
-        if suffix in (".jsonl", ".ndjson"):
+        if suffix in _JSON_LINES_SUFFIXES:
             return [_parse_json_lines(source)]
         return _parse_delimited(source)
     except InputError:
@@ -281,7 +286,8 @@ def _parse_dataframe(frame: Any) -> RawTable:
     holds_text = index.dtype.kind == "O"
     if holds_text or index.name is not None:
         frame = frame.reset_index(allow_duplicates=True)
-    frame = frame.astype(object).where(frame.notna(), None)
+    is_present = frame.notna()
+    frame = frame.astype(object).where(is_present, None)
     names = [str(name) for name in frame.columns]
     rows = frame.itertuples(index=False, name=None)
     return _TypedTable(rows, names=names)
@@ -302,4 +308,6 @@ def _clean_row(cells: Iterable[str], unescape: bool = True) -> Row:
 def _take_sample(items: list[_Item]) -> list[_Item]:
     """Return the first items, and evenly spaced later ones."""
     step = len(items) // _SAMPLED_LATER_ROWS + 1
-    return items[:_SAMPLED_FIRST_ROWS] + items[_SAMPLED_FIRST_ROWS::step]
+    first_items = items[:_SAMPLED_FIRST_ROWS]
+    later_items = items[_SAMPLED_FIRST_ROWS::step]
+    return first_items + later_items

@@ -269,7 +269,9 @@ def _parse_indicator_columns(table: Table, columns: list[int], task: Task | None
     label_by_row = {row: parse_row(row) for row in set(rows)}
     known_labels = [label for label in label_by_row.values() if label is not None]
     is_one_hot = all(len(label) == 1 for label in known_labels)
-    if _is_multilabel(task) or (task is None and not is_one_hot):
+    if task is None:
+        task = MULTICLASS if is_one_hot else MULTILABEL
+    if _is_multilabel(task):
         label_sets = [label_by_row[row] for row in rows]
         return Labels(MULTILABEL, label_sets, names, description)
 
@@ -334,7 +336,8 @@ def _parse_name_sets(
             parts = cell.split(delimiter)
         else:
             parts = [cell]
-        label_by_cell[cell] = tuple(sorted(_clean_names(parts)))
+        names = _clean_names(parts)
+        label_by_cell[cell] = tuple(sorted(names))
     if delimiter:
         description += f" split at {delimiter!r}"
     values = [label_by_cell[cell] for cell in cells]
@@ -342,13 +345,16 @@ def _parse_name_sets(
 
 
 def _clean_names(parts: list[str]) -> set[str]:
+    """Strip the parts of a cell, and drop the empty and the repeated ones."""
     return {part.strip() for part in parts} - {""}
 
 
 def _are_multi_hot(lists: Collection[list[str]]) -> bool:
     """Return whether the lists are vectors of 0s and 1s, such as [0, 1, 1], that all have the same length."""
     lengths = {len(items) for items in lists}
-    if len(lengths) != 1 or min(lengths) < 2:
+    if len(lengths) != 1:
+        return False
+    if lengths.pop() < 2:
         return False
     return all(_BOOLEAN_VALUES.issuperset(items) for items in lists)
 

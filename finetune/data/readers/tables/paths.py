@@ -101,7 +101,8 @@ class PathResolver:
         cells = sorted(set(cells) - {""})
         depths = [cell.replace("\\", "/").count("/") for cell in cells]
         most_kept_parts = min(max(depths, default=0), _MAX_KEPT_PARTS)
-        for kept_parts in (0, *range(most_kept_parts, 0, -1)):
+        shortened = range(most_kept_parts, 0, -1)
+        for kept_parts in (0, *shortened):
             locations = self._find_locations(cells, kept_parts)
             most_files = max((location.file_count for location in locations), default=0)
             for location in locations:
@@ -124,7 +125,9 @@ class PathResolver:
 
         index = self._index_folders(folders)
         indexed = index.files.get(_make_file_key(name), [])
-        candidates = [indexed] if isinstance(indexed, str) else sorted(indexed)
+        if isinstance(indexed, str):
+            indexed = [indexed]
+        candidates = sorted(indexed)
         ending = os.sep + name
         exact_matches = [path for path in candidates if path.endswith(ending)]
         if exact_matches:
@@ -196,7 +199,12 @@ class PathResolver:
             return ImageLocation(matching_folders[:1], all_matches, kept_parts)
 
         best, *alternatives = self._rank_folders(matches_by_folder)
-        return ImageLocation((best,), matches_by_folder[best], kept_parts, tuple(alternatives))
+        return ImageLocation(
+            folders=(best,),
+            matches=matches_by_folder[best],
+            kept_parts=kept_parts,
+            alternatives=tuple(alternatives),
+        )
 
     def _match_cells(self, folder: str, cells: list[str], kept_parts: int) -> dict[str, str]:
         """Return a file for every cell that names one under `folder`."""
@@ -241,7 +249,8 @@ class PathResolver:
                 folders = existing
             else:
                 subfolders = self._index_folders(folders).subfolders
-                folders = tuple(subfolders.get(_normalize_name(part), ()))
+                name = _normalize_name(part)
+                folders = tuple(subfolders.get(name, ()))
         return folders
 
     def _list_subfolders(self, folder: str) -> list[str]:

@@ -138,8 +138,14 @@ def _find_split_column(table: Table, settings: TableSettings) -> int | None:
 def _check_split_values(table: Table, column: int) -> None:
     """Refuse a split column that holds anything but the names of splits."""
     values = set(table.columns[column])
-    invalid = sorted(value for value in values if not parse_split_name(value))
-    has_train_rows = any(parse_split_name(value) == "train" for value in values)
+    invalid = []
+    has_train_rows = False
+    for value in sorted(values):
+        split = parse_split_name(value)
+        if split is None:
+            invalid.append(value)
+        elif split == "train":
+            has_train_rows = True
     # Beside train rows, an empty cell only causes its row to be skipped.
     is_tolerable = invalid == [""] and has_train_rows
     if invalid and not is_tolerable:
@@ -191,7 +197,9 @@ def _build_listings(
         if split_column is not None:
             split_cell = table.columns[split_column][row]
             split = split_by_cell[split_cell]
-        paths = resolver.resolve(cell, folders, kept_parts) if cell else []
+        paths = []
+        if cell:
+            paths = resolver.resolve(cell, folders, kept_parts)
         if split and len(paths) == 1 and label is not None:
             listing = listings[split]
             listing.add(paths[0], label)
