@@ -72,7 +72,7 @@ class _DelimitedTable(RawTable):
         # The sampled lines are not consecutive, so every one is parsed on its own.
         for line in self._normalize(_take_sample(lines)):
             reader = self._make_reader([line])
-            cells = next(reader, [])
+            cells: Row = next(reader, [])
             row = _clean_row(cells)
             if row:
                 self.sample.append(row)
