@@ -61,7 +61,7 @@ def test_real_rotated_photos_agree():
 
 @pytest.mark.skipif(not (SHARED / "formats").is_dir(), reason="needs the photos in ../shared/formats")
 def test_every_real_format_decodes_to_a_picture():
-    paths = [str(path) for path in (SHARED / "formats").glob("*/*") if path.suffix in decoding.SUFFIXES]
+    paths = [str(path) for path in (SHARED / "formats").glob("*/*") if path.suffix in decoding.IMAGE_SUFFIXES]
     flat = [Path(path).name for path in paths if decode(path, (32, 32), automatic_range([path])).float().std() < 1]
     assert (len(paths) > 180, flat) == (True, [])
 
@@ -75,7 +75,7 @@ def test_each_format_is_read_under_any_name(kind, tmp_path):
 
 
 def test_heic_without_its_extra_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_formats", lambda: ["JPEG", "PNG"])
+    monkeypatch.setattr(decoding, "_load_formats", lambda: ["JPEG", "PNG"])
     (tmp_path / "x.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
     with pytest.raises(UnreadableError, match="pip install pillow-heif"):
         decode(tmp_path / "x.heic", (2, 2))
@@ -107,6 +107,21 @@ def test_a_stricter_limit_of_the_program_holds_for_our_images_too(monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     with pytest.raises(UnreadableError, match="exceeds limit of 2000 pixels"):
         decode(png(100, 100, 8, 2, b""), (2, 2))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
+def test_pillow_looks_up_its_private_size_check_whenever_it_opens_an_image(kind, monkeypatch):
+    """This is the contract that `decoding._patch_pillow_size_check` relies on."""
+    file = io.BytesIO()
+    Image.new("RGB", (5, 3)).save(file, kind)
+    checked_sizes = []
+    monkeypatch.setattr(Image, "_decompression_bomb_check", lambda size, **options: checked_sizes.append(size))
+    Image.open(file)
+    assert (5, 3) in checked_sizes
+
+
+def test_pillows_default_pixel_limit_is_the_one_that_we_compare_with():
+    assert Image.MAX_IMAGE_PIXELS == decoding._PILLOW_DEFAULT_MAX_PIXELS
 
 
 def test_twelve_bit_colour_keeps_its_low_bits(tmp_path):
