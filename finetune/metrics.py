@@ -1,67 +1,109 @@
-"""Metrics that need every image at once: average precision, F1 and its thresholds, R², and intervals."""
+"""Metrics that need every image at once (average precision, F1, R²), and confidence intervals for them."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-
-def standard_error(score: float, images: int) -> float:
-    """That of a share of images. For other scores between 0 and 1 it is a rough guide."""
-    return math.sqrt(max(score * (1 - score), 1 / images) / images)
+_Z_95 = 1.96  # the standard normal quantile for a 95% interval
+_MAX_BOOTSTRAP_ROWS = 2000
 
 
-def wilson_interval(share: float, images: int) -> tuple[float, float]:
-    """At 95%. Unlike twice the standard error, it stays honest near 0 and 1."""
-    spread = 1.96**2 / images
-    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return max(0.0, (share + spread / 2 - half) / (1 + spread)), min(1.0, (share + spread / 2 + half) / (1 + spread))
+def standard_error(score: float, image_count: int) -> float:
+    """Return the standard error of a proportion. For other scores between 0 and 1 it is a rough guide."""
+    variance = max(score * (1 - score), 1 / image_count)
+    return math.sqrt(variance / image_count)
 
 
-def bootstrap_interval(rows: Tensor, measure: Callable[[Tensor], float]) -> tuple[float, float]:
-    """At 95%. Many rows are drawn a few thousand at a time, and the interval is narrowed to suit their number."""
-    drawn, generator = min(len(rows), 2000), torch.Generator().manual_seed(0)
-    draws = torch.randint(len(rows), (200 if rows.shape[1] < 100 else 40, drawn), generator=generator)
-    low, high = torch.tensor([measure(rows[each]) for each in draws]).quantile(torch.tensor([0.025, 0.975])).tolist()
-    score, narrowed = measure(rows), math.sqrt(drawn / len(rows))
-    return min(score, score + (low - score) * narrowed), max(score, score + (high - score) * narrowed)
+def wilson_interval(proportion: float, image_count: int) -> tuple[float, float]:
+    """Return the 95% Wilson interval of a proportion. Unlike twice the standard error, it holds near 0 and 1."""
+    spread = _Z_95**2 / image_count
+    centre = proportion + spread / 2
+    half_width = math.sqrt(spread * proportion * (1 - proportion) + spread**2 / 4)
+    low = (centre - half_width) / (1 + spread)
+    high = (centre + half_width) / (1 + spread)
+    return max(0.0, low), min(1.0, high)
 
 
-def average_precision(scores: Tensor, truth: Tensor) -> float:
-    """For one label that some image has. Tied scores count as one step, so their order does not matter."""
-    _, hits, chosen = _steps(scores, truth)
-    return float((hits.diff(prepend=hits.new_zeros(1)) * hits / chosen).sum() / hits[-1])
+def bootstrap_interval(rows: Tensor, compute_metric: Callable[[Tensor], float]) -> tuple[float, float]:
+    """Return the 95% bootstrap interval of a metric that is computed from one row per image.
+
+    To bound the time, a resample has at most a few thousand rows. The interval is then narrowed to suit the real count.
+    """
+    resample_size = min(len(rows), _MAX_BOOTSTRAP_ROWS)
+    resample_count = 200 if rows.shape[1] < 100 else 40  # wide rows are slow to score
+    generator = torch.Generator().manual_seed(0)
+    resamples = torch.randint(len(rows), (resample_count, resample_size), generator=generator)
+    resampled_scores = torch.tensor([compute_metric(rows[indices]) for indices in resamples])
+    low, high = resampled_scores.quantile(torch.tensor([0.025, 0.975])).tolist()
+
+    score = compute_metric(rows)
+    narrowing = math.sqrt(resample_size / len(rows))
+    low = score + (low - score) * narrowing
+    high = score + (high - score) * narrowing
+    return min(score, low), max(score, high)
 
 
-def f1(chosen: Tensor, truth: Tensor) -> Tensor:
-    """For each column of two boolean tables."""
-    return 2 * (chosen & truth).sum(0).double() / (chosen.sum(0) + truth.sum(0)).clamp(min=1)
+def average_precision(scores: Tensor, targets: Tensor) -> float:
+    """Return the average precision for one label, which at least one image must have."""
+    counts = _count_by_threshold(scores, targets)
+    true_positives = counts.true_positives
+    new_positives = true_positives.diff(prepend=true_positives.new_zeros(1))
+    weighted_precisions = new_positives * true_positives / counts.predicted_positives
+    return float(weighted_precisions.sum() / true_positives[-1])
 
 
-def best_thresholds(probabilities: Tensor, truth: Tensor) -> list[float]:
-    """For each label, the threshold with the best F1: halfway between two images. 0.5 where there is no evidence."""
-    thresholds = []
-    for scores, has in zip(probabilities.T, truth.T, strict=True):
-        if has.all() or not has.any():
-            thresholds.append(0.5)
-            continue
-        values, hits, chosen = _steps(scores, has)
-        best = int((hits / (chosen + hits[-1])).argmax())
-        below = values[best + 1] if best + 1 < len(values) else 0.0
-        thresholds.append(float(values[best] + below) / 2)
-    return thresholds
+def f1(predictions: Tensor, targets: Tensor) -> Tensor:
+    """Return the F1 score of each column of two boolean tables."""
+    true_positives = (predictions & targets).sum(0).double()
+    total = predictions.sum(0) + targets.sum(0)
+    return 2 * true_positives / total.clamp(min=1)
 
 
-def r2(predicted: Tensor, truth: Tensor) -> Tensor:
-    """For each column, the share of its variance that is explained. 0 for a column that does not vary."""
-    variance = truth.var(dim=0, correction=0)
-    return torch.where(variance > 0, 1 - (predicted - truth).square().mean(0) / variance, 0.0)
+def best_thresholds(probabilities: Tensor, targets: Tensor) -> list[float]:
+    """Return, for each label, the decision threshold with the best F1 score."""
+    columns = zip(probabilities.T, targets.T, strict=True)
+    return [_find_best_threshold(scores, has_label) for scores, has_label in columns]
 
 
-def _steps(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each distinct score, highest first, with how many images at or above it have the label, and how many are."""
+def r2(predictions: Tensor, targets: Tensor) -> Tensor:
+    """Return the fraction of each column's variance that is explained, or 0 for a constant column."""
+    variance = targets.var(dim=0, correction=0)
+    squared_error = (predictions - targets).square().mean(0)
+    return torch.where(variance > 0, 1 - squared_error / variance, 0.0)
+
+
+def _find_best_threshold(scores: Tensor, has_label: Tensor) -> float:
+    """Return the best threshold for one label, halfway between the scores of two images."""
+    if has_label.all() or not has_label.any():
+        return 0.5  # there is no evidence for another
+    counts = _count_by_threshold(scores, has_label)
+    positive_count = counts.true_positives[-1]
+    half_f1 = counts.true_positives / (counts.predicted_positives + positive_count)
+    best = int(half_f1.argmax())
+    if best == len(counts.thresholds) - 1:
+        return float(counts.thresholds[best]) / 2
+    return float(counts.thresholds[best] + counts.thresholds[best + 1]) / 2
+
+
+class _ThresholdCounts(NamedTuple):
+    """The distinct scores, highest first, with the counts of images that score at least that much."""
+
+    thresholds: Tensor
+    true_positives: Tensor
+    predicted_positives: Tensor
+
+
+def _count_by_threshold(scores: Tensor, targets: Tensor) -> _ThresholdCounts:
+    """Count the positives at every threshold. Tied scores share one, so their order does not matter."""
     scores, order = scores.double().sort(descending=True)
-    values, counts = scores.unique_consecutive(return_counts=True)
-    chosen = counts.cumsum(0)
-    return values, truth[order].double().cumsum(0)[chosen - 1], chosen.double()
+    thresholds, tie_sizes = scores.unique_consecutive(return_counts=True)
+    predicted_positives = tie_sizes.cumsum(0)
+    running_positives = targets[order].double().cumsum(0)
+    return _ThresholdCounts(
+        thresholds=thresholds,
+        true_positives=running_positives[predicted_positives - 1],
+        predicted_positives=predicted_positives.double(),
+    )

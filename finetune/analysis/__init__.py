@@ -1,1 +1,1 @@
-"""What can be learnt of a data set or a model without training."""
+"""Analyses that need no training: data audits, backbone ranking, label issues, calibration, saliency and the report."""

@@ -1,7 +1,7 @@
-"""Comparing frozen backbones on the user's data, within a time.
+"""Ranks frozen backbones on the user's data, within a time budget.
 
-All candidates are cross-validated on one small sample. Those that are clearly behind are dropped, and the sample grows
-for the rest as far as the time allows. Features go into the cache under the keys that a fit looks for.
+A linear probe on each candidate is cross-validated on one small sample. Candidates that are clearly behind are dropped,
+and the sample grows for the rest as far as the time allows. Features are cached under the keys that a fit looks for.
 """
 
 import time
@@ -27,7 +27,6 @@ from finetune.model.backbones.loading import load_backbone
 from finetune.model.engine import Engine
 from finetune.model.network import Architecture, Network
 from finetune.model.structure import Structure
-from finetune.tasks import MULTICLASS
 from finetune.utils.console import format_table, note
 
 # All are Apache-2.0. The likeliest winners come first, in case the time runs out while they load.
@@ -41,14 +40,26 @@ CANDIDATES = (
     "hf/google/vit-base-patch16-224",
 )
 DEFAULT_SECONDS = 600
-_MOST_IMAGES, _FIRST_SAMPLE = 4000, 120
-_CLEARLY = 1.5  # standard errors behind the leader
-_SHARE_FOR_THE_FIRST_ROUND = 0.5
+
+_MAX_IMAGES = 4000
+_FIRST_SAMPLE_SIZE = 120
+_FIRST_IMAGES_PER_CLASS = 4
+_FIRST_ROUND_FRACTION = 0.5  # of the time budget
+_DROP_MARGIN = 1.5  # standard errors behind the best candidate
+_MIN_GROWTH = 1.2  # a sample that grows by less is not worth another round
+_BATCH_SIZE = 32
 
 
 @dataclass
 class Entry:
-    """`score` is the task's main metric, out of fold, on `images`. `note` says why a candidate went no further."""
+    """One backbone's result. The field names are the keys in the JSON file that `finetune rank` writes.
+
+    Attributes:
+        score: The task's main metric, out of fold.
+        interval: The score's 95% confidence interval.
+        images: The number of images that it was scored on.
+        note: Why the candidate went no further.
+    """
 
     backbone: str
     score: float | None = None
@@ -62,7 +73,7 @@ class Entry:
 
 @dataclass
 class Setting:
-    """How a fit will compute features. Ranking does the same, so that the fit finds them."""
+    """How a fit will compute features. Ranking does the same, so that the fit finds them in the cache."""
 
     device: torch.device
     pixel_range: PixelRange | None
@@ -72,125 +83,237 @@ class Setting:
     pretrained: bool
 
 
-class _Runner:
-    def __init__(self, entry: Entry, pool: ImageDataset, aspect: float, setting: Setting, store: Store) -> None:
+def rank(
+    sources: Sources,
+    backbones: Sequence[str],
+    seconds: float,
+    setting: Setting,
+    store: Store,
+    seed: int,
+) -> list[Entry]:
+    """Compare the backbones on training images only, and return their results with the best first."""
+    tournament = _Tournament(sources, seconds, setting, store, seed)
+    entries = [Entry(name) for name in dict.fromkeys(backbones)]
+    tournament.run_first_round(entries)
+    tournament.run_later_rounds()
+    return sorted(entries, key=_ranking_key)
+
+
+def _ranking_key(entry: Entry) -> tuple[bool, bool, int, float]:
+    """Order by how far a candidate got, and only then by score, as scores on different samples do not compare."""
+    is_unscored = entry.score is None
+    was_dropped = bool(entry.note)
+    return is_unscored, was_dropped, -entry.images, -(entry.score or 0)
+
+
+class _Candidate:
+    """A loaded backbone that can be scored on growing samples. It records what it finds in its `entry`."""
+
+    def __init__(self, entry: Entry, dataset: ImageDataset, aspect: float, setting: Setting, store: Store) -> None:
         net, info = load_backbone(entry.backbone, setting.pretrained)
         structure = Structure(net, info)
         size = structure.automatic_size(net, aspect, setting.scale)
-        size = structure.fitted_size(net, setting.size, "data.image_size") if setting.size else size
-        architecture = Architecture(info, HeadSettings(), structure.taps, pool.classes, True, size, pool.task.name)
+        if setting.size:
+            size = structure.fitted_size(net, setting.size, "data.image_size")
+        architecture = Architecture(
+            backbone=info,
+            head=HeadSettings(),
+            taps=structure.taps,
+            classes=dataset.classes,
+            standardized=True,
+            image_size=size,
+            task=dataset.task.name,
+        )
         self.network = Network(net, architecture).to(setting.device)
-        self.part = FrozenPart(self.network, structure.taps, size, setting.engine)
-        self.entry, self.store, self.pixels = entry, store, ImageCache(pool.images, size, setting.pixel_range, store)
-        entry.backbone, entry.licence = info.name, info.licence
-        entry.parameters = sum(each.numel() for each in net.parameters())
-        entry.images_per_second = self.part.images_per_second()
-        self.done = 0
+        self.frozen_part = FrozenPart(self.network, structure.taps, size, setting.engine)
+        self.image_cache = ImageCache(dataset.images, size, setting.pixel_range, store)
+        self.dataset = dataset
+        self.store = store
+        self.entry = entry
 
-    def seconds_for(self, count: int) -> float:
-        return 1.1 * max(0, count - self.done) / (self.entry.images_per_second or 1) + 1
+        entry.backbone = info.name
+        entry.licence = info.licence
+        entry.parameters = sum(parameter.numel() for parameter in net.parameters())
+        entry.images_per_second = self.frozen_part.images_per_second()
 
-    def score(self, pool: ImageDataset, sample: np.ndarray, seed: int) -> None:
-        features = self.part.stored(self.pixels, self.store, self.entry.backbone, 32, sample)
-        examples = linear_probe.ProbeData(features.pooled, pool.labels, pool.groups, sample)
-        found = list(linear_probe.predict_out_of_fold(self.network.fc, examples, seed))
-        if not found:
+    @property
+    def score(self) -> float:
+        """The score on the latest sample."""
+        return self.entry.score or 0
+
+    def estimate_seconds(self, sample_size: int) -> float:
+        """Estimate the time to evaluate a sample, with a margin. The previous sample's features are cached."""
+        new_images = max(0, sample_size - self.entry.images)
+        return 1.1 * new_images / (self.entry.images_per_second or 1) + 1
+
+    def evaluate(self, sample: np.ndarray, seed: int) -> None:
+        """Cross-validate a linear probe on the images with these indices."""
+        dataset = self.dataset
+        features = self.frozen_part.stored(self.image_cache, self.store, self.entry.backbone, _BATCH_SIZE, sample)
+        data = linear_probe.ProbeData(features.pooled, dataset.labels, dataset.groups, sample)
+        batches = list(linear_probe.predict_out_of_fold(self.network.fc, data, seed))
+        if not batches:
             raise InputError("There are too few different images to compare backbones on.")
-        labels = torch.from_numpy(pool.labels[np.concatenate([positions for positions, _ in found])])
-        outcomes, task = pool.task.per_image_rows(torch.cat([outputs for _, outputs in found]), labels), pool.task
-        self.entry.score, self.entry.interval = task.metrics(outcomes)[task.main_metric], task.interval(outcomes)
-        self.entry.images = self.done = len(sample)
+
+        indices, outputs = zip(*batches, strict=True)
+        labels = torch.from_numpy(dataset.labels[np.concatenate(indices)])
+        task = dataset.task
+        rows = task.per_image_rows(torch.cat(outputs), labels)
+        self.entry.score = task.metrics(rows)[task.main_metric]
+        self.entry.interval = task.interval(rows)
+        self.entry.images = len(sample)
 
 
-def rank(
-    sources: Sources, backbones: Sequence[str], seconds: float, setting: Setting, store: Store, seed: int
-) -> list[Entry]:
-    """The best first. Only training images are looked at."""
-    deadline = time.perf_counter() + seconds
-    pool, order = _pool(sources, setting, store, seed)
-    aspect, entries = median_aspect(sources.listing("train").images), [Entry(name) for name in dict.fromkeys(backbones)]
-    count = min(len(order), max(_FIRST_SAMPLE, 4 * len(pool.classes) if pool.task is MULTICLASS else 0))
-    first_round_ends = deadline - seconds * (1 - _SHARE_FOR_THE_FIRST_ROUND)
-    running: list[_Runner] = []
-    for entry in entries:
-        is_needed = len(running) < 2  # for any comparison at all
-        if running and time.perf_counter() > (deadline if is_needed else first_round_ends):
+class _Tournament:
+    """The rounds of a comparison. The clock starts when it is created.
+
+    Attributes:
+        candidates: Those that are still in the running.
+        sample_size: The number of images that the current round scores them on.
+    """
+
+    def __init__(self, sources: Sources, seconds: float, setting: Setting, store: Store, seed: int) -> None:
+        self.deadline = time.perf_counter() + seconds
+        self.seconds = seconds
+        self.setting = setting
+        self.store = store
+        self.seed = seed
+        self.dataset = _sample_dataset(sources, setting, store, seed)
+        self.image_count = len(self.dataset.train)
+        self.aspect = median_aspect(sources.listing("train").images)
+        self.candidates: list[_Candidate] = []
+
+        sample_size = _FIRST_SAMPLE_SIZE
+        if self.dataset.task.is_single_label:
+            sample_size = max(sample_size, _FIRST_IMAGES_PER_CLASS * len(self.dataset.classes))
+        self.sample_size = min(sample_size, self.image_count)
+
+    def run_first_round(self, entries: list[Entry]) -> None:
+        """Load and score as many of the backbones as there is time for. The first that loads is always scored."""
+        for entry in entries:
+            try:
+                self._admit(entry)
+            except (InputError, TrainingError, torch.OutOfMemoryError) as error:
+                message = first_line(error).removeprefix("model.backbone: ")
+                reason, _, _ = message.partition(" (")
+                entry.note = f"skipped: {reason}"
+                note(f"{entry.backbone} is {entry.note}.")
+        if not self.candidates:
+            raise InputError("None of the backbones could be compared, for the reasons above.")
+
+    def run_later_rounds(self) -> None:
+        """Drop the weakest and double the sample, until one candidate is left or the images or the time run out."""
+        while len(self.candidates) > 1 and self.sample_size < self.image_count:
+            seconds_left = self.deadline - time.perf_counter()
+            next_size = min(self.image_count, 2 * self.sample_size)
+            self._drop_weakest(next_size, seconds_left)
+            while next_size > self.sample_size and self._estimate_round_seconds(next_size) > seconds_left:
+                next_size -= 16
+
+            is_worth_a_round = next_size >= _MIN_GROWTH * self.sample_size or next_size == self.image_count
+            if len(self.candidates) == 1 or not is_worth_a_round:
+                return
+            self.sample_size = next_size
+            for candidate in self.candidates:
+                self._evaluate(candidate)
+
+    def _admit(self, entry: Entry) -> None:
+        """Load and score one backbone, or note in its entry that there is no time for it."""
+        deadline = self.deadline
+        if len(self.candidates) >= 2:  # the first two may use the whole budget, since any comparison needs them
+            deadline -= self.seconds * (1 - _FIRST_ROUND_FRACTION)
+        if self.candidates and time.perf_counter() > deadline:
             entry.note = "no time left to try it"
-            continue
-        try:
-            runner = _Runner(entry, pool, aspect, setting, store)
-            while not running and count > _FIRST_SAMPLE and runner.seconds_for(count) > seconds / 4:
-                count = max(_FIRST_SAMPLE, count * 3 // 4)  # many classes must not take the whole time
-            if running and time.perf_counter() + runner.seconds_for(count) > (
-                deadline if is_needed else first_round_ends
-            ):
-                entry.note = "too slow for the time budget"
-                continue
-            runner.score(pool, np.sort(order[:count]), seed)
-        except (InputError, TrainingError, torch.OutOfMemoryError) as error:
-            entry.note = f"skipped: {first_line(error).removeprefix('model.backbone: ').partition(' (')[0]}"
-            note(f"{entry.backbone} is {entry.note}.")
-            continue
-        running.append(runner)
-    if not running:
-        raise InputError("None of the backbones could be compared, for the reasons above.")
+            return
 
-    while len(running) > 1 and count < len(order):
-        running.sort(key=lambda runner: -(runner.entry.score or 0))
-        best = running[0].entry.score or 0
-        bar = best - _CLEARLY * metrics.standard_error(best, count)
-        wanted, left = min(len(order), 2 * count), deadline - time.perf_counter()
-        while len(running) > 1:
-            is_behind = (running[-1].entry.score or 0) < bar
-            if not is_behind and (len(running) == 2 or sum(each.seconds_for(wanted) for each in running) <= left):
-                break
-            running.pop().entry.note = "dropped: clearly behind" if is_behind else "dropped: behind, and time was short"
-        while wanted > count and sum(each.seconds_for(wanted) for each in running) > left:
-            wanted -= 16
-        if len(running) == 1 or (wanted < 1.2 * count and wanted < len(order)):
-            break
-        count = wanted
-        for runner in running:
-            runner.score(pool, np.sort(order[:count]), seed)
-    return sorted(
-        entries, key=lambda entry: (entry.score is None, bool(entry.note), -entry.images, -(entry.score or 0))
-    )
+        candidate = _Candidate(entry, self.dataset, self.aspect, self.setting, self.store)
+        if not self.candidates:
+            self._shrink_first_sample(candidate)
+        elif time.perf_counter() + candidate.estimate_seconds(self.sample_size) > deadline:
+            entry.note = "too slow for the time budget"
+            return
+        self._evaluate(candidate)
+        self.candidates.append(candidate)
+
+    def _shrink_first_sample(self, candidate: _Candidate) -> None:
+        """Keep the first sample of a data set with many classes from taking the whole budget."""
+        time_limit = self.seconds / 4
+        while self.sample_size > _FIRST_SAMPLE_SIZE and candidate.estimate_seconds(self.sample_size) > time_limit:
+            self.sample_size = max(_FIRST_SAMPLE_SIZE, self.sample_size * 3 // 4)
+
+    def _drop_weakest(self, next_size: int, seconds_left: float) -> None:
+        """Drop the candidates that are clearly behind, then more until the next round fits the time or two are left."""
+        self.candidates.sort(key=lambda candidate: -candidate.score)
+        best_score = self.candidates[0].score
+        cutoff = best_score - _DROP_MARGIN * metrics.standard_error(best_score, self.sample_size)
+        while len(self.candidates) > 1:
+            weakest = self.candidates[-1]
+            if weakest.score < cutoff:
+                weakest.entry.note = "dropped: clearly behind"
+            elif len(self.candidates) > 2 and self._estimate_round_seconds(next_size) > seconds_left:
+                weakest.entry.note = "dropped: behind, and time was short"
+            else:
+                return
+            self.candidates.pop()
+
+    def _estimate_round_seconds(self, sample_size: int) -> float:
+        return sum(candidate.estimate_seconds(sample_size) for candidate in self.candidates)
+
+    def _evaluate(self, candidate: _Candidate) -> None:
+        sample = np.sort(self.dataset.train[: self.sample_size])
+        candidate.evaluate(sample, self.seed)
 
 
-def _pool(sources: Sources, setting: Setting, store: Store, seed: int) -> tuple[ImageDataset, np.ndarray]:
-    """The images to compare on, and an order of them of which any beginning has each class's share."""
+def _sample_dataset(sources: Sources, setting: Setting, store: Store, seed: int) -> ImageDataset:
+    """Return the training images to compare on, in an order of which every prefix is a stratified sample."""
     listing = sources.listing("train")
-    everything = ImageDataset.from_listings({"train": listing}, sources.classes, sources.task)
-    shuffled = np.random.default_rng(seed).permutation(len(everything.images))
-    strata = everything.strata[shuffled]
-    by_stratum, sizes = strata.argsort(kind="stable"), np.bincount(strata)
-    place = np.empty(len(strata))
-    place[by_stratum] = (np.arange(len(strata)) - (sizes.cumsum() - sizes)[strata[by_stratum]]) / sizes[
-        strata[by_stratum]
-    ]
-    chosen = shuffled[place.argsort(kind="stable")[:_MOST_IMAGES]]
+    full_dataset = ImageDataset.from_listings({"train": listing}, sources.classes, sources.task)
+    chosen = _shuffle_stratified(full_dataset.strata, seed)[:_MAX_IMAGES]
 
-    pool = ImageDataset.from_listings({"train": listing.only(chosen.tolist())}, sources.classes, sources.task)
-    small = ImageCache(pool.images, SIZE_FOR_SIGNATURES, setting.pixel_range, store)
-    signatures = small.descriptors()
-    pool = pool.split(small.problems, signatures, 0, seed)
-    return pool, pool.train
+    dataset = ImageDataset.from_listings({"train": listing.only(chosen.tolist())}, sources.classes, sources.task)
+    thumbnails = ImageCache(dataset.images, SIZE_FOR_SIGNATURES, setting.pixel_range, store)
+    descriptors = thumbnails.descriptors()
+    # Nothing is held out. Splitting still drops unreadable images, and groups duplicates for cross-validation.
+    return dataset.split(thumbnails.problems, descriptors, 0, seed)
+
+
+def _shuffle_stratified(strata: np.ndarray, seed: int) -> np.ndarray:
+    """Return a random order of the images in which each stratum is spread evenly."""
+    image_count = len(strata)
+    shuffled = np.random.default_rng(seed).permutation(image_count)
+    strata = strata[shuffled]
+    stratum_sizes = np.bincount(strata)
+    stratum_starts = stratum_sizes.cumsum() - stratum_sizes
+
+    by_stratum = strata.argsort(kind="stable")
+    sorted_strata = strata[by_stratum]
+    index_in_stratum = np.arange(image_count) - stratum_starts[sorted_strata]
+    fraction_of_stratum = np.empty(image_count)
+    fraction_of_stratum[by_stratum] = index_in_stratum / stratum_sizes[sorted_strata]
+    return shuffled[fraction_of_stratum.argsort(kind="stable")]
 
 
 def ranking_table(entries: Sequence[Entry], metric: str) -> str:
-    shown = ("{:.1%}" if metric == "accuracy" else "{:.3f}").format
-    rows = [
-        [
-            entry.backbone,
-            "" if entry.score is None else shown(entry.score),
-            " to ".join(map(shown, entry.interval or ())),
-            f"{entry.images:,}" if entry.images else "",
-            f"{entry.images_per_second:,.1f}" if entry.images_per_second else "",
-            f"{entry.parameters / 1e6:.1f} M" if entry.parameters else "",
-            entry.licence or ("unknown" if entry.parameters else ""),
-            entry.note,
-        ]
-        for entry in entries
-    ]
+    """Format the results as a table for the terminal."""
     header = ["backbone", metric.replace("_", " "), "95% interval", "images", "images/s", "size", "licence", ""]
+    rows = [_format_entry(entry, metric) for entry in entries]
     return format_table(header, rows, right=[1, 3, 4, 5])
+
+
+def _format_entry(entry: Entry, metric: str) -> list[str]:
+    """Return one row's cells, leaving empty what was not measured."""
+    score_format = ".1%" if metric == "accuracy" else ".3f"
+    score = interval = images = speed = size = ""
+    licence = entry.licence or ""
+    if entry.score is not None:
+        score = format(entry.score, score_format)
+    if entry.interval:
+        interval = " to ".join(format(bound, score_format) for bound in entry.interval)
+    if entry.images:
+        images = f"{entry.images:,}"
+    if entry.images_per_second:
+        speed = f"{entry.images_per_second:,.1f}"
+    if entry.parameters:
+        size = f"{entry.parameters / 1e6:.1f} M"
+        licence = licence or "unknown"
+    return [entry.backbone, score, interval, images, speed, size, licence, entry.note]

@@ -1,33 +1,41 @@
-"""Making probabilities mean what they say, and measuring whether they do."""
+"""Calibrates probabilities by temperature scaling, and measures the expected calibration error."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from finetune.tasks import MULTICLASS, Task
+from finetune.tasks import Task
 from finetune.utils.batching import subsample
 
-_MOST_ROWS, _BINS = 5000, 15
+_MAX_IMAGES = 5000
+_BIN_COUNT = 15
 
 
 def best_temperature(task: Task, logits: Tensor, labels: Tensor) -> float:
-    """What the logits should be divided by, judged on images that the model has not seen.
+    """Return the temperature to divide logits by, given the logits for images that the model was not trained on.
 
-    Squared error decides, and not log loss, which lets a few wrong labels make every other answer too unsure. Labels
-    are smoothed by one image's worth, so that a set with no mistake does not ask for certainty.
+    It minimises the Brier score and not the log loss, which lets a few wrong labels make every other prediction
+    underconfident.
     """
-    logits, labels = subsample(logits, _MOST_ROWS), subsample(labels, _MOST_ROWS)
-    truth = torch.nn.functional.one_hot(labels, logits.shape[1]) if task is MULTICLASS else labels
-    doubt = 1 / (len(logits) + 2)
-    truth = truth * (1 - doubt) + doubt / max(2, logits.shape[1])
+    logits = subsample(logits, _MAX_IMAGES)
+    labels = subsample(labels, _MAX_IMAGES)
+    image_count, class_count = logits.shape
+    # Smoothing the labels by one image's worth keeps a set without mistakes from asking for certainty.
+    smoothing = 1 / (image_count + 2)
+    targets = task.to_dense(labels, class_count)
+    targets = targets * (1 - smoothing) + smoothing / max(2, class_count)
 
-    def error(temperature: float) -> float:
-        return float((task.activate(logits / temperature) - truth).square().sum())
+    def compute_brier_score(temperature: float) -> float:
+        probabilities = task.activate(logits / temperature)
+        return float((probabilities - targets).square().sum())
 
-    return float(f"{min(np.geomspace(0.1, 10, 81).tolist(), key=error):.3g}")
+    candidates = np.geomspace(0.1, 10, 81).tolist()
+    best = min(candidates, key=compute_brier_score)
+    return float(f"{best:.3g}")
 
 
-def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
-    """The mean gap between confidence and accuracy, in 15 equal ranges of confidence."""
-    bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
-    return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(bins))
+def calibration_error(confidence: np.ndarray, is_correct: np.ndarray) -> float:
+    """Return the expected calibration error: the mean gap between confidence and accuracy, in 15 equal-width bins."""
+    bins = (confidence * _BIN_COUNT).astype(int)
+    bins = np.minimum(bins, _BIN_COUNT - 1)
+    gaps = np.bincount(bins, weights=confidence - is_correct)
+    return float(np.abs(gaps).sum() / len(bins))

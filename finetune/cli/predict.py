@@ -1,8 +1,8 @@
-"""`finetune predict`."""
+"""The `finetune predict` command, which labels images and prints or writes a table of predictions."""
 
 import json
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -20,117 +20,201 @@ from finetune.utils.console import Progress, format_table, note, printable, warn
 if TYPE_CHECKING:
     from finetune.inference.classifier import Classifier, Prediction
 
-COLUMNS = ("path", "label", "confidence", "status")
-_ROWS_ON_A_PAGE = 10_000
+_LEADING_COLUMNS = ("path", "label", "confidence", "status")
+_ERROR_COLUMN = "error"
+_ROWS_PER_PAGE = 10_000
+
+_Row = list[Any]
 
 
 def predict(args: list[str]) -> None:
+    """Run the command with these command-line arguments."""
+    options = _build_parser().parse_args(args)
+    output = checked_output(options.output, (".csv", ".jsonl"), run_folder_of(options.run))
+
+    # These import torch, which --help and a mistyped option should not wait for.
+    from finetune.inference.classifier import load
+    from finetune.inference.shared_stream import joining_any_ranks, shared_stream
+    from finetune.utils import launcher
+
+    _check_paths_exist(options.paths)
+    device = chosen_device(options.device)
+    classifier = load(options.run, device=device, trust_code=options.trust_code)
+    table = _PredictionTable(classifier, options.top_k)
+    image_count = _count_images(options.paths)
+
+    with joining_any_ranks():
+        predictions = shared_stream(
+            classifier,
+            options.paths,
+            options.batch_size,
+            tta=options.tta,
+            min_confidence=options.min_confidence,
+            unknown=options.unknown,
+        )
+        predictions = _require_readable_image(predictions)
+        if launcher.is_main_process():
+            _write_predictions(predictions, table, image_count, output)
+        else:
+            for _ in predictions:  # the other ranks only compute their share
+                pass
+
+
+def _build_parser() -> PlainParser:
     parser = PlainParser(prog="finetune predict", description="Label images with a run's model.")
     parser.add_argument("run", help="The run folder.")
     parser.add_argument("paths", nargs="+", help="Image files, folders to search at any depth, or tar shards.")
     parser.add_argument("--output", type=str | None, help="A .csv or .jsonl file. By default a table on screen.")
-    parser.add_argument("--batch_size", type=int, default=16, help="Images in each pass.")
-    parser.add_argument("--top_k", type=int, default=1, help="Also give this many of the likeliest classes.")
-    parser.add_argument("--tta", action="store_true", help="Average over up to four views of each image.")
+    parser.add_argument("--batch_size", type=int, default=16, help="The number of images in each forward pass.")
+    parser.add_argument("--top_k", type=int, default=1, help="Also list this many of the most probable classes.")
+    parser.add_argument("--tta", action="store_true", help="Test-time augmentation: average over up to four views.")
     parser.add_argument("--min_confidence", type=float, default=0.0, help="Below this, the status is unsure.")
-    parser.add_argument("--unknown", action="store_true", help="Mark images unlike the training set as unknown.")
+    parser.add_argument("--unknown", action="store_true", help="Mark out-of-distribution images as unknown.")
     add_device_option(parser)
     add_trust_option(parser)
-    options = parser.parse_args(args)
-    output = checked_output(options.output, (".csv", ".jsonl"), run_folder_of(options.run))
+    return parser
 
+
+def _check_paths_exist(paths: list[str]) -> None:
     from finetune.data.readers.shards import names_shards
-    from finetune.inference.classifier import each_image, load
-    from finetune.inference.shared_stream import joining_any_ranks, shared_stream
-    from finetune.utils import launcher
 
-    if missing := [path for path in options.paths if not os.path.lexists(path) and not names_shards(path)]:
-        raise InputError(f"{missing[0]} does not exist. Give image files, or folders of them.")
-    classifier = load(options.run, device=chosen_device(options.device), trust_code=options.trust_code)
-    if options.top_k < 1 or (options.top_k > 1 and classifier.task.name != "multiclass"):
-        raise InputError("--top_k must be at least 1, and is for multiclass: other tasks show every class or target.")
-    layout = _Layout(classifier, options.top_k)
-    if next(each_image(options.paths), None) is None:
-        raise InputError(f"There are no images in {', '.join(options.paths)}.")
-    total = None if any(map(names_shards, options.paths)) else sum(1 for _ in each_image(options.paths))
-    asked = {name: options[name] for name in ("tta", "min_confidence", "unknown")}
-    with joining_any_ranks():
-        predictions = _some_readable(shared_stream(classifier, options.paths, options.batch_size, **asked))
-        if launcher.is_main_process():
-            _write(predictions, layout, total, output)
-        else:
-            deque(predictions, maxlen=0)
+    for path in paths:
+        if not os.path.lexists(path) and not names_shards(path):
+            raise InputError(f"{path} does not exist. Give image files, or folders of them.")
 
 
-def _some_readable(predictions: Iterator["Prediction"]) -> Iterator["Prediction"]:
-    """Pass predictions on, and fail after the last if no image could be read. An earlier output then stays."""
-    readable = 0
+def _count_images(paths: list[str]) -> int | None:
+    """Count the images for the progress bar. Return None for shards, which would have to be read to be counted."""
+    from finetune.data.readers.shards import names_shards
+    from finetune.inference.classifier import each_image
+
+    if next(each_image(paths), None) is None:
+        raise InputError(f"There are no images in {', '.join(paths)}.")
+    if any(names_shards(path) for path in paths):
+        return None
+    return sum(1 for _ in each_image(paths))
+
+
+def _require_readable_image(predictions: Iterator["Prediction"]) -> Iterator["Prediction"]:
+    """Pass predictions on, and fail after the last if no image could be read. An earlier output file then stays."""
+    has_readable_image = False
     for prediction in predictions:
-        readable += prediction.status != "unreadable"
+        if prediction.status != "unreadable":
+            has_readable_image = True
         yield prediction
-    if not readable:
+    if not has_readable_image:
         raise InputError("No image could be read, for the reasons above, so there are no predictions.")
 
 
-def _write(predictions: Iterator["Prediction"], layout: "_Layout", total: int | None, output: Path | None) -> None:
-    statuses: Counter[str] = Counter()
-    rows, columns = _rows(predictions, total, layout, statuses), layout.columns
-    if output is None:
-        _show(columns, rows)
-    elif output.suffix.lower() == ".csv":
-        files.write_csv(output, columns, rows)
-    else:
-        with files.atomic_write(output) as temporary, temporary.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
-    if output:
-        print(printable(f"Wrote {statuses.total():,} predictions to {output}"))
-    for status in sorted(statuses.keys() - {"ok"}):
-        note(f"{statuses[status]:,} of {statuses.total():,} images are {status}.")
-
-
-class _Layout:
-    """The usual columns; then the likeliest classes, or beyond multi-class each class or target; then the error."""
+class _PredictionTable:
+    """Turns predictions into rows: the leading columns, the top-k classes, the task's own columns, and the error."""
 
     def __init__(self, classifier: "Classifier", top_k: int) -> None:
-        self.names = [] if classifier.task.name == "multiclass" else classifier.classes
-        self.top_k = min(top_k, len(classifier.classes)) if top_k > 1 else 0
-        self.columns = [*COLUMNS, *(f"{kind}_{at + 1}" for at in range(self.top_k) for kind in COLUMNS[1:3])]
-        for name in self.names:
-            while name in (*self.columns, "error"):
+        task = classifier.task
+        if top_k < 1 or (top_k > 1 and not task.supports_top_k):
+            raise InputError(
+                "--top_k must be at least 1, and is for multiclass: other tasks show every class or target."
+            )
+        self.top_k = 0  # the top class alone is in the leading columns already
+        if top_k > 1:
+            self.top_k = min(top_k, len(classifier.classes))
+        self.output_names = task.prediction_columns(classifier.classes)
+
+        self.columns = list(_LEADING_COLUMNS)
+        for rank in range(1, self.top_k + 1):
+            self.columns += [f"label_{rank}", f"confidence_{rank}"]
+        for name in self.output_names:
+            while name in self.columns or name == _ERROR_COLUMN:  # a class may be called "label"
                 name += "_"
             self.columns.append(name)
-        self.columns.append("error")
+        self.columns.append(_ERROR_COLUMN)
 
-    def row(self, each: "Prediction") -> list[Any]:
-        answers = each.values or each.probabilities
-        likeliest = sorted(answers, key=lambda name: -answers[name])[: self.top_k] if self.top_k else []
-        more = [cell for name in likeliest for cell in (name, _rounded(answers[name]))]
-        more += [_rounded(answers.get(name)) for name in self.names]
-        row = [each.path, each.label, _rounded(each.confidence), each.status, *more]
-        return [*row, *[None] * (len(self.columns) - len(row) - 1), each.error]
-
-
-def _rows(
-    predictions: Iterator["Prediction"], total: int | None, layout: _Layout, statuses: Counter[str]
-) -> Iterator[list[Any]]:
-    with Progress("Predicting", total) as progress:
-        for each in predictions:
-            statuses[each.status] += 1
-            if each.error:
-                warn(f"{each.path}: {each.error}")
-            progress.advance()
-            yield layout.row(each)
+    def make_row(self, prediction: "Prediction") -> _Row:
+        """Return one cell for each column, with None where the prediction has no value."""
+        outputs = prediction.values or prediction.probabilities
+        row: _Row = [prediction.path, prediction.label, _round(prediction.confidence), prediction.status]
+        if self.top_k:
+            ranked = sorted(outputs, key=outputs.__getitem__, reverse=True)
+            for name in ranked[: self.top_k]:
+                row += [name, _round(outputs[name])]
+        for name in self.output_names:
+            row.append(_round(outputs.get(name)))
+        missing_count = len(self.columns) - len(row) - 1  # an unreadable image has no top classes
+        row += [None] * missing_count
+        row.append(prediction.error)
+        return row
 
 
-def _rounded(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.7g}")
+def _round(value: float | None) -> float | None:
+    """Round to the seven significant digits that float32 has."""
+    if value is None:
+        return None
+    return float(f"{value:.7g}")
 
 
-def _show(columns: list[str], rows: Iterator[list[Any]]) -> None:
-    def shown(cell: Any) -> str:
-        return f"{cell:.3f}" if isinstance(cell, float) else cell or ""
+def _write_predictions(
+    predictions: Iterator["Prediction"],
+    table: _PredictionTable,
+    image_count: int | None,
+    output: Path | None,
+) -> None:
+    """Stream the predictions to a file or the screen, then say how many have a status other than ok."""
+    status_counts: Counter[str] = Counter()
 
-    while page := list(islice(rows, _ROWS_ON_A_PAGE)):
-        width = len(columns) - (not any(row[-1] for row in page))
-        numbers = [at for at in range(width) if any(isinstance(row[at], float) for row in page)]
-        print(format_table(columns[:width], [list(map(shown, row[:width])) for row in page], right=numbers))
+    def generate_rows() -> Iterator[_Row]:
+        with Progress("Predicting", image_count) as progress:
+            for prediction in predictions:
+                status_counts[prediction.status] += 1
+                if prediction.error:
+                    warn(f"{prediction.path}: {prediction.error}")
+                progress.advance()
+                yield table.make_row(prediction)
+
+    rows = generate_rows()
+    if output is None:
+        _print_table(table.columns, rows)
+    elif output.suffix.lower() == ".csv":
+        files.write_csv(output, table.columns, rows)
+    else:
+        _write_json_lines(output, table.columns, rows)
+
+    total = status_counts.total()
+    if output:
+        print(printable(f"Wrote {total:,} predictions to {output}"))
+    for status, count in sorted(status_counts.items()):
+        if status != "ok":
+            note(f"{count:,} of {total:,} images are {status}.")
+
+
+def _write_json_lines(path: Path, columns: list[str], rows: Iterator[_Row]) -> None:
+    with files.atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+        for row in rows:
+            record = dict(zip(columns, row, strict=True))
+            file.write(json.dumps(record) + "\n")
+
+
+def _print_table(columns: list[str], rows: Iterator[_Row]) -> None:
+    """Print the rows a page at a time, so that memory does not grow with their number."""
+    while page := list(islice(rows, _ROWS_PER_PAGE)):
+        _print_page(columns, page)
+
+
+def _print_page(columns: list[str], rows: list[_Row]) -> None:
+    """Print rows with numbers aligned to the right, and without the error column if it is empty."""
+    has_errors = any(row[-1] for row in rows)
+    if not has_errors:
+        columns = columns[:-1]
+    numeric_columns = []
+    for index in range(len(columns)):
+        if any(isinstance(row[index], float) for row in rows):
+            numeric_columns.append(index)
+    lines = []
+    for row in rows:
+        lines.append([_format_cell(cell) for cell in row[: len(columns)]])
+    print(format_table(columns, lines, right=numeric_columns))
+
+
+def _format_cell(cell: Any) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.3f}"
+    return cell or ""

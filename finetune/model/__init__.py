@@ -1,1 +1,1 @@
-"""Backbones, blocks, freezing, heads and LoRA, in plain PyTorch."""
+"""The network in plain PyTorch: backbones, their blocks, freezing, the head, the linear probe and LoRA."""

@@ -1,7 +1,7 @@
-"""Fitting a linear head in closed form.
+"""Fits the head as a linear probe, in closed form.
 
-The closed forms' scores are not logits as they come: a discriminant is too sure of itself, and ridge regression knows
-nothing of probabilities. So they are multiplied by a `sharpness`, which held-out rows choose along with the shrinkage.
+This module standardises the features, cross-validates, and writes the result into the head. The task supplies what
+differs by task: the kind of linear model, the choice of its hyperparameters, and how its scores become logits.
 """
 
 import copy
@@ -14,252 +14,250 @@ from torch import Tensor
 from torch.nn import functional
 
 from finetune.data.splits import folds
-from finetune.model.closed_forms import Discriminant, Features, Ridge
 from finetune.model.freezing import eval_mode
 from finetune.model.head import TRAINING_GAIN, Head
-from finetune.tasks import MULTICLASS, MULTILABEL
+from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, ProbeHyperparameters
 from finetune.utils.batching import batched, subsample
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-_FOLDS = 5
-_ENOUGH_HELD_OUT = 1500  # rows; more would not change the choice
-_FEWEST_UNSEEN, _MANY_ROWS = 50, 50_000
-_VARIANCE_FLOOR = 1e-3  # as a share of the mean variance at the same depth
-# The solved weights are stored this large, and the features that much smaller. The function is the same, but an
-# optimizer step of the usual size now adjusts the solution, where it would otherwise write over it.
-_WEIGHT_SIZE = 1.0
-_USUAL_SLOPE = 8.0  # turns a least-squares score for a 0/1 label into about its logit
+_FOLD_COUNT = 5
+_ENOUGH_HELD_OUT = 1500  # images; more would not change the choice of hyperparameters
+_MIN_VALIDATION_IMAGES = 50
+_LARGE_DATASET = 50_000  # images
+_VARIANCE_FLOOR = 1e-3  # as a fraction of the mean variance of the features from the same tap
 
-_Form = Discriminant | Ridge
-
-
-@dataclass(frozen=True)
-class ProbeHyperparameters:
-    """Multi-label has a `sharpness` and a `shift` of its own for each label."""
-
-    shrinkage: float = 1.0
-    sharpness: float | list[float] | None = None
-    shift: list[float] | None = None
+# A closed form, and the indices of images that it was not fitted on.
+_Fold = tuple[ClosedForm, np.ndarray]
 
 
 @dataclass(frozen=True)
 class ProbeData:
-    """`labels` and `groups` are indexed by position, like `features`; `positions` are those to learn from.
+    """The data that a linear probe is fitted on.
 
-    With `balanced`, a class's size says nothing of how likely it is.
+    Attributes:
+        features: Returns the pooled features of the images with the given indices.
+        labels: The encoded label of every image.
+        groups: The group of every image. Cross-validation keeps a group within one fold.
+        indices: The images to fit on.
+        balanced: Treat all classes as equally probable, whatever their sizes.
     """
 
-    features: Features
+    features: FeatureReader
     labels: np.ndarray
     groups: np.ndarray
-    positions: np.ndarray
+    indices: np.ndarray
     balanced: bool = False
 
 
 @torch.no_grad()
-def fit_standardization(head: Head, examples: ProbeData) -> None:
-    """Give each feature a mean of 0 and the same deviation."""
-    assert head.standardize is not None
+def fit_standardization(head: Head, data: ProbeData) -> None:
+    """Set the head's standardisation, so that all features have a mean of 0 and the same standard deviation."""
     layer = head.standardize
-    total = squares = torch.zeros(head.in_features, dtype=torch.float64)
-    for chunk in batched(examples.positions):
-        rooted = layer.root(examples.features(chunk).to(layer.mean.device)).cpu().double()
-        total, squares = total + rooted.sum(0), squares + rooted.square().sum(0)
-    mean = total / len(examples.positions)
-    variance = (squares / len(examples.positions) - mean.square()).clamp(min=0)
-    floors = [part.mean().expand(len(part)) for part in variance.split([tap.width for tap in head.taps])]
+    assert layer is not None
+    total = torch.zeros(head.in_features, dtype=torch.float64)
+    total_squares = torch.zeros_like(total)
+    for batch in batched(data.indices):
+        features = data.features(batch).to(layer.mean.device)
+        features = layer.root(features).cpu().double()
+        total += features.sum(0)
+        total_squares += features.square().sum(0)
+
+    image_count = len(data.indices)
+    mean = total / image_count
+    variance = (total_squares / image_count - mean.square()).clamp(min=0)
+    tap_variances = variance.split([tap.width for tap in head.taps])
+    tap_means = torch.cat([part.mean().expand(len(part)) for part in tap_variances])
+
     layer.gain.fill_(TRAINING_GAIN)
     layer.mean.copy_(mean)
     layer.variance.copy_(variance)
-    layer.floor.copy_((_VARIANCE_FLOOR * torch.cat(floors)).clamp(min=1e-20))
+    layer.floor.copy_((_VARIANCE_FLOOR * tap_means).clamp(min=1e-20))
 
 
 @torch.no_grad()
 def fit_probe(
     head: Head,
-    examples: ProbeData,
+    data: ProbeData,
     seed: int,
-    tuning: ProbeHyperparameters | None = None,
-    unseen: np.ndarray | None = None,
+    hyperparameters: ProbeHyperparameters | None = None,
+    validation_indices: np.ndarray | None = None,
 ) -> ProbeHyperparameters:
-    """Set the head's standardisation and its one linear layer.
+    """Set the head's standardisation and its one linear layer, and return the hyperparameters that were used.
 
-    Without a `tuning`, it is found on the `unseen` positions if there are enough, else by cross-validation. After
-    fine-tuning, only the former is fair: the backbone has learnt every row that cross-validation could hold out.
+    Unless they are given, the hyperparameters are tuned on `validation_indices` if there are enough of those, and by
+    cross-validation otherwise. After fine-tuning only the former is fair, because the backbone has been trained on
+    every image that cross-validation could hold out.
     """
-    layer, linear = head.standardize, head.last_linear
-    assert layer is not None and linear is not None
-    fit_standardization(head, examples)
-    layer.gain.fill_(1)
-    problem = _Problem(head, examples)
-    has_unseen = unseen is not None and len(unseen) >= _FEWEST_UNSEEN
-    if tuning is None and not has_unseen:
-        tuning = problem.tuned(problem.cross_validation(seed))
-    form = problem.form(examples.positions)
-    if tuning is None and unseen is not None:
-        tuning = problem.tuned([(form, subsample(unseen, _ENOUGH_HELD_OUT))])
-    assert tuning
-    weight, bias = problem.layer(form, tuning)
-    size = float(weight.square().mean().sqrt().clamp(min=1e-6)) / _WEIGHT_SIZE
-    layer.gain.fill_(size)
-    linear.weight.copy_(weight / size)
-    linear.bias.copy_(bias)
-    return tuning
+    fitter = _ProbeFitter(head, data)
+    if validation_indices is not None and len(validation_indices) < _MIN_VALIDATION_IMAGES:
+        validation_indices = None
+    # Cross-validation comes before the final fit, so that only one covariance matrix is in memory at a time.
+    if hyperparameters is None and validation_indices is None:
+        hyperparameters = fitter.tune(fitter.cross_validate(seed))
+    form = fitter.fit(data.indices)
+    if hyperparameters is None:
+        assert validation_indices is not None
+        held_out = subsample(validation_indices, _ENOUGH_HELD_OUT)
+        hyperparameters = fitter.tune([(form, held_out)])
+
+    weight, bias = head.task.solve_probe(form, hyperparameters)
+    _write_linear_layer(head, weight, bias)
+    return hyperparameters
 
 
 @torch.no_grad()
 def predict_out_of_fold(
     head: Head,
-    examples: ProbeData,
+    data: ProbeData,
     seed: int,
-    tuning: ProbeHyperparameters | None = None,
+    hyperparameters: ProbeHyperparameters | None = None,
     everything: bool = True,
     also: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Positions with the outputs of heads like this one that had not seen them. `head` itself is left as it is.
+    """Yield batches of indices, each with the outputs of a linear probe that was not fitted on those images.
 
-    Without `everything`, only enough to judge by. The positions in `also` are predicted, and never learnt from.
+    Args:
+        head: The head whose shape the probes have. It is not changed.
+        data: The images to cross-validate on.
+        seed: The seed of the folds.
+        hyperparameters: By default they are tuned by cross-validation first.
+        everything: Predict every image. Otherwise stop once there are enough to judge the probe by.
+        also: The indices of more images to predict, which no probe is fitted on.
     """
     head = copy.deepcopy(head).float().cpu()
-    assert head.standardize is not None
     if head.scale:
-        head.scale.fit(torch.from_numpy(examples.labels[examples.positions]))
-    fit_standardization(head, examples)
-    head.standardize.gain.fill_(1)
-    problem = _Problem(head, examples)
-    tuning = tuning or problem.tuned(problem.cross_validation(seed))
-    for form, held in problem.cross_validation(seed, everything):
-        weight, bias = problem.layer(form, tuning)
-        for chunk in batched(held if also is None else np.concatenate([held, also])):
-            outputs = functional.linear(problem.rows(chunk), weight, bias)
-            yield chunk, head.scale(outputs) if head.scale else outputs
-        also = None
+        head.scale.fit(torch.from_numpy(data.labels[data.indices]))
+    fitter = _ProbeFitter(head, data)
+    if hyperparameters is None:
+        hyperparameters = fitter.tune(fitter.cross_validate(seed))
+
+    for form, held_out in fitter.cross_validate(seed, everything):
+        if also is not None:  # the first fold's probe predicts them
+            held_out = np.concatenate([held_out, also])
+            also = None
+        weight, bias = head.task.solve_probe(form, hyperparameters)
+        for batch in batched(held_out):
+            outputs = functional.linear(fitter.read_features(batch), weight, bias)
+            if head.scale:
+                outputs = head.scale(outputs)
+            yield batch, outputs
 
 
 @torch.no_grad()
 def rescale_logits(head: Head) -> None:
-    """Ready a solved head for training a backbone under it. Any other head is left as it is.
+    """Prepare a linear probe for fine-tuning the backbone under it. Any other head is left as it is.
 
-    As solved, it is already sure of the training images, and so would send the backbone next to no gradient. Its
-    logits are scaled down, which changes no ranking, and its weights take usual steps again.
+    A freshly fitted probe is confident about the training images, and so would send the backbone almost no gradient.
+    Its logits are scaled down, which changes no ranking, and its weights get back the size that suits gradient descent.
     """
-    layer, linear = head.standardize, head.last_linear
-    if layer is None or linear is None or layer.gain == layer.gain.new_tensor(TRAINING_GAIN):
+    layer = head.standardize
+    linear = head.last_linear
+    if layer is None or linear is None:
         return
-    linear.weight.mul_(head.task.logit_rescale * layer.gain / TRAINING_GAIN)
-    linear.bias.mul_(head.task.logit_rescale)
+    if layer.gain == layer.gain.new_tensor(TRAINING_GAIN):  # it is not a probe, or is already rescaled
+        return
+    factor = head.task.logit_rescale
+    linear.weight.mul_(factor * layer.gain / TRAINING_GAIN)
+    linear.bias.mul_(factor)
     layer.gain.fill_(TRAINING_GAIN)
 
 
-class _Problem:
-    """Standardised rows with their labels, and the closed form that suits the head's task."""
+def _write_linear_layer(head: Head, weight: Tensor, bias: Tensor) -> None:
+    """Store the probe's weights at a root mean square of 1, and scale the features to make up for it.
 
-    def __init__(self, head: Head, examples: ProbeData) -> None:
-        self.head, self.examples = head, examples
-        self.labels = head.in_standard_units(torch.from_numpy(examples.labels))
+    The function is the same. But an optimizer step of the usual size now adjusts the solution instead of erasing it.
+    """
+    layer = head.standardize
+    linear = head.last_linear
+    assert layer is not None
+    assert linear is not None
+    weight_rms = float(weight.square().mean().sqrt().clamp(min=1e-6))
+    layer.gain.fill_(weight_rms)
+    linear.weight.copy_(weight / weight_rms)
+    linear.bias.copy_(bias)
 
-    def rows(self, positions: np.ndarray) -> Tensor:
-        layer = self.head.standardize
-        assert layer is not None
-        standardized, done = torch.empty(len(positions), self.head.in_features), 0
-        with eval_mode(layer):
-            for chunk in batched(positions):
-                standardized[done : done + len(chunk)] = layer(self.examples.features(chunk).to(layer.mean.device))
-                done += len(chunk)
+
+class _ProbeFitter:
+    """Fits and cross-validates closed forms on standardised features. Creating one sets the head's standardisation."""
+
+    def __init__(self, head: Head, data: ProbeData) -> None:
+        assert head.standardize is not None
+        fit_standardization(head, data)
+        head.standardize.gain.fill_(1)
+        self.standardize = head.standardize
+        self.head = head
+        self.data = data
+        self.targets = head.in_standard_units(torch.from_numpy(data.labels))
+
+    def read_features(self, indices: np.ndarray) -> Tensor:
+        """Return the standardised features of these images, on the CPU."""
+        device = self.standardize.mean.device
+        standardized = torch.empty(len(indices), self.head.in_features)
+        start = 0
+        with eval_mode(self.standardize):
+            for batch in batched(indices):
+                end = start + len(batch)
+                features = self.data.features(batch).to(device)
+                standardized[start:end] = self.standardize(features)
+                start = end
         return standardized
 
-    def form(self, positions: np.ndarray) -> _Form:
-        if self.head.task is MULTICLASS:
-            return Discriminant(self.rows, self.labels, positions, self.head.out_features, self.examples.balanced)
-        return Ridge(self.rows, self.labels.float(), positions)
+    def fit(self, indices: np.ndarray) -> ClosedForm:
+        """Fit the task's closed form on these images."""
+        return self.head.task.fit_closed_form(
+            self.read_features,
+            self.targets,
+            indices,
+            class_count=self.head.out_features,
+            balanced=self.data.balanced,
+        )
 
-    def layer(self, form: _Form, tuning: ProbeHyperparameters) -> tuple[Tensor, Tensor]:
-        """The weights and biases of the head's linear layer."""
-        weight, bias = form.solved(tuning.shrinkage)
-        if isinstance(form, Discriminant):
-            # With nothing to cross-validate on, put each class's own mean a few logits ahead.
-            sharpness = torch.tensor(tuning.sharpness or 3 / float((weight * form.means).sum(1).mean().clamp(min=1e-6)))
-            return weight * sharpness, bias * sharpness + form.offsets
-        if self.head.task is not MULTILABEL:
-            return weight, bias + form.offsets
-        slopes = torch.tensor(tuning.sharpness or [_USUAL_SLOPE] * len(bias))
-        shifts = torch.tensor(tuning.shift) if tuning.shift else -slopes / 2
-        return weight * slopes[:, None], (bias + form.offsets) * slopes + shifts
+    def cross_validate(self, seed: int, everything: bool = False) -> Iterator[_Fold]:
+        """Yield folds until enough images have been held out, or with `everything`, until all have."""
+        indices = self.data.indices
+        strata = self.head.task.strata(self.data.labels[indices])
+        fold_count = _choose_fold_count(len(indices), everything)
+        fold_of_image = folds(self.data.groups[indices], strata, fold_count, seed)
 
-    def cross_validation(self, seed: int, everything: bool = False) -> Iterator[tuple[_Form, np.ndarray]]:
-        """Each fold's model and the positions that it has not seen, until enough (or all) have been held out."""
-        examples, positions = self.examples, self.examples.positions
-        count = max(_FOLDS, len(positions) // _ENOUGH_HELD_OUT)
-        if everything:  # each fold is a whole solve, and half of very many rows is plenty to learn from
-            count = _FOLDS if len(positions) < _MANY_ROWS else 2
-        fold_of = folds(examples.groups[positions], self.head.task.strata(examples.labels[positions]), count, seed)
-        for fold in np.unique(fold_of):
-            if (fold_of < fold).sum() >= _ENOUGH_HELD_OUT and not everything:
+        held_out_count = 0
+        for fold in np.unique(fold_of_image):
+            if held_out_count >= _ENOUGH_HELD_OUT and not everything:
                 return
-            if (fold_of != fold).any():
-                yield self.form(positions[fold_of != fold]), positions[fold_of == fold]
+            is_held_out = fold_of_image == fold
+            held_out_count += is_held_out.sum()
+            if not is_held_out.all():
+                yield self.fit(indices[~is_held_out]), indices[is_held_out]
 
-    def tuned(self, trials: Iterable[tuple[_Form, np.ndarray]]) -> ProbeHyperparameters:
+    def tune(self, fitted_folds: Iterable[_Fold]) -> ProbeHyperparameters:
+        """Score the held-out images at every shrinkage, and let the task choose the hyperparameters."""
         scores: dict[float, list[Tensor]] = {shrinkage: [] for shrinkage in _SHRINKAGES}
-        labels: list[Tensor] = []
-        added: list[Tensor] = []
-        for form, held in trials:
-            if isinstance(form, Discriminant):
-                held = held[form.sizes[self.labels[held]].numpy() > 0]  # a class's only image cannot be predicted
-            if len(held):
-                features = self.rows(held)
-                labels.append(self.labels[held])
-                added.append(form.offsets.expand(len(held), -1))
+        targets = []
+        offsets = []
+        for form, indices in fitted_folds:
+            indices = indices[form.can_predict(self.targets[indices])]
+            if len(indices):
+                features = self.read_features(indices)
+                targets.append(self.targets[indices])
+                offsets.append(form.offsets.expand(len(indices), -1))
                 for shrinkage in _SHRINKAGES:
-                    scores[shrinkage].append(functional.linear(features, *form.solved(shrinkage)))
-            del form  # before the next fold's is built
-        if not labels:
+                    weight, bias = form.solve(shrinkage)
+                    scores[shrinkage].append(functional.linear(features, weight, bias))
+            del form  # frees its covariance matrix before the next fold builds one
+        if not targets:
             return ProbeHyperparameters()
-        truth, offsets = torch.cat(labels), torch.cat(added)
-        if self.head.task is MULTICLASS:
-            weights = None
-            if self.examples.balanced:
-                weights = 1 / truth.bincount(minlength=self.head.out_features).clamp(min=1)
-            fits = {each: _sharpened(torch.cat(scores[each]), offsets, truth, weights) for each in _SHRINKAGES}
-            best = min(fits, key=fits.__getitem__)
-            return ProbeHyperparameters(best, fits[best][1])
-        best = min(_SHRINKAGES, key=lambda each: float((torch.cat(scores[each]) + offsets - truth).square().mean()))
-        if self.head.task is not MULTILABEL:
-            return ProbeHyperparameters(best)
-        slopes, shifts = _logistic(torch.cat(scores[best]) + offsets, truth)
-        return ProbeHyperparameters(best, slopes.tolist(), shifts.tolist())
+
+        held_out = HeldOutScores(
+            by_shrinkage={shrinkage: torch.cat(scores.pop(shrinkage)) for shrinkage in _SHRINKAGES},
+            offsets=torch.cat(offsets),
+            targets=torch.cat(targets),
+        )
+        return self.head.task.tune_probe(held_out, self.data.balanced)
 
 
-def _sharpened(scores: Tensor, priors: Tensor, truth: Tensor, weights: Tensor | None) -> tuple[float, float]:
-    """The least log loss that a multiple of the scores reaches, and that multiple.
-
-    Log loss ranks the candidates more steadily than accuracy does. The labels are smoothed by one image's worth, so
-    that the multiple stays finite when every prediction is right.
-    """
-    unit = 1 / float(scores.std(dim=1).mean().clamp(min=1e-9))
-
-    def loss(sharpness: float) -> float:
-        logits = scores * sharpness + priors
-        return float(functional.cross_entropy(logits, truth, weights, label_smoothing=1 / (len(truth) + 2)))
-
-    return min((loss(sharpness), sharpness) for sharpness in (unit * np.geomspace(0.05, 100, 48)).tolist())
-
-
-def _logistic(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    """For each column, the slope and shift that make its scores logits, with labels smoothed by one image's worth.
-
-    Each of a range of slopes gets the shift at which the probabilities add up to the labels, found by bisection.
-    """
-    smoothed = (truth * len(truth) + 0.5) / (len(truth) + 1)
-    slopes, shifts, losses = _USUAL_SLOPE * torch.logspace(-1, 1, 21), [], []
-    for slope in slopes:
-        low, high = torch.full((truth.shape[1],), -100.0), torch.full((truth.shape[1],), 100.0)
-        for _ in range(16):
-            shift = (low + high) / 2
-            too_high = (scores * slope + shift).sigmoid().sum(0) > smoothed.sum(0)
-            low, high = torch.where(too_high, low, shift), torch.where(too_high, shift, high)
-        shifts.append(shift)
-        each = functional.binary_cross_entropy_with_logits(scores * slope + shift, smoothed, reduction="none")
-        losses.append(each.mean(dim=0))
-    best = torch.stack(losses).argmin(dim=0)
-    return slopes[best], torch.stack(shifts).gather(0, best[None])[0]
+def _choose_fold_count(image_count: int, everything: bool) -> int:
+    """Choose the number of folds so as to need few fits, since each one reads all of its training features."""
+    if not everything:
+        return max(_FOLD_COUNT, image_count // _ENOUGH_HELD_OUT)
+    if image_count >= _LARGE_DATASET:
+        return 2  # half of that many images is plenty to fit on
+    return _FOLD_COUNT

@@ -1,16 +1,22 @@
-"""Telling images that are unlike the training set, by how far their features are from the nearest training image's."""
+"""Out-of-distribution detection, by the cosine similarity of an image's features to the nearest training image's."""
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 
-_KEPT = 0.96  # of images like the training set
+_IN_DISTRIBUTION_RECALL = 0.96  # the fraction of images like the training set that should pass
 
 
 @dataclass(frozen=True)
 class OODDetector:
-    """`examples` are the backbone's outputs for some training images, less `centre`, at length one."""
+    """A nearest-neighbour detector of images that are unlike the training set. Saved models store the field names.
+
+    Attributes:
+        centre: The mean of the backbone's outputs for a sample of training images.
+        examples: Those outputs, centred and scaled to unit length.
+        least_similarity: The similarity to the nearest example below which an image is out of distribution.
+    """
 
     centre: Tensor
     examples: Tensor
@@ -18,13 +24,21 @@ class OODDetector:
 
     @classmethod
     def fit(cls, features: Tensor, groups: Tensor) -> "OODDetector":
-        """The bar is set by each image's likeness to the others, leaving out its own copies and shots."""
+        """Set the threshold from each image's similarity to its nearest neighbour outside its own group.
+
+        A group holds duplicates and shots of one scene, which would make the images look closer than new ones are.
+        """
         centre = features.mean(dim=0)
-        examples = nn.functional.normalize(features - centre)
-        nearest = (examples @ examples.T).masked_fill(groups[:, None] == groups, -1).amax(dim=1)
-        return cls(centre, examples.half(), nearest.quantile(1 - _KEPT))
+        examples = functional.normalize(features - centre)
+        is_same_group = groups[:, None] == groups
+        similarities = (examples @ examples.T).masked_fill(is_same_group, -1)
+        threshold = similarities.amax(dim=1).quantile(1 - _IN_DISTRIBUTION_RECALL)
+        return cls(centre, examples.half(), threshold)
 
     def is_unknown(self, features: Tensor) -> Tensor:
-        """`features` are the head's, of which the backbone's own output comes last."""
-        own = nn.functional.normalize(features[:, -len(self.centre) :].float().cpu() - self.centre)
-        return torch.lt((own @ self.examples.float().T).amax(dim=1), self.least_similarity)
+        """Return a mask of the out-of-distribution images, given the features that the head takes."""
+        backbone_width = len(self.centre)
+        backbone_output = features[:, -backbone_width:].float().cpu()  # it comes after the inner taps
+        queries = functional.normalize(backbone_output - self.centre)
+        similarities = queries @ self.examples.float().T
+        return similarities.amax(dim=1) < self.least_similarity

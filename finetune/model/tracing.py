@@ -1,4 +1,4 @@
-"""One forward pass that records what each module gives, and where the network can be cut."""
+"""Traces one forward pass, to record each module's output and find where the network can be cut in two."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,12 +10,19 @@ from torch import Tensor, nn
 
 from finetune.model.freezing import eval_mode
 
+ROOT = ""  # the name that `named_modules` gives to the network itself
+
+_Node = Any  # a node of the autograd graph, as in `tensor.grad_fn`
+
 
 @dataclass(frozen=True)
-class Call:
-    """A module's output in the traced pass.
+class ModuleCall:
+    """One module's call in the traced pass.
 
-    `is_cut` says that every path from the image to the result runs through it, so nothing else need be kept.
+    Attributes:
+        output: A copy of the first tensor that it returned.
+        is_cut: Every path from the image to the network's output runs through that tensor, so the rest of the network
+            can be run from it alone.
     """
 
     output: Tensor
@@ -23,61 +30,92 @@ class Call:
 
 
 def first_tensor(output: Any) -> Tensor | None:
+    """Return a module's output, or its first element if it is a tuple, list or dict. None if that is not a tensor."""
+    if isinstance(output, Tensor):
+        return output
     if isinstance(output, dict):
         output = list(output.values())
-    if isinstance(output, list | tuple):
-        return first_tensor(output[0]) if output else None
-    return output if isinstance(output, Tensor) else None
+    if isinstance(output, list | tuple) and output:
+        return first_tensor(output[0])
+    return None
 
 
 def noise_images(count: int, size: tuple[int, int]) -> Tensor:
-    """The same uint8 noise every time, drawn without touching the global generator."""
-    return torch.randint(256, (count, 3, *size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    """Return the same uint8 noise images every time, without touching the global random generator."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(256, (count, 3, *size), dtype=torch.uint8, generator=generator)
 
 
-def trace(net: nn.Module, images: Tensor) -> dict[str, Call]:
-    """The modules that ran exactly once and gave a tensor, in the order in which they ended. The net itself is ""."""
-    seen: dict[str, tuple[Tensor, Any]] = {}
-    calls: Counter[str] = Counter()
+def trace(net: nn.Module, images: Tensor) -> dict[str, ModuleCall]:
+    """Return the modules that ran exactly once and returned a tensor, by name, in the order in which they finished."""
+    outputs: dict[str, Tensor] = {}
+    nodes: dict[str, _Node] = {}
+    call_counts: Counter[str] = Counter()
 
     def record(name: str, _module: nn.Module, _args: Any, output: Any) -> None:
-        calls[name] += 1
-        if (tensor := first_tensor(output)) is not None:
-            seen[name] = tensor.detach().clone(), tensor.grad_fn
+        call_counts[name] += 1
+        tensor = first_tensor(output)
+        if tensor is not None:
+            outputs[name] = tensor.detach().clone()
+            nodes[name] = tensor.grad_fn
 
-    hooks = [module.register_forward_hook(partial(record, name)) for name, module in net.named_modules()]
+    hooks = []
+    for name, module in net.named_modules():
+        hooks.append(module.register_forward_hook(partial(record, name)))
     try:
         with eval_mode(net), torch.inference_mode(False), torch.enable_grad():
-            start = images.clone().requires_grad_().clone()
-            first = start.grad_fn
-            net(start)
+            leaf = images.clone().requires_grad_()
+            inputs = leaf.clone()  # a leaf has no node in the graph, and may not be changed in place
+            input_node = inputs.grad_fn
+            net(inputs)
     finally:
         for hook in hooks:
             hook.remove()
-    cuts = _dominators(first, seen[""][1]) if "" in seen else set()
-    return {name: Call(output, node in cuts) for name, (output, node) in seen.items() if calls[name] == 1}
+
+    cut_nodes = set()
+    if ROOT in nodes:
+        cut_nodes = _find_dominators(input_node, nodes[ROOT])
+    calls = {}
+    for name, output in outputs.items():
+        if call_counts[name] == 1:
+            calls[name] = ModuleCall(output, is_cut=nodes[name] in cut_nodes)
+    return calls
 
 
-def _dominators(first: Any, last: Any) -> set[Any]:
-    """The autograd nodes that lie on every path from `first` to `last`.
+def _find_dominators(source: _Node, sink: _Node) -> set[_Node]:
+    """Return the autograd nodes that lie on every path from `source` to `sink`.
 
     In a topological order of the nodes between the two, these are the ones that no edge jumps over.
     """
-    place, visited = {first: 0}, {first, None}
-    jumps: list[int] = [0]  # for each placed node, the place of the earliest node that feeds it
-    stack = [(last, False)]
+    order = _sort_topologically(source, sink)
+    dominators = set()
+    earliest_input = len(order)  # the lowest index that any later node takes an input from
+    for node, index in reversed(order.items()):
+        if earliest_input >= index:
+            dominators.add(node)
+        for parent in _list_inputs(node):
+            if parent in order:
+                earliest_input = min(earliest_input, order[parent])
+    return dominators
+
+
+def _sort_topologically(source: _Node, sink: _Node) -> dict[_Node, int]:
+    """Number the nodes on the paths from `source` to `sink`, so that each comes after its inputs."""
+    order = {source: 0}
+    visited = {source, None}
+    # The search keeps its own stack, because a deep network would exceed the recursion limit.
+    stack = [(sink, False)]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            if feeders := [place[each] for each, _ in node.next_functions if each in place]:
-                place[node] = len(jumps)
-                jumps.append(min(feeders))
+        node, are_inputs_done = stack.pop()
+        if are_inputs_done:
+            if any(parent in order for parent in _list_inputs(node)):
+                order[node] = len(order)
         elif node not in visited:
             visited.add(node)
-            stack += [(node, True), *((each, False) for each, _ in node.next_functions)]
-    cuts, earliest = set(), len(jumps)
-    for node, index in reversed(place.items()):
-        if earliest >= index:
-            cuts.add(node)
-        earliest = min(earliest, jumps[index])
-    return cuts
+            stack.append((node, True))
+            stack.extend((parent, False) for parent in _list_inputs(node))
+    return order
+
+
+def _list_inputs(node: _Node) -> list[_Node]:
+    return [parent for parent, _ in node.next_functions]

@@ -51,8 +51,8 @@ def test_the_file_answers_as_predict_does_at_any_size_and_batch(way, fit, cli, p
 
 def test_a_file_that_disagrees_is_not_kept(run, cli, monkeypatch):
     Path("old.pt2").write_text("mine")
-    forward = export._Whole.forward
-    monkeypatch.setattr(export._Whole, "forward", lambda whole, image: forward(whole, image.flip(-1)))
+    forward = export._EndToEndModel.forward
+    monkeypatch.setattr(export._EndToEndModel, "forward", lambda whole, image: forward(whole, image.flip(-1)))
     done = cli("export", run.path, "--output=old.pt2")
     assert (done.status, "on only 2 of 6" in done.err, Path("old.pt2").read_text()) == (1, True, "mine")
 

@@ -1,1 +1,1 @@
-"""`report.html`, from what a run folder holds."""
+"""Writes `report.html` from the files in a run folder."""

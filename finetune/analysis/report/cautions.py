@@ -1,55 +1,122 @@
-"""What a reader should know before trusting a run's figure, in plain words."""
+"""Lists what a reader should know before trusting a run's metrics."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune.data.listing import SKIPPED_BECAUSE
 from finetune.errors import join_names
 
-_FEW_IMAGES, _LOPSIDED, _OVERFITTING, _FLATTERING = 100, 10, 1.2, 0.05
-_TITLES = {"val": "validation", "test": "test"}
+_SPLIT_NAMES = {"val": "validation", "test": "test"}
+_FEW_IMAGES = 100
+_LARGE_TEST_GAP = 0.1  # in units of the main metric
+_IMBALANCE_RATIO = 10
+_RARE_CLASS_SIZE = 2
+# The validation loss must exceed its minimum by both this factor and this margin to count as overfitting.
+_OVERFITTING_FACTOR = 1.2
+_OVERFITTING_MARGIN = 0.02
+
+Summary = Mapping[str, Any]
+History = Sequence[Mapping[str, float]]  # the rows of `metrics.csv`
 
 
-def cautions(
-    summary: Mapping[str, Any], curves: Sequence[Mapping[str, float]], counts: Mapping[str, int], metric: str
-) -> Iterator[tuple[str, str]]:
-    """A title and a sentence for each. `counts` are the training images of each class."""
-    split = next((each for each in ("test", "val") if summary[each]), None)
+class Caution(NamedTuple):
+    """One warning at the top of the report."""
+
+    title: str
+    text: str
+
+
+def list_cautions(summary: Summary, history: History, class_counts: Mapping[str, int], metric: str) -> list[Caution]:
+    """Run every check. `class_counts` holds the number of training images in each class."""
+    return [
+        *_check_status(summary),
+        *_check_held_out_size(summary),
+        *_check_leakage(summary),
+        *_check_test_gap(summary, metric),
+        *_check_overfitting(summary, history),
+        *_check_class_sizes(class_counts),
+        *_check_skipped_files(summary),
+    ]
+
+
+def _check_status(summary: Summary) -> Iterator[Caution]:
     if summary.get("status") == "failed":
-        yield "Training failed", "The loss became NaN. This is the best model from before that."
-    if split is None:
-        yield "Not measured", "No images were held out, so nothing is known of how good this model is."
-    elif (count := summary[split]["images"]) < _FEW_IMAGES:
-        yield f"Few {_TITLES[split]} images", f"With only {count}, the figure could be far off. Go by its interval."
-    for each, title in _TITLES.items():
-        if leaked := max((summary[each] or {}).get(key, 0) for key in ("seen", "leaked")):
-            yield "Leak", f"{leaked:,} {title} images have a copy or their group in train, so that figure is too good."
-    if summary["val"] and summary["test"] and summary["val"][metric] - summary["test"][metric] > 2 * _FLATTERING:
-        yield "Validation flatters", "The test figure is much lower. The test images may differ from the training set."
+        yield Caution("Training failed", "The loss became NaN. This is the best model from before that.")
 
-    epochs = [row for row in curves if "train_loss" in row and "val_loss" in row]
-    if len(epochs) > 2:
-        best, last = min(epochs, key=lambda row: row["val_loss"]), epochs[-1]
-        if last["val_loss"] > _OVERFITTING * best["val_loss"] + 0.02 and last["train_loss"] < best["train_loss"]:
-            yield (
-                "Overfitting",
-                (
-                    f"After epoch {best['epoch']:.0f} the validation loss rose while the training loss fell. "
-                    f"The run kept {summary['kept']}. More images or stronger augmentation would help."
-                ),
+
+def _check_held_out_size(summary: Summary) -> Iterator[Caution]:
+    split = "test" if summary["test"] else "val"
+    if not summary[split]:
+        yield Caution("Not evaluated", "No images were held out, so this model's performance is unknown.")
+        return
+    image_count = summary[split]["images"]
+    if image_count < _FEW_IMAGES:
+        yield Caution(
+            f"Few {_SPLIT_NAMES[split]} images",
+            f"With only {image_count}, the metric could be far off. Go by its confidence interval.",
+        )
+
+
+def _check_leakage(summary: Summary) -> Iterator[Caution]:
+    for split, split_name in _SPLIT_NAMES.items():
+        scores = summary[split] or {}
+        leaked_count = max(scores.get("seen", 0), scores.get("leaked", 0))
+        if leaked_count:
+            yield Caution(
+                "Data leakage",
+                f"{leaked_count:,} {split_name} images have a duplicate or a member of their group in the training "
+                f"set, so the {split_name} metrics are too optimistic.",
             )
-    if counts:
-        largest, smallest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
-        if counts[largest] >= _LOPSIDED * max(1, counts[smallest]):
-            yield (
-                "Imbalance",
-                (
-                    f"{largest} has {counts[largest]:,} training images and {smallest} has {counts[smallest]:,}. "
-                    "Look at each class below, and consider data.balance."
-                ),
-            )
-        if rare := [name for name, count in counts.items() if count <= 2]:
-            yield "Rare classes", f"There are at most two training images of {join_names(rare)}."
-    if summary["skipped"]:
-        parts = (f"{count:,} {SKIPPED_BECAUSE.get(reason, reason)}" for reason, count in summary["skipped"].items())
-        yield "Skipped files", f"{'; '.join(parts)}. skipped.csv lists them."
+
+
+def _check_test_gap(summary: Summary, metric: str) -> Iterator[Caution]:
+    if not summary["val"] or not summary["test"]:
+        return
+    gap = summary["val"][metric] - summary["test"][metric]
+    if gap > _LARGE_TEST_GAP:
+        yield Caution(
+            "Validation is optimistic",
+            "The test metric is much lower. The test images may come from another distribution than the training set.",
+        )
+
+
+def _check_overfitting(summary: Summary, history: History) -> Iterator[Caution]:
+    epochs = [row for row in history if "train_loss" in row and "val_loss" in row]
+    if len(epochs) <= 2:
+        return
+    best = min(epochs, key=lambda row: row["val_loss"])
+    last = epochs[-1]
+    val_loss_rose = last["val_loss"] > _OVERFITTING_FACTOR * best["val_loss"] + _OVERFITTING_MARGIN
+    train_loss_fell = last["train_loss"] < best["train_loss"]
+    if val_loss_rose and train_loss_fell:
+        yield Caution(
+            "Overfitting",
+            f"After epoch {best['epoch']:.0f} the validation loss rose while the training loss fell. "
+            f"The saved model is {summary['kept']}. More images or stronger augmentation would help.",
+        )
+
+
+def _check_class_sizes(class_counts: Mapping[str, int]) -> Iterator[Caution]:
+    if not class_counts:
+        return
+    largest = max(class_counts, key=class_counts.__getitem__)
+    smallest = min(class_counts, key=class_counts.__getitem__)
+    largest_size = class_counts[largest]
+    smallest_size = class_counts[smallest]
+    if largest_size >= _IMBALANCE_RATIO * max(1, smallest_size):
+        yield Caution(
+            "Class imbalance",
+            f"{largest} has {largest_size:,} training images and {smallest} has {smallest_size:,}. "
+            "Check the per-class metrics below, and consider data.balance.",
+        )
+    rare = [name for name, count in class_counts.items() if count <= _RARE_CLASS_SIZE]
+    if rare:
+        yield Caution("Rare classes", f"There are at most two training images of {join_names(rare)}.")
+
+
+def _check_skipped_files(summary: Summary) -> Iterator[Caution]:
+    parts = []
+    for reason, count in summary["skipped"].items():
+        parts.append(f"{count:,} {SKIPPED_BECAUSE.get(reason, reason)}")
+    if parts:
+        yield Caution("Skipped files", f"{'; '.join(parts)}. skipped.csv lists them.")

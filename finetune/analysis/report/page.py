@@ -1,258 +1,287 @@
-"""Putting the page together."""
+"""Reads a run folder, gathers the values that the template `page.html` shows, and writes the result."""
 
 import base64
-import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from torch import Tensor
 
 from finetune import run_folder
 from finetune.analysis.calibration import calibration_error
-from finetune.analysis.report import charts, pictures
-from finetune.analysis.report.cautions import cautions
-from finetune.analysis.report.scores import Scores
-from finetune.analysis.saliency import saliency_maps
-from finetune.data.decoding import UnreadableError, decode
+from finetune.analysis.report import cards, charts, pictures
+from finetune.analysis.report.cautions import History, list_cautions
+from finetune.analysis.report.predictions import Predictions
 from finetune.data.readers.shards import images_named
-from finetune.data.refs import ImageRef, content
-from finetune.errors import InputError, first_line, join_names
+from finetune.errors import InputError, first_line
 from finetune.model.network import Network
-from finetune.tasks import MULTICLASS, MULTILABEL, REGRESSION
 from finetune.utils import files
 from finetune.utils.batching import subsample
-from finetune.utils.console import warn
 from finetune.utils.units import format_seconds
 
-_MISTAKES, _SUSPECTS, _PAIRS = 9, 12, 6
-_MOST_ROWS, _LARGEST_TABLE, _MOST_DOTS, _MOST_TARGETS = 1000, 16, 600, 6
+_HELD_OUT_SPLITS = ("test", "val")  # the first that has predictions is shown in detail
+_MAX_TABLE_ROWS = 1000
+_MAX_MATRIX_CLASSES = 16  # a larger confusion matrix is a picture, and not a table
+_TOP_CONFUSION_COUNT = 6
+_MAX_SCATTER_PLOTS = 6
+_MAX_SCATTER_POINTS = 600
+_LOGGER_SETTINGS = re.compile(r"^  logger:.*\n(?:(?:   |  -|$).*\n)*", re.MULTILINE)
+# How the first release described the saved model in `summary.json`, and how it is described now.
+_OLD_KEPT_WORDING = {
+    "the solved head": "the linear probe",
+    "the starting model": "the initial model",
+    "with its head solved again": "with a refitted linear probe",
+}
 
-Finder = Callable[[Iterable[str]], Sequence[ImageRef]]
+_LabelCounts = dict[str, Counter[str]]  # the number of images by split, and then by the text of their label
 
 
-def write_report(folder: Path, network: Network, find: Finder = images_named) -> Path:
-    """`find` turns the paths in the run's lists into images. Those that are gone keep any earlier picture."""
-    if not (summary := run_folder.read_summary(folder)):
+@dataclass
+class _Headline:
+    """The main metric on one held-out split. There is no interval if the split's predictions were not saved."""
+
+    split: str
+    scores: dict[str, Any]
+    interval: tuple[float, float] | None
+
+
+def write_report(folder: Path, network: Network, find: cards.ImageFinder = images_named) -> Path:
+    """Write a run's `report.html`, and return its path.
+
+    `find` turns the paths in the run's CSV files into images. An image that is gone keeps any picture that the earlier
+    report has of it.
+    """
+    report_path = folder / run_folder.REPORT
+    summary = _read_summary(folder)
+    metric = summary.get("metric", network.task.main_metric)
+    label_counts = _read_label_counts(folder)
+    predictions_by_split = _read_predictions(folder, summary, network, label_counts)
+    predictions = next(iter(predictions_by_split.values()), None)
+    history = _read_history(folder, summary)
+    class_counts = _count_training_classes(label_counts, network)
+
+    label_issues = cards.build_label_issue_cards(folder, network, find)
+    mistakes = []
+    sections = {}
+    if predictions:
+        mistakes = cards.build_mistake_cards(predictions, network, find)
+        sections = _build_task_sections(predictions)
+    cards.restore_missing_pictures(mistakes + label_issues, report_path)
+
+    page = _render(
+        name=folder.resolve().name,
+        summary=summary,
+        task=network.task,
+        metric=metric,
+        image_size=network.architecture.image_size,
+        headlines=_build_headlines(summary, predictions_by_split, metric),
+        cautions=list_cautions(summary, history, class_counts, metric),
+        predictions=predictions,
+        mistakes=mistakes,
+        label_issues=label_issues,
+        has_label_issues_file=(folder / run_folder.SUSPECTS).is_file(),
+        learning_curves=_build_learning_curves(history, summary, metric),
+        training_batch=_read_training_batch(folder),
+        config=_read_shareable_config(folder),
+        **sections,
+    )
+    files.write_text(report_path, page)
+    return report_path
+
+
+def _render(**values: Any) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["seconds"] = format_seconds
+    environment.filters["file_name"] = lambda path: Path(path).name
+    return environment.get_template("page.html").render(values, box=charts)
+
+
+# Reading the run folder
+
+
+def _read_summary(folder: Path) -> dict[str, Any]:
+    """Read `summary.json`, with the saved model described in the present wording."""
+    summary = run_folder.read_summary(folder)
+    if not summary:
         raise InputError(f"{folder} has no {run_folder.SUMMARY}. Give a run that finished, or `--resume` it.")
-    task, metric = network.task, summary.get("metric", network.task.main_metric)
-    listed = _read_label_counts(folder)
-    scored = _read_scores(folder, summary, network, listed)
-    scores = next(iter(scored.values()), None)
-    curves = _read_curves(folder, summary)
-    suspects: list[dict[str, Any]] = [
-        row for row in islice(run_folder.rows(folder, run_folder.SUSPECTS), _SUSPECTS) if float(row["score"]) > 0
-    ]
-    for row, pixels in zip(suspects, _decoded([row["path"] for row in suspects], network, find), strict=True):
-        row["photo"] = _shown(pixels)
-    mistakes = _mistakes(scores, network, find) if scores else []
-    _restore_missing_pictures([*mistakes, *suspects], folder / run_folder.REPORT)
-    batch, config = folder / run_folder.BATCH, folder / run_folder.CONFIG
-    shown = {
-        "name": folder.resolve().name,
-        "summary": summary,
-        "task": task.name,
-        "metric": metric,
-        "size": network.architecture.image_size,
-        "verdicts": [
-            (split, summary[split], scored[split].interval(metric) if split in scored else None)
-            for split in ("test", "val")
-            if summary[split]
-        ],
-        "cautions": list(cautions(summary, curves, _class_counts(listed["train"], network), metric)),
-        "curves": _curves(curves, summary, metric),
-        "scores": scores,
-        **(_by_class(scores) if scores else {}),
-        "mistakes": mistakes,
-        "suspects": suspects,
-        "has_suspects": (folder / run_folder.SUSPECTS).is_file(),
-        "batch": base64.b64encode(batch.read_bytes()).decode() if batch.is_file() else None,
-        "config": _without_loggers(config.read_text(encoding="utf-8")) if config.is_file() else "",
-    }
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    templates.filters |= {"seconds": format_seconds, "file_name": lambda path: Path(path).name}
-    templates.filters["label"] = lambda text: text if task is MULTICLASS else ", ".join(json.loads(text)) or "none"
-    files.write_text(folder / run_folder.REPORT, templates.get_template("page.html").render(shown, box=charts))
-    return folder / run_folder.REPORT
+    for old, new in _OLD_KEPT_WORDING.items():
+        summary["kept"] = summary["kept"].replace(old, new)
+    return summary
 
 
-def _restore_missing_pictures(cards: list[dict[str, Any]], earlier_report: Path) -> None:
-    """Give each card whose image has gone its pictures from the earlier report, which is about to be replaced."""
-    gone = [card for card in cards if card["photo"] is None]
-    if not gone:
-        return
-    earlier = pictures.in_report(earlier_report)
-    for card in gone:
-        card["photo"], card["heat"] = earlier.get(card["path"], (None, None))
-    paths = dict.fromkeys(card["path"] for card in gone)
-    restored = sum(path in earlier for path in paths)
-    warn(
-        f"{len(paths):,} of the report's images have moved or cannot be read: {join_names(paths, 2)}. "
-        f"{restored:,} keep their pictures from the earlier report, and {len(paths) - restored:,} are shown by name."
-    )
-
-
-def _read_label_counts(folder: Path) -> dict[str, Counter[str]]:
-    """Count the images of each split by their label's text, in one pass over `images.csv`."""
-    counts: dict[str, Counter[str]] = {split: Counter() for split in ("train", "val", "test")}
+def _read_label_counts(folder: Path) -> _LabelCounts:
+    """Count the labels of every split, in one pass over `images.csv`."""
+    counts: _LabelCounts = {split: Counter() for split in ("train", "val", "test")}
     for row in run_folder.listed_images(folder, *counts):
         counts[row["split"]][row["label"]] += 1
     return counts
 
 
-def _read_scores(
-    folder: Path, summary: dict[str, Any], network: Network, listed: dict[str, Counter[str]]
-) -> dict[str, Scores]:
-    """Read the held-out predictions of the test and the validation images, where the run kept them."""
-    scored: dict[str, Scores] = {}
-    if not (folder / run_folder.SCORED).is_file():
-        return scored
-    for split in ("test", "val"):
-        # A split that was only scored in part, as with limit_test_batches, has no predictions.
-        if not summary[split] or summary[split]["images"] < listed[split].total():
+def _read_predictions(
+    folder: Path,
+    summary: dict[str, Any],
+    network: Network,
+    label_counts: _LabelCounts,
+) -> dict[str, Predictions]:
+    """Read the predictions for each held-out split that the run saved them for."""
+    path = folder / run_folder.SCORED
+    if not path.is_file():
+        return {}
+    predictions_by_split = {}
+    for split in _HELD_OUT_SPLITS:
+        if not summary[split]:
             continue
-        scored[split] = Scores(folder, split, network.architecture)
-        count, expected = len(scored[split].paths), summary[split]["images"]
-        if count < expected:
-            raise run_folder.damaged(folder / run_folder.SCORED, f"it has {count:,} of the {expected:,} {split} images")
-    return scored
+        expected_count = summary[split]["images"]
+        # A split that was only evaluated in part, as with limit_test_batches, has no predictions.
+        if expected_count < label_counts[split].total():
+            continue
+        predictions = Predictions(folder, split, network.task, network.classes)
+        count = len(predictions.paths)
+        if count < expected_count:
+            raise run_folder.damaged(path, f"it has {count:,} of the {expected_count:,} {split} images")
+        predictions_by_split[split] = predictions
+    return predictions_by_split
 
 
-def _read_curves(folder: Path, summary: dict[str, Any]) -> list[dict[str, float]]:
-    """Read the metrics of each epoch. Summaries of the first release do not say how many there should be."""
+def _read_history(folder: Path, summary: dict[str, Any]) -> History:
+    """Read each epoch's metrics from `metrics.csv`."""
     path = folder / run_folder.METRICS
+    history = []
     try:
-        curves = [
-            {name: float(cell) for name, cell in row.items() if cell} for row in run_folder.rows(folder, path.name)
-        ]
-    except InputError:
+        for row in run_folder.rows(folder, run_folder.METRICS):
+            history.append({name: float(cell) for name, cell in row.items() if cell})
+    except InputError:  # it is a ValueError too, and already names the file
         raise
     except ValueError as error:
         raise run_folder.damaged(path, first_line(error)) from error
-    if len(curves) < (expected := summary.get("metrics_rows", 0)) and path.is_file():
-        raise run_folder.damaged(path, f"it has {len(curves):,} of its {expected:,} rows")
-    return curves
+    expected_count = summary.get("metrics_rows", 0)  # the first release did not record it
+    if len(history) < expected_count and path.is_file():
+        raise run_folder.damaged(path, f"it has {len(history):,} of its {expected_count:,} rows")
+    return history
 
 
-def _class_counts(label_counts: Counter[str], network: Network) -> dict[str, int]:
-    if network.task is REGRESSION:
+def _read_training_batch(folder: Path) -> str | None:
+    """Return the picture of a training batch in base64, if the run has one."""
+    path = folder / run_folder.BATCH
+    if not path.is_file():
+        return None
+    return base64.b64encode(path.read_bytes()).decode()
+
+
+def _read_shareable_config(folder: Path) -> str:
+    """Read the config without its loggers. A report is passed around, and a logger's arguments may hold a password."""
+    path = folder / run_folder.CONFIG
+    if not path.is_file():
+        return ""
+    return _LOGGER_SETTINGS.sub("", path.read_text(encoding="utf-8"))
+
+
+# Building the sections
+
+
+def _count_training_classes(label_counts: _LabelCounts, network: Network) -> dict[str, int]:
+    """Count the training images of each class. A task without classes has no counts."""
+    task = network.task
+    if not task.is_classification:
         return {}
-    counts = Counter(dict.fromkeys(network.classes, 0))
-    for label, count in label_counts.items():
-        counts.update(dict.fromkeys([label] if network.task is MULTICLASS else json.loads(label), count))
-    return counts
+    class_counts = Counter(dict.fromkeys(network.classes, 0))
+    for text, image_count in label_counts["train"].items():
+        for name in task.names_in(task.parse_label(text)):
+            class_counts[name] += image_count
+    return class_counts
 
 
-def _curves(rows: list[dict[str, float]], summary: dict[str, Any], metric: str) -> list[charts.Chart]:
-    def points(name: str) -> list[charts.Point]:
-        return [(row["epoch"], row[name]) for row in rows if name in row]
+def _build_headlines(
+    summary: dict[str, Any],
+    predictions_by_split: dict[str, Predictions],
+    metric: str,
+) -> list[_Headline]:
+    headlines = []
+    for split in _HELD_OUT_SPLITS:
+        if not summary[split]:
+            continue
+        interval = None
+        if split in predictions_by_split:
+            interval = predictions_by_split[split].compute_interval(metric)
+        headlines.append(_Headline(split, summary[split], interval))
+    return headlines
+
+
+def _build_learning_curves(history: History, summary: dict[str, Any], metric: str) -> list[charts.Chart]:
+    """Chart the losses and the main metric by epoch, with a mark before each epoch that unfreezes layers."""
+
+    def list_points(column: str) -> list[charts.Point]:
+        return [(row["epoch"], row[column]) for row in history if column in row]
 
     marks = {epoch - 0.5: "unfreeze" for epoch in summary.get("unfreezes", [])}
-    losses = {"training": points("train_loss"), "validation": points("val_loss")}
-    title, percent = f"Validation {metric.replace('_', ' ')}", "y" if "accuracy" in metric else ""
-    drawn = [
-        charts.chart("Loss", "epoch", losses, marks=marks),
-        charts.chart(title, "epoch", {"validation": points(f"val_{metric}")}, marks=marks, percent=percent),
-    ]
-    return [each for each in drawn if each]
+    loss_chart = charts.build_chart(
+        title="Loss",
+        x_title="epoch",
+        series={"training": list_points("train_loss"), "validation": list_points("val_loss")},
+        x_unit="epoch",
+        marks=marks,
+    )
+    metric_chart = charts.build_chart(
+        title=f"Validation {metric.replace('_', ' ')}",
+        x_title="epoch",
+        series={"validation": list_points(f"val_{metric}")},
+        x_unit="epoch",
+        y_unit="fraction" if "accuracy" in metric else "number",
+        marks=marks,
+    )
+    return [chart for chart in (loss_chart, metric_chart) if chart]
 
 
-def _without_loggers(config: str) -> str:
-    """A report is passed around, and a logger's arguments may hold a password."""
-    return re.sub(r"^  logger:.*\n(?:(?:   |  -|$).*\n)*", "", config, flags=re.MULTILINE)
+def _build_task_sections(predictions: Predictions) -> dict[str, Any]:
+    """Return the template's values for the sections that the task asks for."""
+    sections = predictions.task.report_sections
+    values: dict[str, Any] = {}
+    if "per_target" in sections:
+        values["target_metrics"] = predictions.compute_target_metrics()[:_MAX_TABLE_ROWS]
+        values["scatter_plots"] = _build_scatter_plots(predictions)
+    if "per_class" in sections:
+        values["class_metrics"] = predictions.compute_class_metrics()[:_MAX_TABLE_ROWS]
+    if "confusion_matrix" in sections:
+        values["top_confusions"] = predictions.find_top_confusions(_TOP_CONFUSION_COUNT)
+        class_count = len(predictions.classes)
+        if class_count <= _MAX_MATRIX_CLASSES:
+            values["matrix_table"] = predictions.compute_confusion_matrix()
+        else:
+            values["matrix_picture"] = pictures.render_confusion_matrix(predictions.count_confusions(), class_count)
+    if "coverage" in sections:
+        values["cutoffs"] = predictions.compute_cutoffs()
+        values["coverage_chart"] = charts.build_chart(
+            title="Accuracy against coverage",
+            x_title="coverage",
+            series={"": predictions.compute_coverage_curve()},
+            x_unit="fraction",
+            y_unit="fraction",
+        )
+    if "calibration" in sections:
+        values["calibration_error"] = calibration_error(predictions.confidence, predictions.is_correct)
+    return values
 
 
-def _by_class(scores: Scores) -> dict[str, Any]:
-    if scores.task is REGRESSION:
-        truth, predicted = subsample(scores.truth, _MOST_DOTS), subsample(scores.predicted, _MOST_DOTS)
-        dots = (list(zip(truth[:, at], predicted[:, at], strict=True)) for at in range(len(scores.classes)))
-        drawn = [
-            charts.chart(f"{name}: predicted against true", "true value", {name: points}, scatter=True)
-            for name, points in zip(scores.classes[:_MOST_TARGETS], dots, strict=False)
-        ]
-        return {"targets": scores.by_target()[:_MOST_ROWS], "scatters": drawn}
-    shown: dict[str, Any] = {
-        "classes": scores.by_class()[:_MOST_ROWS],
-        "coverage": charts.chart(
-            "Accuracy against coverage", "share of images answered", {"": scores.coverage()}, percent="xy"
-        ),
-        "cutoffs": [
-            (least, float(sure.mean()), float(scores.right[sure].mean()))
-            for least in (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
-            if (sure := scores.confidence >= least).any()
-        ],
-    }
-    if scores.task is MULTILABEL:
-        return shown | {"calibration_error": None}
-    confusions, names = scores.confusions(), scores.classes
-    sizes = Counter(scores.truth.tolist())
-    pairs = [(names[a], names[b], count, count / sizes[a]) for (a, b), count in confusions.most_common() if a != b]
-    is_small = len(names) <= _LARGEST_TABLE
-    table = [
-        [(confusions[a, b], confusions[a, b] / max(1, sizes[a])) for b in range(len(names))]
-        for a in range(len(names) * is_small)
-    ]
-    return shown | {
-        "calibration_error": calibration_error(scores.confidence, scores.right),
-        "pairs": pairs[:_PAIRS],
-        "matrix": table,
-        "matrix_picture": None if is_small else pictures.matrix(confusions, len(names)),
-    }
-
-
-def _decoded(paths: list[str], network: Network, find: Finder) -> list[Tensor | None]:
-    architecture = network.architecture
-    found: list[Tensor | None] = [None] * len(paths)
-    with suppress(InputError):  # a shard that is gone
-        for at, image in enumerate(find(paths)):
-            with suppress(UnreadableError):
-                found[at] = decode(content(image), architecture.image_size, architecture.pixel_range)
-    return found
-
-
-def _shown(pixels: Tensor | None, heat: Tensor | None = None) -> str | None:
-    return None if pixels is None else pictures.photo(pixels, heat)
-
-
-def _mistakes(scores: Scores, network: Network, find: Finder) -> list[dict[str, Any]]:
-    worst, task = scores.worst(_MISTAKES), scores.task
-    decoded = dict(zip(worst, _decoded([scores.paths[at] for at in worst], network, find), strict=True))
-    readable = {at: pixels for at, pixels in decoded.items() if pixels is not None}
-    heat: dict[int, Tensor] = {}
-    if readable:
-        # What speaks for the model's answer, against the label.
-        truth, predicted = (torch.from_numpy(each[list(readable)]) for each in (scores.truth, scores.predicted))
-        if task is MULTICLASS:
-            truth, predicted = (torch.nn.functional.one_hot(each, len(scores.classes)) for each in (truth, predicted))
-        try:
-            maps = saliency_maps(network, torch.stack(list(readable.values())), (predicted - truth).float())
-            heat = {} if maps is None else dict(zip(readable, maps, strict=True))
-        except Exception as error:  # a custom backbone may do anything, and the page is worth having without them
-            warn(f"The report has no heatmaps: {first_line(error)}.")
-
-    def text(label: np.ndarray) -> str:
-        value = task.decode(label, scores.classes)
-        if task is REGRESSION:
-            return ", ".join(f"{each:.4g}" for each in value)
-        return value if task is MULTICLASS else ", ".join(value) or "none"
-
-    return [
-        {
-            "path": scores.paths[at],
-            "label": text(scores.truth[at]),
-            "predicted": text(scores.predicted[at]),
-            "confidence": scores.confidence[at] if task is MULTICLASS else None,
-            "photo": _shown(decoded[at]),
-            "heat": _shown(decoded[at], heat[at]) if at in heat else None,
-        }
-        for at in worst
-    ]
+def _build_scatter_plots(predictions: Predictions) -> list[charts.Chart]:
+    """Plot the predicted against the true values of a regression's first few targets."""
+    targets = subsample(predictions.targets, _MAX_SCATTER_POINTS)
+    predicted = subsample(predictions.predicted, _MAX_SCATTER_POINTS)
+    plots = []
+    for column, name in enumerate(predictions.classes[:_MAX_SCATTER_PLOTS]):
+        points = list(zip(targets[:, column], predicted[:, column], strict=True))
+        plot = charts.build_chart(
+            title=f"{name}: predicted against true",
+            x_title="true value",
+            series={name: points},
+            scatter=True,
+        )
+        if plot:
+            plots.append(plot)
+    return plots

@@ -1,4 +1,4 @@
-"""The page's pictures, as data URLs."""
+"""Renders the report's pictures as data URLs, and reads them back from an earlier report."""
 
 import base64
 import html
@@ -11,44 +11,73 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-_SIDE = 220
+_THUMBNAIL_SIZE = (220, 220)
+_MAX_MATRIX_SIDE = 1000
+_BLUE = (37, 99, 160)
+_RED = (200, 60, 40)
+# These match the cards of `page.html`, in this release and in all earlier ones.
+_CARD = re.compile(r'<figure><div class="photos">(.*?)<div title="(.*?)">', re.DOTALL)
+_JPEG_URL = re.compile(r'src="(data:image/jpeg;base64,[\w+/=]+)"')
 
 
-def data_url(picture: Image.Image, kind: str = "jpeg") -> str:
-    content = io.BytesIO()
-    picture.save(content, kind, quality=80)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+def render_thumbnail(pixels: Tensor, saliency: Tensor | None = None) -> str:
+    """Render a uint8 image, with its saliency map over it if one is given."""
+    colours = pixels.permute(1, 2, 0).numpy().astype(np.float32)
+    if saliency is not None:
+        colours = _overlay_saliency(colours, saliency.numpy())
+    picture = Image.fromarray(colours.clip(0, 255).astype(np.uint8))
+    picture.thumbnail(_THUMBNAIL_SIZE)
+    return _to_data_url(picture, "jpeg")
 
 
-def photo(pixels: Tensor, heat: Tensor | None = None) -> str:
-    """With `heat`, the photo is dimmed, and glows where that is high."""
-    values = pixels.permute(1, 2, 0).numpy().astype(np.float32)
-    if heat is not None:
-        level = heat.numpy()[..., None]
-        glow = np.concatenate([np.full_like(level, 255), 230 * level**2, 40 * level], axis=2)
-        values = (0.25 * values + 0.35 * values.mean(axis=2, keepdims=True)) * (1 - 0.7 * level) + 0.7 * level * glow
-    picture = Image.fromarray(values.clip(0, 255).astype(np.uint8))
-    picture.thumbnail((_SIDE, _SIDE))
-    return data_url(picture)
-
-
-def matrix(confusions: Counter[tuple[int, int]], classes: int) -> str:
-    """One pixel for each pair of classes, or for a few neighbours where there are over a thousand."""
-    side = min(classes, 1000)
+def render_confusion_matrix(confusions: Counter[tuple[int, int]], class_count: int) -> str:
+    """Render one pixel for each pair of classes. With over a thousand classes, neighbours share a pixel."""
+    side = min(class_count, _MAX_MATRIX_SIDE)
     counts = np.zeros((side, side))
-    for (truth, predicted), count in confusions.items():
-        counts[truth * side // classes, predicted * side // classes] += count
-    share = np.sqrt(counts / counts.sum(axis=1, keepdims=True).clip(min=1))[..., None]
-    colour = np.where(np.eye(side, dtype=bool)[..., None], (37, 99, 160), (200, 60, 40))
-    return data_url(Image.fromarray((255 + share * (colour - 255)).astype(np.uint8)), "png")
+    for (target, prediction), count in confusions.items():
+        row = target * side // class_count
+        column = prediction * side // class_count
+        counts[row, column] += count
+
+    row_totals = counts.sum(axis=1, keepdims=True).clip(min=1)
+    opacity = np.sqrt(counts / row_totals)[..., None]
+    is_diagonal = np.eye(side, dtype=bool)[..., None]
+    ink = np.where(is_diagonal, _BLUE, _RED)
+    colours = 255 + opacity * (ink - 255)
+    return _to_data_url(Image.fromarray(colours.astype(np.uint8)), "png")
 
 
-def in_report(path: Path) -> dict[str, tuple[str, str | None]]:
-    """Read the photo, and any heatmap, that a written report shows for each image's path."""
-    page = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    found: dict[str, tuple[str, str | None]] = {}
-    for card, title in re.findall(r'<figure><div class="photos">(.*?)<div title="(.*?)">', page, re.DOTALL):
-        if shown := re.findall(r'src="(data:image/jpeg;base64,[\w+/=]+)"', card):
-            # An image may have two cards. The first is among the mistakes, and has the heatmap.
-            found.setdefault(html.unescape(title), (shown[0], shown[1] if shown[1:] else None))
-    return found
+def read_thumbnails(report: Path) -> dict[str, tuple[str, str | None]]:
+    """Return the thumbnail and any saliency map that a written report shows, by the image's path."""
+    if not report.is_file():
+        return {}
+    page = report.read_text(encoding="utf-8", errors="replace")
+    thumbnails: dict[str, tuple[str, str | None]] = {}
+    for card, escaped_path in _CARD.findall(page):
+        urls = _JPEG_URL.findall(card)
+        if not urls:
+            continue
+        saliency = urls[1] if len(urls) > 1 else None
+        # An image may have two cards. The first is among the mistakes, and has the saliency map.
+        thumbnails.setdefault(html.unescape(escaped_path), (urls[0], saliency))
+    return thumbnails
+
+
+def _overlay_saliency(colours: np.ndarray, saliency: np.ndarray) -> np.ndarray:
+    """Dim an image, and make it glow from red to yellow where its saliency is high."""
+    level = saliency[..., None]
+    red = np.full_like(level, 255)
+    green = 230 * level**2
+    blue = 40 * level
+    glow = np.concatenate([red, green, blue], axis=2)
+    grey = colours.mean(axis=2, keepdims=True)
+    dimmed = 0.25 * colours + 0.35 * grey
+    opacity = 0.7 * level
+    return np.asarray(dimmed * (1 - opacity) + opacity * glow)
+
+
+def _to_data_url(picture: Image.Image, image_format: str) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, image_format, quality=80)
+    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return f"data:image/{image_format};base64,{encoded}"

@@ -1,75 +1,93 @@
-"""timm's classifiers, by their own names or as `hf-hub:<owner>/<name>[@<revision>]`.
+"""Loads timm's models, by their own names or as `hf-hub:<owner>/<name>[@<revision>]`.
 
-timm is imported on use, since it takes seconds.
+Each function imports timm itself, because importing it takes seconds.
 """
 
 import sys
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from finetune.config import instantiate
 from finetune.config.serialize import to_plain
 from finetune.errors import InputError, did_you_mean
 from finetune.model.backbones import hub, weights
+from finetune.model.backbones.info import BackboneInfo
 
 HUB_PREFIX = "hf-hub:"
-# The arguments with which transformers in timm take any image size.
-_ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}
+PREFIX = HUB_PREFIX  # timm's own names need none, as it is the default library
+# The arguments that let timm's transformers accept any image size.
+_DYNAMIC_SIZE_ARGUMENTS = {"dynamic_img_size": True, "strict_img_size": False}
 
 
-def knows(name: str) -> bool:
+def is_model(name: str) -> bool:
+    """Return whether timm has an architecture of this name."""
     import timm
 
     return bool(timm.is_model(name))
 
 
-def load(name: str, pretrained: bool | dict[str, Tensor]) -> tuple[nn.Module, dict[str, Any]]:
-    import timm
-
-    if name.startswith(HUB_PREFIX):
-        arguments = _hub_arguments(name)
-        options = _any_size_arguments(arguments["architecture"])
-        arguments |= options
+def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, BackboneInfo]:
+    """Build the model without its classifier, and describe it."""
+    is_from_hub = name.startswith(HUB_PREFIX)
+    if is_from_hub:
+        hub_arguments = _read_hub_arguments(name)
+        size_arguments = _find_dynamic_size_arguments(hub_arguments["architecture"])
     else:
-        _check_name(name, pretrained is True)
-        arguments = options = _any_size_arguments(name)
-    try:
-        module = timm.create_model(name, pretrained=pretrained is True, num_classes=0, **options)
-    except Exception as error:
-        if pretrained is not True:
-            raise
-        raise weights.download_failed(name, error) from error
-    if isinstance(pretrained, dict):
-        weights.load_into(module, pretrained, name)
+        _check_name(name, needs_weights=pretrained is True)
+        hub_arguments = {}
+        size_arguments = _find_dynamic_size_arguments(name)
+    module = _create_model(name, pretrained, size_arguments)
+
     config = module.pretrained_cfg
     licence = config.get("license")
-    if name.startswith(HUB_PREFIX):
+    if is_from_hub:
         licence = licence or hub.read_licence(name.removeprefix(HUB_PREFIX))
+    elif config.get("tag"):
+        name = f"{config['architecture']}.{config['tag']}"
     else:
-        name = ".".join(filter(None, [config["architecture"], config.get("tag")]))
-    return module, {
-        "name": name,
-        "arguments": arguments,
-        "mean": list(config["mean"]),
-        "std": list(config["std"]),
-        "size": list(config["input_size"][-2:]),
-        "licence": licence,
-    }
+        name = config["architecture"]
+    info = BackboneInfo(
+        library="timm",
+        name=name,
+        arguments=hub_arguments | size_arguments,
+        mean=list(config["mean"]),
+        std=list(config["std"]),
+        size=list(config["input_size"][-2:]),
+        licence=licence,
+    )
+    return module, info
 
 
 def rebuild(name: str, arguments: dict[str, Any]) -> nn.Module:
+    """Build the model with random weights, from what `load` recorded."""
     import timm
 
-    options = dict(arguments)
+    options = arguments | {"num_classes": 0}
     architecture = options.pop("architecture", name)
     _check_name(architecture, needs_weights=False)
-    module: nn.Module = timm.create_model(architecture, pretrained=False, **options | {"num_classes": 0})
+    module: nn.Module = timm.create_model(architecture, pretrained=False, **options)
     return module
 
 
-def _hub_arguments(name: str) -> dict[str, Any]:
-    """What a repository's config says of its network, so that it can be built again without the Hub."""
+def _create_model(name: str, pretrained: weights.Pretrained, arguments: dict[str, Any]) -> Any:
+    """Build the model with the requested weights."""
+    import timm
+
+    if pretrained is True:
+        try:
+            return timm.create_model(name, pretrained=True, num_classes=0, **arguments)
+        except Exception as error:
+            raise weights.explain_download_error(name, error) from error
+    module = timm.create_model(name, pretrained=False, num_classes=0, **arguments)
+    if isinstance(pretrained, dict):
+        weights.load_state_dict(module, pretrained, name)
+    return module
+
+
+def _read_hub_arguments(name: str) -> dict[str, Any]:
+    """Read the architecture from a repository's config, so that the model can be rebuilt without the Hub."""
     import timm
 
     source = name.removeprefix(HUB_PREFIX)
@@ -80,25 +98,30 @@ def _hub_arguments(name: str) -> dict[str, Any]:
             f"model.backbone: {name} is not a timm model. For one of transformers, write hf/{source}."
         ) from error
     except Exception as error:
-        raise weights.download_failed(name, error) from error
+        raise weights.explain_download_error(name, error) from error
     if not timm.is_model(architecture):
         raise InputError(f"model.backbone: {name} is a {architecture}, which this timm does not know. Upgrade timm.")
-    # The rest of a repository's arguments are the factory's own, such as a file to load, and timm ignores them too.
-    own = {key: value for key, value in model_args.items() if key not in instantiate.arguments_of(timm.create_model)}
-    shape = {key: config[key] for key in ("input_size", "fixed_input_size") if key in config}
-    arguments: dict[str, Any] = to_plain({**own, "architecture": architecture, "pretrained_cfg_overlay": shape})
-    return arguments
+
+    # A repository may not set the arguments of `create_model` itself, such as a file to load. timm ignores them too.
+    factory_arguments = instantiate.arguments_of(timm.create_model)
+    arguments = {key: value for key, value in model_args.items() if key not in factory_arguments}
+    size_config = {key: config[key] for key in ("input_size", "fixed_input_size") if key in config}
+    arguments["architecture"] = architecture
+    arguments["pretrained_cfg_overlay"] = size_config
+    return dict(to_plain(arguments))
 
 
 def _check_name(name: str, needs_weights: bool) -> None:
+    """Raise an error with suggestions unless timm knows the model, its tag and, if needed, its weights."""
     import timm
 
     architecture, _, tag = name.partition(".")
-    tagged = timm.list_models(f"{architecture}.*", include_tags=True)
-    if not timm.is_model(architecture) or (tag and name not in tagged):
-        near = did_you_mean(name, tagged or timm.list_models(include_tags=bool(tag)))
+    tagged_names = timm.list_models(f"{architecture}.*", include_tags=True)
+    is_unknown_tag = tag and name not in tagged_names
+    if not timm.is_model(architecture) or is_unknown_tag:
+        known_names = tagged_names or timm.list_models(include_tags=bool(tag))
         raise InputError(
-            f"model.backbone: {name!r} is not a timm model. {near}\n"
+            f"model.backbone: {name!r} is not a timm model. {did_you_mean(name, known_names)}\n"
             "Other backbones are written torchvision/resnet50, hf/owner/name, hf-hub:owner/name, or as a class_path."
         )
     if needs_weights and not getattr(timm.get_pretrained_cfg(name), "has_weights", False):
@@ -108,13 +131,16 @@ def _check_name(name: str, needs_weights: bool) -> None:
         )
 
 
-def _any_size_arguments(name: str) -> dict[str, Any]:
+def _find_dynamic_size_arguments(name: str) -> dict[str, Any]:
+    """Return the arguments that make this model accept any image size. Most convolutional networks need none."""
     import timm
-    import torch
 
-    family = sys.modules[timm.models.model_entrypoint(name.partition(".")[0]).__module__]
-    if not any(hasattr(each, "set_input_size") for each in vars(family).values() if isinstance(each, type)):
+    architecture = name.partition(".")[0]
+    family = sys.modules[timm.models.model_entrypoint(architecture).__module__]
+    family_classes = [member for member in vars(family).values() if isinstance(member, type)]
+    if not any(hasattr(member, "set_input_size") for member in family_classes):
         return {}
-    with torch.device("meta"):  # only to learn the class, so no weights are made
-        accepted = instantiate.arguments_of(type(timm.create_model(name)))
-    return {argument: value for argument, value in _ANY_SIZE.items() if argument in accepted}
+    with torch.device("meta"):  # only the class is needed, so no weights are allocated
+        model_class = type(timm.create_model(name))
+    accepted = instantiate.arguments_of(model_class)
+    return {key: value for key, value in _DYNAMIC_SIZE_ARGUMENTS.items() if key in accepted}

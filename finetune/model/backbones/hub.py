@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub. A source is `owner/name`, `owner/name@revision`, or a folder."""
+"""Fetches files from the Hugging Face Hub. A source is `owner/name`, `owner/name@revision`, or a local folder."""
 
 import re
 from collections.abc import Callable
@@ -6,24 +6,30 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+_LICENCE_LINE = re.compile(r"^license: *(\S+)", re.MULTILINE)
+
 
 def fetch(loader: Callable[..., Any], source: str, **options: Any) -> Any:
-    """Call a loader such as `from_pretrained`. The local cache is tried first, which spares a round of requests."""
+    """Call a loader such as `from_pretrained`. The local cache is tried first, which saves a round of requests."""
     if "@" in source and not Path(source).is_dir():
-        source, _, options["revision"] = source.rpartition("@")
+        source, _, revision = source.rpartition("@")
+        options["revision"] = revision
     with suppress(OSError):
         return loader(source, local_files_only=True, **options)
     return loader(source, **options)
 
 
 def read_licence(source: str) -> str | None:
-    """The licence that the model card names, if there is a card within reach."""
+    """Return the licence that the model card names, or None if it names none or cannot be fetched."""
     from huggingface_hub import hf_hub_download
 
-    with suppress(OSError):
-        card = (
-            Path(source, "README.md") if Path(source).is_dir() else fetch(hf_hub_download, source, filename="README.md")
-        )
-        if found := re.search(r"^license: *(\S+)", Path(card).read_text(encoding="utf-8"), re.MULTILINE):
-            return found[1]
-    return None
+    try:
+        if Path(source).is_dir():
+            card_path = Path(source, "README.md")
+        else:
+            card_path = Path(fetch(hf_hub_download, source, filename="README.md"))
+        card = card_path.read_text(encoding="utf-8")
+    except OSError:
+        return None
+    match = _LICENCE_LINE.search(card)
+    return match[1] if match else None

@@ -1,0 +1,180 @@
+"""The two linear models behind the linear probe: linear discriminant analysis (LDA) and ridge regression.
+
+Neither needs gradient descent. Both solve (S + shrinkage * I) w = m for a covariance matrix S. Features are read one
+batch at a time, so memory does not grow with the number of images.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.utils.batching import batched
+
+FeatureReader = Callable[[np.ndarray], Tensor]  # returns the features of the images with these indices
+
+_WITHIN_CLASS_FLOOR = 0.02  # added to each feature's within-class variance, in units of its total variance
+
+
+@dataclass(frozen=True)
+class ProbeHyperparameters:
+    """The settings of a linear probe that are chosen on held-out images. Checkpoints store the field names.
+
+    Attributes:
+        shrinkage: The regularisation that is added to the covariance's diagonal.
+        sharpness: The logit scale, which turns the closed form's scores into logits. Multi-label has one per label.
+        shift: The bias of each label's Platt scaling, for multi-label.
+    """
+
+    shrinkage: float = 1.0
+    sharpness: float | list[float] | None = None
+    shift: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class HeldOutScores:
+    """The scores of closed forms on images that they were not fitted on, with one row per image.
+
+    Attributes:
+        by_shrinkage: The scores for each candidate shrinkage, without the offsets.
+        offsets: The offsets of the closed form that scored the image.
+        targets: The encoded labels.
+    """
+
+    by_shrinkage: dict[float, Tensor]
+    offsets: Tensor
+    targets: Tensor
+
+
+class ClosedForm(ABC):
+    """The statistics of a set of images, from which a linear layer can be solved for any shrinkage.
+
+    Attributes:
+        offsets: A constant for each output. It is kept apart from the bias, since a logit scale may not apply to it.
+    """
+
+    offsets: Tensor
+
+    @abstractmethod
+    def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias, without the offsets."""
+
+    def can_predict(self, targets: Tensor) -> np.ndarray:
+        """Return a mask of the targets that this model has a chance of predicting."""
+        return np.ones(len(targets), dtype=bool)
+
+
+class LinearDiscriminant(ClosedForm):
+    """Linear discriminant analysis, which models each class as a Gaussian with mean m_c and a shared covariance S.
+
+    Up to a term that all classes share, the log posterior of a class is then linear in the features z:
+
+        w_c . z - w_c . m_c / 2 + log prior_c,    where w_c = (S + shrinkage * D)^-1 m_c, and D is S's diagonal.
+
+    The `offsets` are the log priors, which `balanced` makes equal.
+    """
+
+    def __init__(
+        self,
+        read_features: FeatureReader,
+        labels: Tensor,
+        indices: np.ndarray,
+        class_count: int,
+        balanced: bool,
+    ) -> None:
+        image_count = len(indices)
+        width = read_features(indices[:1]).shape[1]
+        self.class_sizes = torch.bincount(labels[indices], minlength=class_count)
+        priors = self.class_sizes
+        if balanced:
+            priors = priors.clamp(max=1)
+        self.offsets = (priors / priors.sum()).clamp(min=1e-12).log()
+
+        self.class_means = torch.zeros(class_count, width)
+        total_squares = torch.zeros(width, dtype=torch.float64)
+        for batch in batched(indices):
+            features = read_features(batch)
+            self.class_means.index_add_(0, labels[batch], features)
+            total_squares += features.square().sum(0)
+        self.class_means /= self.class_sizes.clamp(min=1)[:, None]
+
+        # From here on each feature is in units of its within-class deviation, which turns D into the identity.
+        between_squares = self.class_sizes.float() @ self.class_means.square()
+        within_variance = (total_squares.float() - between_squares).clamp(min=0) / image_count
+        self.within_std = (within_variance + _WITHIN_CLASS_FLOOR).sqrt()
+
+        def read_residuals(batch: np.ndarray) -> Tensor:
+            residuals = read_features(batch) - self.class_means[labels[batch]]
+            return residuals / self.within_std
+
+        self.covariance = _Covariance(map(read_residuals, batched(indices)), image_count, width)
+
+    def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
+        means = self.class_means / self.within_std
+        weight = self.covariance.solve(means, shrinkage)
+        bias = -0.5 * (weight * means).sum(1)
+        return weight / self.within_std, bias
+
+    def can_predict(self, targets: Tensor) -> np.ndarray:
+        """Rule out classes that this model has not seen, as when a class's only image is held out."""
+        return self.class_sizes[targets].numpy() > 0
+
+
+class Ridge(ClosedForm):
+    """Ridge regression for each column of `targets`, whose means are the `offsets`.
+
+    For a column of 0s and 1s, the weights have the same direction as those of LDA between the two.
+    """
+
+    def __init__(self, read_features: FeatureReader, targets: Tensor, indices: np.ndarray) -> None:
+        image_count = len(indices)
+        width = read_features(indices[:1]).shape[1]
+        self.offsets = targets[indices].mean(dim=0)
+        self.feature_mean = torch.zeros(width)
+        self.cross_covariance = torch.zeros(targets.shape[1], width)
+        for batch in batched(indices):
+            features = read_features(batch)
+            centred_targets = targets[batch] - self.offsets
+            self.feature_mean += features.sum(dim=0) / image_count
+            self.cross_covariance.addmm_(centred_targets.T, features, alpha=1 / image_count)
+
+        centred_batches = (read_features(batch) - self.feature_mean for batch in batched(indices))
+        self.covariance = _Covariance(centred_batches, image_count, width)
+
+    def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
+        weight = self.covariance.solve(self.cross_covariance, shrinkage)
+        bias = -weight @ self.feature_mean
+        return weight, bias
+
+
+class _Covariance:
+    """The covariance matrix of centred rows.
+
+    With fewer rows than features, it is cheaper to invert the rows' Gram matrix and apply the Woodbury identity.
+    """
+
+    def __init__(self, centred_batches: Iterable[Tensor], row_count: int, width: int) -> None:
+        self.row_count = row_count
+        self.rows: Tensor | None = None
+        if row_count < width:
+            self.rows = torch.cat(list(centred_batches))
+            self.products = self.rows @ self.rows.T
+        else:
+            self.products = torch.zeros(width, width)
+            for batch in centred_batches:
+                self.products.addmm_(batch.T, batch)
+
+    def solve(self, vectors: Tensor, shrinkage: float) -> Tensor:
+        """Multiply each row of `vectors` by the inverse of the shrunk covariance."""
+        matrix = self.products / self.row_count
+        matrix.diagonal().add_(shrinkage)
+        # LAPACK wants column-major input. The matrix is symmetric, so its transpose can be factorised in place.
+        factor = torch.linalg.cholesky(matrix.T, out=matrix.T)
+        if self.rows is None:
+            return torch.cholesky_solve(vectors.T, factor).T
+        projections = self.rows @ vectors.T / self.row_count
+        explained = torch.cholesky_solve(projections, factor).T @ self.rows
+        return (vectors - explained) / shrinkage
