@@ -13,7 +13,7 @@ from kit import COLOURS, TINY, make_photos, make_table, rows, summary, tiny_mode
 
 import finetune
 from finetune import metrics
-from finetune.analysis.report.cautions import cautions
+from finetune.analysis.report.cautions import list_cautions
 from finetune.analysis.saliency import saliency_maps
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
@@ -93,7 +93,7 @@ def test_report_writes_the_same_page_again_and_does_without_the_images(run, cli,
     [
         (["--data.table.label=[red,blue]"], ["Validation mean average precision", "Accuracy against coverage"]),
         (["--data.table.label=[price,share]", "--data.task=regression"], ["Validation R²", "price: predicted against"]),
-        (["--data.table.label=red", "--data.val=0"], ["Not measured"]),
+        (["--data.table.label=red", "--data.val=0"], ["Not evaluated"]),
     ],
 )
 def test_each_task_has_its_page(flags, words, fit, tmp_path):
@@ -136,8 +136,10 @@ def test_without_a_report_nothing_of_it_is_written(fit, cli, photos):
 def test_an_unusual_run_still_ends_with_its_report(flags, fit, other_photos):
     (shutil.copytree(other_photos, Path("test")) / "red/1-0.png").rename("test/blue/wrong.png")
     done = fit("--data.test=test", *flags)
-    assert (done.status, "no heatmaps" in done.err) == (0, False), done.err
-    assert (len(rows("run/suspect_labels.csv")), "What was frozen" in page()) == (42, True)
+    assert done.status == 0, done.err
+    assert "no saliency maps" not in done.err
+    assert len(rows("run/suspect_labels.csv")) == 42
+    assert "Frozen and trainable blocks" in page()
 
 
 def test_a_resumed_run_keeps_no_report_of_its_earlier_model(fit, cli):
@@ -145,18 +147,38 @@ def test_a_resumed_run_keeps_no_report_of_its_earlier_model(fit, cli):
     assert not Path("run/report.html").exists()
 
 
+@pytest.mark.parametrize(
+    ("stored", "shown", "is_probe"),
+    [
+        ("the linear probe", "the linear probe", True),
+        ("the initial model", "the initial model", False),
+        ("epoch 3", "epoch 3", False),
+        ("epoch 3 with a refitted linear probe", "epoch 3 with a refitted linear probe", True),
+        ("the solved head", "the linear probe", True),
+        ("the starting model", "the initial model", False),
+        ("epoch 3 with its head solved again", "epoch 3 with a refitted linear probe", True),
+    ],
+)
+def test_the_saved_model_is_described_alike_for_old_and_new_summaries(stored, shown, is_probe, run, cli):
+    copy = shutil.copytree(run.path, Path("run"))
+    (copy / "summary.json").write_text(json.dumps(summary(copy) | {"kept": stored}))
+    assert cli("report", copy).status == 0
+    assert f"The saved model is {shown}." in page()
+    assert ("fitted in closed form" in page()) == is_probe
+
+
 def test_the_cautions():
     figures = {"images": 500, "accuracy": 0.9}
     sound = {"val": figures, "test": figures, "skipped": {}, "kept": "epoch 1"}
     curves = [{"epoch": at, "train_loss": 1 / (at + 1), "val_loss": loss} for at, loss in enumerate([0.6, 0.5, 0.8])]
-    assert not list(cautions(sound, curves[:2], {"a": 50, "b": 90}, "accuracy"))
+    assert not list_cautions(sound, curves[:2], {"a": 50, "b": 90}, "accuracy")
     troubled = sound | {"val": figures | {"leaked": 3}, "test": {"images": 40, "accuracy": 0.7}}
-    titles = [title for title, _ in cautions(troubled, curves, {"a": 2, "b": 90}, "accuracy")]
-    assert titles == ["Few test images", "Leak", "Validation flatters", "Overfitting", "Imbalance", "Rare classes"]
+    titles = [caution.title for caution in list_cautions(troubled, curves, {"a": 2, "b": 90}, "accuracy")]
+    assert titles == ["Few test images", "Data leakage", "Validation is optimistic", "Overfitting", "Class imbalance", "Rare classes"]
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext", "test_vit", "dinov2"])
-def test_a_heatmap_lights_the_place_that_decides(backbone):
+def test_a_saliency_map_highlights_the_region_that_decides(backbone):
     model = tiny_model(tiny_transformers_folder(Path("hub")) if backbone == "dinov2" else backbone, classes=2)
     images = torch.full((2, 3, 128, 192), 128, dtype=torch.uint8)
     images[0, 0, :48, 144:] = 255
