@@ -1,10 +1,12 @@
-"""Where the recipes and the demo images are."""
+"""Finding the recipes and the demo images that ship with the package."""
 
 from pathlib import Path
 
 
 def shipped(name: str) -> Path:
-    """`configs` or `data`: inside an installed package, or beside the package in a checkout."""
-    package = Path(__file__).resolve().parent
+    """Return the folder `configs` or `data`: inside an installed package, or beside the package in a checkout."""
+    package = Path(__file__).resolve().parents[1]
     installed = package / "shipped" / name
-    return installed if installed.is_dir() else package.parent / name
+    if installed.is_dir():
+        return installed
+    return package.parent / name
