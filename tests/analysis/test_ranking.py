@@ -55,13 +55,14 @@ def test_the_weak_are_dropped_early_and_what_cannot_be_had_is_noted(cli, many):
 @pytest.mark.parametrize(("budget", "images"), [(90, 160), (150, 224), (900, 300)])
 def test_the_sample_grows_as_far_as_the_time_allows(budget, images, cli, many, monkeypatch):
     """On a clock that moves a quarter of a second for each image that is scored."""
-    clock, score = [0.0], backbone_ranking._Runner.score
+    clock = [0.0]
+    evaluate = backbone_ranking._Candidate.evaluate
 
-    def scoring(runner, pool, sample, seed):
-        clock[0] += (len(sample) - runner.done) / 4
-        score(runner, pool, sample, seed)
+    def evaluate_slowly(candidate, sample, seed):
+        clock[0] += (len(sample) - candidate.entry.images) / 4
+        evaluate(candidate, sample, seed)
 
-    monkeypatch.setattr(backbone_ranking._Runner, "score", scoring)
+    monkeypatch.setattr(backbone_ranking._Candidate, "evaluate", evaluate_slowly)
     monkeypatch.setattr(FrozenPart, "images_per_second", lambda _part: 4.0)
     monkeypatch.setattr(backbone_ranking, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     _, entries = ranked(cli, many, "--backbones", SIGHTED, TWIN, BLIND, f"--time_budget={budget}s")

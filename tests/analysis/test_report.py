@@ -174,7 +174,14 @@ def test_the_cautions():
     assert not list_cautions(sound, curves[:2], {"a": 50, "b": 90}, "accuracy")
     troubled = sound | {"val": figures | {"leaked": 3}, "test": {"images": 40, "accuracy": 0.7}}
     titles = [caution.title for caution in list_cautions(troubled, curves, {"a": 2, "b": 90}, "accuracy")]
-    assert titles == ["Few test images", "Data leakage", "Validation is optimistic", "Overfitting", "Class imbalance", "Rare classes"]
+    assert titles == [
+        "Few test images",
+        "Data leakage",
+        "Validation is optimistic",
+        "Overfitting",
+        "Class imbalance",
+        "Rare classes",
+    ]
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext", "test_vit", "dinov2"])

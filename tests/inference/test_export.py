@@ -2,31 +2,41 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from kit import COLOURS, make_table, tiny_transformers_folder
 from PIL import Image
 
 import finetune
 from finetune.inference import export
+from finetune.inference.classifier import Classifier
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
 WAYS = {
     "resnet": [],
     "convnext": ["--model.backbone=test_convnext", "--model.head.hidden=[8]", "--model.head.dropout=0.5"],
-    "vit with lora": ["--model.backbone=test_vit", "--model.lora.targets=[blocks.5]", "--data.image_size=[32,48]"],
+    "vit with lora": ["--model.backbone=test_vit", "--model.lora.targets=[blocks.1]", "--data.image_size=[32,48]"],
     "dinov2": ["--data.image_size=[32,48]", "--model.pretrained=true"],
     "multilabel": ["--data.table.label=[red,blue]"],
     "regression": ["--data.table.label=[price,share]", "--data.task=regression"],
 }
+# The time to export grows with the number of layers, and a repeated block brings no new operator.
+FEWER_BLOCKS = {
+    "convnext": {"depths": [1, 1, 1, 1]},
+    "vit with lora": {"depth": 2},
+}
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_file_answers_as_predict_does_at_any_size_and_batch(way, fit, cli, photos, tmp_path):
+def test_the_file_predicts_as_predict_does_at_any_size_and_batch(way, fit, cli, photos, tmp_path, monkeypatch):
+    if way in FEWER_BLOCKS:
+        monkeypatch.setattr(timm, "create_model", partial(timm.create_model, **FEWER_BLOCKS[way]))
     flags = [*WAYS[way], "--trainer.max_epochs=1", "--report=false"]
     flags += ["--model.backbone", tiny_transformers_folder(Path("hub"), layers=2)] if way == "dinov2" else []
     flags += ["--data.train", make_table(tmp_path / "set", 40)] if "table" in str(flags) else []
@@ -49,10 +59,32 @@ def test_the_file_answers_as_predict_does_at_any_size_and_batch(way, fit, cli, p
         np.testing.assert_allclose(answers, expected, atol=0.02, rtol=0.02)
 
 
+class NeedsUint8(Classifier):
+    """A model with a `forward` of its own, which is only right for the uint8 images that it was trained on."""
+
+    has_custom_forward = True
+
+    def forward(self, images):
+        assert images.dtype == torch.uint8
+        return super().forward(images.flip(1))
+
+
+def test_a_custom_forward_is_given_uint8_images(run):
+    classifier = finetune.load(run.path)
+    classifier.__class__ = NeedsUint8
+    images = torch.randint(256, (3, 3, *classifier.image_size), dtype=torch.uint8)
+    with torch.no_grad():
+        expected = classifier.answers(classifier(images))
+
+    run_export = export._write_export(classifier, Path("model.pt2"), is_onnx=False)
+    actual = run_export(images.permute(0, 2, 3, 1).numpy())
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
 def test_a_file_that_disagrees_is_not_kept(run, cli, monkeypatch):
     Path("old.pt2").write_text("mine")
     forward = export._EndToEndModel.forward
-    monkeypatch.setattr(export._EndToEndModel, "forward", lambda whole, image: forward(whole, image.flip(-1)))
+    monkeypatch.setattr(export._EndToEndModel, "forward", lambda model, image: forward(model, image.flip(-1)))
     done = cli("export", run.path, "--output=old.pt2")
     assert (done.status, "on only 2 of 6" in done.err, Path("old.pt2").read_text()) == (1, True, "mine")
 

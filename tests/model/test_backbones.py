@@ -1,5 +1,8 @@
 """One contract for every family of backbones, and the ways of getting weights."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import timm
 import torch
@@ -41,8 +44,26 @@ FAMILIES = {
 }
 
 
+class NarrowVggLinear(torch.nn.Linear):
+    """A Linear that has 64 units between VGG's first two fully connected layers, in place of 4,096."""
+
+    def __init__(self, in_features, out_features):
+        narrowed = {(25088, 4096): (25088, 64), (4096, 4096): (64, 4096)}
+        shape = (in_features, out_features)
+        super().__init__(*narrowed.get(shape, shape))
+
+
+def narrow_vgg(monkeypatch):
+    """Drop 117 million weights that take most of a minute to draw and save. Every layer and the output width stay."""
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, mlp_ratio=64 / 4096))
+    layers = vars(torch.nn) | {"Linear": NarrowVggLinear}
+    monkeypatch.setattr(torchvision.models.vgg, "nn", SimpleNamespace(**layers))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_contract(name, tmp_path):
+def test_contract(name, tmp_path, monkeypatch):
+    if "vgg" in name:
+        narrow_vgg(monkeypatch)
     model = tiny_model(name, freeze={"last_blocks": 1})
     net, (width, last_block) = model.feature_extractor, FAMILIES[name]
     assert (model.fc.taps[-1].width, model.plan.blocks[-1].name) == (width, last_block)

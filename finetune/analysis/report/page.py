@@ -92,6 +92,7 @@ def write_report(folder: Path, network: Network, find: cards.ImageFinder = image
 
 
 def _render(**values: Any) -> str:
+    """Fill in the template. Everything is escaped, since class names and paths come from the data."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -203,6 +204,7 @@ def _build_headlines(
     predictions_by_split: dict[str, Predictions],
     metric: str,
 ) -> list[_Headline]:
+    """Return a headline for each split that was evaluated, with the test split first."""
     headlines = []
     for split in _HELD_OUT_SPLITS:
         if not summary[split]:

@@ -141,8 +141,17 @@ class Predictions:
         errors = self.predicted - self.targets
         r2 = metrics.r2(torch.from_numpy(self.predicted), torch.from_numpy(self.targets))
         mae = np.abs(errors).mean(axis=0)
-        rmse = np.sqrt(np.square(errors).mean(axis=0))
-        return list(map(TargetMetrics, self.classes, r2.tolist(), mae.tolist(), rmse.tolist()))
+        mse = np.square(errors).mean(axis=0)
+        rmse = np.sqrt(mse)
+        return [
+            TargetMetrics(
+                name=name,
+                r2=float(r2[column]),
+                mae=float(mae[column]),
+                rmse=float(rmse[column]),
+            )
+            for column, name in enumerate(self.classes)
+        ]
 
     def count_confusions(self) -> Counter[tuple[int, int]]:
         """Count the images for each pair of true and predicted class indices."""
@@ -155,7 +164,11 @@ class Predictions:
         indices = range(len(self.classes))
         matrix = []
         for row in indices:
-            matrix.append([self._describe_cell(row, column, counts[row, column], class_sizes) for column in indices])
+            cells = []
+            for column in indices:
+                images = counts[row, column]
+                cells.append(self._describe_cell(row, column, images, class_sizes))
+            matrix.append(cells)
         return matrix
 
     def find_top_confusions(self, count: int) -> list[Confusion]:
@@ -172,8 +185,8 @@ class Predictions:
         image_count = len(self.paths)
         most_confident_first = np.argsort(-self.confidence, kind="stable")
         fewest = max(1, image_count // 20)  # the accuracy of fewer images is too noisy to draw
-        accepted = np.linspace(fewest, image_count, _COVERAGE_POINTS)
-        accepted = np.unique(accepted.astype(int))
+        evenly_spaced = np.linspace(fewest, image_count, _COVERAGE_POINTS)
+        accepted = np.unique(evenly_spaced.astype(int))
         correct = self.is_correct[most_confident_first].cumsum()[accepted - 1]
         return list(zip(accepted / image_count, correct / accepted, strict=True))
 

@@ -64,7 +64,7 @@ def rebuild(name: str, arguments: dict[str, Any]) -> nn.Module:
     """Build the model with random weights, from what `load` recorded."""
     import timm
 
-    options = arguments | {"num_classes": 0}
+    options: dict[str, Any] = arguments | {"num_classes": 0}
     architecture = options.pop("architecture", name)
     _check_name(architecture, needs_weights=False)
     module: nn.Module = timm.create_model(architecture, pretrained=False, **options)
