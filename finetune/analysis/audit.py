@@ -68,11 +68,13 @@ class _Auditor:
         self.descriptors = self.image_cache.descriptors()
         self.dataset = dataset.without_unreadable(self.image_cache.problems)
 
-        self.splits: dict[str, np.ndarray] = {split: getattr(self.dataset, split) for split in listings}
-        self.readable = np.concatenate(list(self.splits.values()))
+        self.splits: dict[str, np.ndarray] = {}
         self.split_of_image: dict[int, str] = {}
-        for split, indices in self.splits.items():
+        for split in listings:
+            indices = getattr(self.dataset, split)
+            self.splits[split] = indices
             self.split_of_image.update(dict.fromkeys(indices.tolist(), split))
+        self.readable = np.concatenate(list(self.splits.values()))
         self.class_counts = self._count_classes()
 
     def collect_findings(self) -> dict[str, list[Any]]:
@@ -195,8 +197,10 @@ def _list_groups(indices: np.ndarray, group_ids: np.ndarray) -> list[np.ndarray]
     rows = np.flatnonzero(group_sizes[group_of_row] > 1)
     if not len(rows):
         return []
-    rows = rows[group_of_row[rows].argsort(kind="stable")]
-    group_starts = np.flatnonzero(np.diff(group_of_row[rows])) + 1
+    by_group = group_of_row[rows].argsort(kind="stable")
+    rows = rows[by_group]
+    group_changes = np.diff(group_of_row[rows])
+    group_starts = np.flatnonzero(group_changes) + 1
     groups = np.split(indices[rows], group_starts)
     return sorted(groups, key=lambda members: members[0])
 

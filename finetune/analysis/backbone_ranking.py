@@ -270,7 +270,8 @@ def _sample_dataset(sources: Sources, setting: Setting, store: Store, seed: int)
     full_dataset = ImageDataset.from_listings({"train": listing}, sources.classes, sources.task)
     chosen = _shuffle_stratified(full_dataset.strata, seed)[:_MAX_IMAGES]
 
-    dataset = ImageDataset.from_listings({"train": listing.only(chosen.tolist())}, sources.classes, sources.task)
+    sample = listing.only(chosen.tolist())
+    dataset = ImageDataset.from_listings({"train": sample}, sources.classes, sources.task)
     thumbnails = ImageCache(dataset.images, SIZE_FOR_SIGNATURES, setting.pixel_range, store)
     descriptors = thumbnails.descriptors()
     # Nothing is held out. Splitting still drops unreadable images, and groups duplicates for cross-validation.

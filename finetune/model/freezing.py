@@ -60,7 +60,10 @@ def unfreeze(net: Net) -> Net:
 def frozen(net: Net, train_bn: bool = False) -> Iterator[Net]:
     """Freeze `net` inside the block, then restore every flag, mode and gradient. Gradients still flow through it."""
     parameter_states = [(parameter, parameter.requires_grad, parameter.grad) for parameter in net.parameters()]
-    module_states = [(module, module.training, vars(module).get("train")) for module in net.modules()]
+    module_states = []
+    for module in net.modules():
+        train_override = vars(module).get("train")
+        module_states.append((module, module.training, train_override))
     try:
         yield freeze(net, train_bn)
     finally:

@@ -89,7 +89,10 @@ class Multilabel(Task):
 
         present = targets.any(dim=0).nonzero()[:, 0].tolist()
         present_count = max(len(present), 1)
-        precisions = [metrics.average_precision(logits[:, index], targets[:, index]) for index in present]
+        precisions = []
+        for index in present:
+            precision = metrics.average_precision(logits[:, index], targets[:, index])
+            precisions.append(precision)
         f1_scores = metrics.f1(predictions, targets)[present]
         is_exact_match = (predictions == targets).all(dim=1)
         return {

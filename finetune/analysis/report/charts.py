@@ -119,7 +119,10 @@ def _drop_non_finite(series: Mapping[str, Sequence[Point]]) -> dict[str, list[Po
     """Leave out the points that cannot be drawn, such as a loss of NaN, and any series that is then empty."""
     drawable = {}
     for name, points in series.items():
-        finite = [(float(x), float(y)) for x, y in points if math.isfinite(y)]
+        finite = []
+        for x, y in points:
+            if math.isfinite(y):
+                finite.append((float(x), float(y)))
         if finite:
             drawable[name] = finite
     return drawable

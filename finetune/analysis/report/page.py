@@ -277,7 +277,9 @@ def _build_scatter_plots(predictions: Predictions) -> list[charts.Chart]:
     predicted = subsample(predictions.predicted, _MAX_SCATTER_POINTS)
     plots = []
     for column, name in enumerate(predictions.classes[:_MAX_SCATTER_PLOTS]):
-        points = list(zip(targets[:, column], predicted[:, column], strict=True))
+        true_values = targets[:, column]
+        predicted_values = predicted[:, column]
+        points = list(zip(true_values, predicted_values, strict=True))
         plot = charts.build_chart(
             title=f"{name}: predicted against true",
             x_title="true value",

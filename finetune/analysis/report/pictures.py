@@ -22,10 +22,11 @@ _JPEG_URL = re.compile(r'src="(data:image/jpeg;base64,[\w+/=]+)"')
 
 def render_thumbnail(pixels: Tensor, saliency: Tensor | None = None) -> str:
     """Render a uint8 image, with its saliency map over it if one is given."""
-    colours = pixels.permute(1, 2, 0).numpy().astype(np.float32)
+    channels_last = pixels.permute(1, 2, 0)
+    colours = channels_last.numpy().astype(np.float32)
     if saliency is not None:
         colours = _overlay_saliency(colours, saliency.numpy())
-    picture = Image.fromarray(colours.clip(0, 255).astype(np.uint8))
+    picture = _to_picture(colours)
     picture.thumbnail(_THUMBNAIL_SIZE)
     return _to_data_url(picture, "jpeg")
 
@@ -44,7 +45,8 @@ def render_confusion_matrix(confusions: Counter[tuple[int, int]], class_count: i
     is_diagonal = np.eye(side, dtype=bool)[..., None]
     ink = np.where(is_diagonal, _BLUE, _RED)
     colours = 255 + opacity * (ink - 255)
-    return _to_data_url(Image.fromarray(colours.astype(np.uint8)), "png")
+    picture = _to_picture(colours)
+    return _to_data_url(picture, "png")
 
 
 def read_thumbnails(report: Path) -> dict[str, tuple[str, str | None]]:
@@ -58,8 +60,9 @@ def read_thumbnails(report: Path) -> dict[str, tuple[str, str | None]]:
         if not urls:
             continue
         saliency = urls[1] if len(urls) > 1 else None
+        path = html.unescape(escaped_path)
         # An image may have two cards. The first is among the mistakes, and has the saliency map.
-        thumbnails.setdefault(html.unescape(escaped_path), (urls[0], saliency))
+        thumbnails.setdefault(path, (urls[0], saliency))
     return thumbnails
 
 
@@ -74,6 +77,11 @@ def _overlay_saliency(colours: np.ndarray, saliency: np.ndarray) -> np.ndarray:
     dimmed = 0.25 * colours + 0.35 * grey
     opacity = 0.7 * level
     return np.asarray(dimmed * (1 - opacity) + opacity * glow)
+
+
+def _to_picture(colours: np.ndarray) -> Image.Image:
+    pixels = colours.clip(0, 255).astype(np.uint8)
+    return Image.fromarray(pixels)
 
 
 def _to_data_url(picture: Image.Image, image_format: str) -> str:
