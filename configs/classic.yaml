@@ -1,4 +1,4 @@
-# The textbook recipe: a frozen ResNet-50 whose BatchNorm learns, under a 2048-256-32-classes head.
+# The textbook recipe: a frozen ResNet-50 with trainable BatchNorm, under a 2048-256-32-classes head.
 data:
   augment: light
 model:
@@ -7,7 +7,7 @@ model:
   head:
     hidden: [256, 32]
     features: last
-    solve: false
+    solve: false  # no linear probe
   optimizer: {lr: 1.0e-3}
 trainer:
   max_epochs: 10

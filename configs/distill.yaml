@@ -1,4 +1,4 @@
-# A small, fast ResNet-18 that also learns from a stronger run. Point `teacher` at that run's folder.
+# Distils a stronger run into a small, fast ResNet-18. Set `teacher` to that run's folder.
 data:
   image_scale: 0.64
   batch_size: 16

@@ -1,5 +1,5 @@
-# A full fine-tune's accuracy in a fraction of its time, for any backbone.
-# Training sees small images that grow; the head is then solved again on whole pictures at full size.
+# Fine-tunes the last three quarters of any backbone, in a fraction of the time of full fine-tuning.
+# Training uses progressive resizing. The linear probe is then refitted on unaugmented images at full size.
 data:
   val: 0.1
   image_scale: 0.86
@@ -17,4 +17,4 @@ model:
   rates: {backbone: auto, warmup: 0.15}
 trainer:
   max_epochs: 6
-  limit_val_batches: 0  # validates the start and the end, and no epoch between them
+  limit_val_batches: 0  # validate only before the first epoch and after the last

@@ -1,4 +1,4 @@
-# LoRA on the last three blocks of DINOv2-small. The nine before them run once for each stored view.
+# Trains LoRA on the last three blocks of DINOv2-small. The first nine are cached for two augmented views of each image.
 data:
   image_scale: 0.56
   batch_size: 16

@@ -1,4 +1,4 @@
-# Staged unfreezing: the last stage first, then more and more of the network.
+# Gradual unfreezing: ResNet-18's layer4 is trainable from the start, then layer3, then layer2.
 data:
   image_scale: 0.72
   batch_size: 16
