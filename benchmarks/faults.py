@@ -22,7 +22,7 @@ from harness import cold_cache
 from safetensors.torch import load_file
 
 from finetune.cli.main import run
-from finetune.runs import fitting, stopping
+from finetune.runs import checkpointing, launch
 from finetune.utils.shipped_files import shipped
 
 CONFIG = {
@@ -44,7 +44,7 @@ def start(scratch: Path, *args: str) -> multiprocessing.process.BaseProcess:
         with (scratch / "log").open("w") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        stopping.SECONDS_BETWEEN_SAVES = 0.2
+        checkpointing.SECONDS_BETWEEN_SAVES = 0.2
         sys.argv = ["finetune", "fit", *args]
         run()
 
@@ -77,7 +77,7 @@ def main() -> None:
     options.add_argument("--trials", type=int, default=50)
     options.add_argument("--seed", type=int, default=0)
     args = options.parse_args()
-    assert fitting  # imported once, here
+    assert launch  # imported once, here
     torch.set_num_threads(1)
     with cold_cache() as scratch:
         process, started = begin(scratch), time.perf_counter()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from finetune.errors import InputError, TrainingError
     from finetune.inference.classifier import Classifier, Prediction, load
     from finetune.model.freezing import freeze, frozen, unfreeze
-    from finetune.runs.folder import Run
+    from finetune.run_folder import Run
     from finetune.training.datamodule import ImageDataModule
     from finetune.training.module import TransferLearningModel
 
@@ -55,7 +55,7 @@ _HOMES = {
     "config.data": ["SizeStep", "TableSettings"],
     "inference.classifier": ["Classifier", "Prediction", "load"],
     "model.freezing": ["freeze", "frozen", "unfreeze"],
-    "runs.folder": ["Run"],
+    "run_folder": ["Run"],
     "training.datamodule": ["ImageDataModule"],
     "training.module": ["TransferLearningModel"],
 }

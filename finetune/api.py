@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from finetune.errors import InputError
-from finetune.runs.fitting import fit_run
-from finetune.runs.folder import Run
+from finetune.run_folder import Run
+from finetune.runs.launch import launch_fit
 
 _Config = str | os.PathLike[str]
 
@@ -28,9 +28,10 @@ def fit(
         backbone: Short for `model={"backbone": ...}`.
         config: A YAML file, the name of a shipped recipe, or several.
         data: The `data` section, as for `ImageDataModule`.
-        model: The `model` section, as for `TransferLearningModel`.
+        model: The `model` section, as for `TransferLearningModel`. Either section may name a class of your own
+            in `class_path`, with its `init_args`.
         trainer: The `trainer` section, as for Lightning's Trainer.
-        settings: The top-level keys: `out`, `seed_everything`, `time_budget`, `resume` and `ckpt_path`.
+        settings: The top-level keys: `out`, `seed_everything`, `time_budget`, `resume`, `ckpt_path` and the others.
     """
     sections = {"data": dict(data or {}), "model": dict(model or {}), "trainer": dict(trainer or {})}
     for section, name, value in (("data", "train", train), ("model", "backbone", backbone)):
@@ -38,4 +39,4 @@ def fit(
             raise InputError(f"{section}.{name} is given twice: as `{name}`, and in `{section}`.")
     configs = [config] if isinstance(config, str | os.PathLike) else config or []
     overrides = settings | {name: section for name, section in sections.items() if section}
-    return fit_run([f"--config={os.fspath(each)}" for each in configs], overrides)
+    return launch_fit([f"--config={os.fspath(path)}" for path in configs], overrides)

@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,21 @@ from finetune.config.serialize import describe_error, from_yaml
 from finetune.errors import InputError
 from finetune.utils import files
 
-CONFIG, SUMMARY, METRICS, CHECKPOINTS = "config.yaml", "summary.json", "metrics.csv", "checkpoints"
-DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
-LAST, BEST = f"{CHECKPOINTS}/last.ckpt", f"{CHECKPOINTS}/best.ckpt"
-IMAGES, SKIPPED, SCORED = "images.csv", "skipped.csv", "scored.csv"
-MISTAKES, SUSPECTS, BATCH, REPORT = "mistakes.csv", "suspect_labels.csv", "training_batch.jpg", "report.html"
+CONFIG = "config.yaml"
+SUMMARY = "summary.json"
+METRICS = "metrics.csv"
+DESCRIPTION = "model.json"
+WEIGHTS = "model.safetensors"
+CHECKPOINTS = "checkpoints"
+LAST = f"{CHECKPOINTS}/last.ckpt"
+BEST = f"{CHECKPOINTS}/best.ckpt"
+IMAGES = "images.csv"
+SKIPPED = "skipped.csv"
+SCORED = "scored.csv"
+MISTAKES = "mistakes.csv"
+SUSPECTS = "suspect_labels.csv"
+BATCH = "training_batch.jpg"
+REPORT = "report.html"
 OWN_NAMES = (
     *(CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS),
     *(SCORED, MISTAKES, SUSPECTS, BATCH, REPORT),
@@ -29,21 +40,29 @@ _DIGEST_LENGTH = 32
 _SHORTEST_STORED_DIGEST = 24  # a shorter one was cut off, as no digest is likely to end in five zero bytes
 
 
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its folder, and what `summary.json` holds."""
+
+    path: Path
+    summary: dict[str, Any]
+
+
 def run_folder_of(path: str | os.PathLike[str]) -> Path:
-    """The folder, also when one of the model's two files is given."""
+    """Return the run folder, also when one of the model's two files is given."""
     given = Path(path).expanduser()
     return given.parent if given.name in (DESCRIPTION, WEIGHTS) else given
 
 
 def is_run_file(path: Path) -> bool:
-    """Whether a path is that of a file that a run has written, or may write when it is resumed."""
+    """Tell whether a path is that of a file that a run has written, or may write when it is resumed."""
     marks = [(DESCRIPTION, WEIGHTS), (CONFIG, IMAGES), (LAST,)]
     is_in_run = any(all((path.parent / name).is_file() for name in names) for names in marks)
     return is_in_run and path.name.lower() in OWN_NAMES
 
 
 def label_text(label: Any) -> str:
-    """A class name as it is; several names, or numbers, as a JSON list."""
+    """Write a label for a CSV cell: a class name as it is, and several names or numbers as a JSON list."""
     return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
@@ -74,12 +93,13 @@ def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
     # A file that was cut between two rows looks whole. Test images are listed only when a run ends.
     summary = read_summary(folder)
     for split in ("train", "val", "test") if summary.get("status") == "finished" else ("train", "val"):
-        if counts[split] < (expected := (summary.get(split) or {}).get("images", 0)):
+        expected = (summary.get(split) or {}).get("images", 0)
+        if counts[split] < expected:
             raise damaged(folder / IMAGES, f"it lists {counts[split]:,} of the {expected:,} {split} images")
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty for a run that did not finish."""
+    """Read `summary.json`. It is empty for a run that did not finish."""
     try:
         summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
     except FileNotFoundError:
@@ -90,7 +110,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """Read `config.yaml`. It is empty if there is none."""
     try:
         stored = from_yaml((folder / CONFIG).read_text(encoding="utf-8"))
     except (FileNotFoundError, NotADirectoryError):
@@ -98,6 +118,18 @@ def read_config(folder: Path) -> dict[str, Any]:
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise damaged(folder / CONFIG, describe_error(error)) from error
     return stored if isinstance(stored, dict) else {}
+
+
+def was_refitted_on_validation(folder: Path) -> bool:
+    """Tell whether the final fit of the run's linear probe included its held-out images."""
+    validation = read_summary(folder).get("val") or {}
+    return bool(validation.get("joined"))
+
+
+def trained_on(folder: Path, with_validation: bool) -> set[str]:
+    """Return the content digests of a run's training images, and if asked those of its validation images."""
+    splits = ("train", "val") if with_validation else ("train",)
+    return {row["digest"] for row in listed_images(folder, *splits)}
 
 
 def table_digest(path: Path) -> str:

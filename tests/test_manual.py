@@ -12,9 +12,9 @@ import yaml
 from kit import ROOT, TINY, make_photos, rows, summary, tiny_transformers_folder
 
 import finetune
-from finetune.cli.fit import COMMON_OPTIONS
-from finetune.runs import config
-from finetune.runs.parsing import FinetuneCLI
+from finetune.config.run import flatten
+from finetune.runs.arguments import Arguments
+from finetune.runs.parser import FinetuneCLI
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,6 +27,10 @@ def blocks(page, language):
 def commands(page, program):
     lines = (line for text in blocks(page, "") for line in text.replace("\\\n", "").splitlines())
     return [shlex.split(line, comments=True) for line in lines if line.startswith(f"{program} ")]
+
+
+def parse(*args):
+    return FinetuneCLI("fit", Arguments.read(args)).run_config.to_stored()
 
 
 def pages_with(language):
@@ -47,7 +51,7 @@ def _a_users_folder(photos, other_photos, monkeypatch):
 def test_the_readmes_commands_work_in_their_order(cli):
     for _, *args in commands(ROOT / "README.md", "finetune"):
         done = cli(*args)
-        assert (done.status, "arning" in done.err.replace("Warnings: 0", "")) == (0, False), (args, done.err)
+        assert (done.status, "warning" in done.err.lower().replace("warnings: 0", "")) == (0, False), (args, done.err)
     assert {row["label"] for row in rows("predictions.csv")} == {"blue", "green", "red"}
     assert (Path("pets.onnx").is_file(), summary("runs/best")["status"]) == (True, "finished")
 
@@ -59,7 +63,7 @@ def test_the_make_targets_and_the_options_for_docker_exist():
         subprocess.run([*command, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
     docker = [command for page in PAGES for command in commands(page, "docker")]
     for command in (each for each in docker if "fit" in each):
-        assert FinetuneCLI("fit", command[command.index("fit") + 1 :]).settings["format_version"] == 1
+        assert parse(*command[command.index("fit") + 1 :])["format_version"] == 1
     given = {each[each.index("--build-arg") + 1].partition("=")[0] for each in docker if "--build-arg" in each}
     assert given and given <= set(re.findall(r"^ARG (\w+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
 
@@ -76,28 +80,20 @@ def test_the_python_examples_run(page, cli, run, capsys):
 
 
 @pages_with("yaml")
-def test_the_yaml_examples_are_valid_settings(page):
+def test_the_yaml_examples_are_valid_settings(page, monkeypatch):
+    monkeypatch.chdir(ROOT)  # where the examples are
     for example in blocks(page, "yaml"):
-        parsed = FinetuneCLI("fit", [f"--config={example}"]).settings
-        assert yaml.safe_load(example).keys() <= parsed.keys()
+        parsed = parse(f"--config={example}")
+        assert yaml.safe_load(example).keys() <= {*parsed, "out", "trust_code", "restart_epoch"}
 
 
 def test_the_config_reference_has_every_setting_with_its_default():
-    listed = FinetuneCLI("fit", [f"--config={blocks(ROOT / 'docs/config.md', 'yaml')[0]}", "--data.train=null"])
-    defaults = FinetuneCLI("fit", []).settings
-    given = config.flattened(yaml.safe_load(blocks(ROOT / "docs/config.md", "yaml")[0]))
-    ours = {key for key in config.flattened(defaults) if not key.startswith(("trainer.", "model.optimizer."))}
-    assert ours - given.keys() == {"resume", "restart_epoch", "format_version"}
-    assert listed.settings == defaults
-
-
-def test_help_starts_with_twenty_options_that_exist(cli):
-    named = re.findall(r"^  (--\S+)", COMMON_OPTIONS, re.MULTILINE)
-    shown = cli("fit", "--help").out
-    assert (len(named), shown.startswith(COMMON_OPTIONS)) == (20, True)
-    rest = shown.removeprefix(COMMON_OPTIONS)
-    assert [name for name in named if not re.search(rf"{re.escape(name)}\b", rest)] == ["--model.optimizer.lr"]
-    assert cli("fit", "--model.optimizer.lr=0.1", "--print_config").status == 0  # the optimizer's own, so not listed
+    listed = parse(f"--config={blocks(ROOT / 'docs/config.md', 'yaml')[0]}", "--data.train=null")
+    defaults = parse()
+    given = flatten(yaml.safe_load(blocks(ROOT / "docs/config.md", "yaml")[0]))
+    ours = {key for key in flatten(defaults) if not key.startswith(("trainer.", "model.optimizer."))}
+    assert ours - given.keys() == {"format_version"}
+    assert listed == defaults
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -259,9 +259,9 @@ def test_an_explicit_fraction_wins_over_a_val_folder(flags, images, fit, cli, ph
 def test_an_explicit_fraction_wins_in_python_too(photos, other_photos):
     shutil.copytree(photos, "root/train")
     shutil.copytree(other_photos, "root/val")
-    assert finetune.ImageDataModule("root").val == str(Path("root/val").absolute())
-    assert finetune.ImageDataModule("root", val=0.15).val == 0.15
-    assert finetune.ImageDataModule(photos).val == 0.15
+    assert finetune.ImageDataModule("root").sources.given["val"] == str(Path("root/val").absolute())
+    assert finetune.ImageDataModule("root", val=0.15).val_fraction == 0.15
+    assert finetune.ImageDataModule(photos).val_fraction == 0.15
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 import finetune
 from finetune.cache.keys import KEY
 from finetune.cache.store import Store
-from finetune.training import image_feed, workers
+from finetune.training import loaders, workers
 from finetune.utils import launcher, system
 
 # ---- start methods
@@ -271,7 +271,7 @@ def test_a_slurm_tasks_loader_gets_a_worker_for_each_of_its_other_cores(containe
     data = tiny_data(photos, batch_size=2)
     data.trainer = trainer()
     monkeypatch.setattr(type(data.trainer), "num_devices", 4)
-    monkeypatch.setattr(image_feed, "workers_pay_off", lambda _batches: True)
+    monkeypatch.setattr(loaders, "workers_pay_off", lambda _batches: True)
     assert data.train_dataloader().num_workers == 1
     for name, value in SRUN.items():
         monkeypatch.setenv(name, value)

@@ -15,7 +15,9 @@ from finetune import metrics
 from finetune.model import linear_probe
 from finetune.model.head import Head
 from finetune.model.pooling import Tap
+from finetune.runs.finalize import tune_thresholds
 from finetune.tasks import MULTILABEL, REGRESSION
+from finetune.training.evaluation import Predictions
 
 WAYS = {
     "solved": [],
@@ -145,14 +147,10 @@ def test_thresholds_fall_in_the_gap_and_stay_at_a_half_without_evidence():
 
 
 def test_the_reported_f1_does_not_come_from_thresholds_tuned_on_the_same_images():
-    from finetune.training.tally import tune_thresholds
-
     model, logits, labels = tiny_model(classes=40, task="multilabel"), torch.randn(40, 40), torch.rand(40, 40) < 0.1
-    fair = tune_thresholds(model, logits, labels.float())["macro_f1"]
-    assert (
-        fair
-        < MULTILABEL.metrics(MULTILABEL.per_image_rows(logits, labels), model.architecture.thresholds)["macro_f1"] - 0.1
-    )
+    thresholds, scores = tune_thresholds(model, Predictions(logits, labels.float()))
+    flattering = MULTILABEL.metrics(MULTILABEL.per_image_rows(logits, labels), thresholds)
+    assert scores["macro_f1"] < flattering["macro_f1"] - 0.1
 
 
 @pytest.mark.parametrize(("count", "width"), [(30, 60), (600, 10)])

@@ -6,29 +6,42 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
+from typing import NamedTuple
 
 import finetune
 from finetune.errors import InputError, TrainingError, did_you_mean
 from finetune.utils.signals import handling_stops, stop_at_once
 
-# Each command: the module and function behind it, how it is called, and what it does.
+
+class Command(NamedTuple):
+    """A command is the function of its own name, in a module of `finetune.cli`."""
+
+    module: str
+    arguments: str
+    description: str
+
+
 COMMANDS = {
-    "demo": ("fit:demo", "[--out DIR]", "fit on the embedded images"),
-    "fit": ("fit:fit", "--data.train DIR [--config FILE]", "train a classifier and write a run folder"),
-    "validate": ("score:validate", "RUN [--data.val DIR]", "score a run on validation images"),
-    "test": ("score:test", "RUN [--data.test DIR]", "score a run on test images"),
-    "predict": ("predict:predict", "RUN PATH... [--output FILE]", "label files or folders"),
-    "check": ("check:check", "DATA [--output FILE]", "audit a data set, and change nothing"),
-    "rank": ("rank:rank", "DATA [--backbones A B ...]", "compare backbones on this data"),
-    "report": ("report:report", "RUN", "write report.html again"),
-    "export": ("export:export", "RUN [--format onnx|pt2]", "write the model as one file, and check it"),
-    "layers": ("layers:layers", "BACKBONE", "list the names that prefixes can match"),
+    "demo": Command("fit", "[--out DIR]", "fit on the embedded images"),
+    "fit": Command("fit", "DATA [--config FILE]", "train a classifier and write a run folder"),
+    "validate": Command("evaluate", "RUN [--data.val DIR]", "score a run on validation images"),
+    "test": Command("evaluate", "RUN [--data.test DIR]", "score a run on test images"),
+    "predict": Command("predict", "RUN PATH... [--output FILE]", "label files or folders"),
+    "check": Command("check", "DATA [--output FILE]", "audit a data set, and change nothing"),
+    "rank": Command("rank", "DATA [--backbones A B ...]", "compare backbones on this data"),
+    "report": Command("report", "RUN", "write report.html again"),
+    "export": Command("export", "RUN [--format onnx|pt2]", "write the model as one file, and check it"),
+    "layers": Command("layers", "BACKBONE", "list the names that prefixes can match"),
 }
 
 
 def usage() -> str:
-    lines = [f"  finetune {f'{name} {arguments}':<38} {text}" for name, (_, arguments, text) in COMMANDS.items()]
-    return "\n".join([finetune.__doc__ or "", "", *lines, "", "`finetune COMMAND --help` lists a command's options."])
+    lines = [finetune.__doc__ or "", ""]
+    for name, command in COMMANDS.items():
+        call = f"{name} {command.arguments}"
+        lines.append(f"  finetune {call:<38} {command.description}")
+    lines += ["", "`finetune COMMAND --help` lists a command's options."]
+    return "\n".join(lines)
 
 
 def main(args: Sequence[str]) -> int:
@@ -39,17 +52,8 @@ def main(args: Sequence[str]) -> int:
             print(usage())
         elif args[0] == "--version":
             print(f"finetune {finetune.__version__}")
-        elif args[0] not in COMMANDS:
-            raise InputError(
-                f"{args[0]!r} is not a command. {did_you_mean(args[0], COMMANDS)}`finetune --help` lists them."
-            )
         else:
-            from finetune.utils.system import threads_within_quota
-
-            module, _, function = COMMANDS[args[0]][0].partition(":")
-            # A fit limits its threads itself, once it has started the clock that torch's import counts towards.
-            with nullcontext() if module == "fit" else threads_within_quota():
-                status = getattr(import_module(f"finetune.cli.{module}"), function)(list(args[1:])) or 0
+            status = _run_command(args[0], list(args[1:]))
         sys.stdout.flush()
     except (InputError, TrainingError) as error:
         from finetune.utils.console import printable
@@ -64,6 +68,19 @@ def main(args: Sequence[str]) -> int:
             raise
         return stop.code or 0
     return status
+
+
+def _run_command(name: str, args: list[str]) -> int:
+    if name not in COMMANDS:
+        raise InputError(f"{name!r} is not a command. {did_you_mean(name, COMMANDS)}`finetune --help` lists them.")
+    from finetune.utils.system import threads_within_quota
+
+    module = COMMANDS[name].module
+    function = getattr(import_module(f"finetune.cli.{module}"), name)
+    # Limiting the threads imports torch. A fit does that itself, once it has started its clock.
+    is_deferred = module == "fit" or "--help" in args
+    with nullcontext() if is_deferred else threads_within_quota():
+        return function(args) or 0
 
 
 def run() -> None:

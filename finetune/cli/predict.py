@@ -61,7 +61,7 @@ def predict(args: list[str]) -> None:
 
 def _build_parser() -> PlainParser:
     parser = PlainParser(prog="finetune predict", description="Label images with a run's model.")
-    parser.add_argument("run", help="The run folder.")
+    parser.add_argument("run", help="The run folder, or a Lightning checkpoint.")
     parser.add_argument("paths", nargs="+", help="Image files, folders to search at any depth, or tar shards.")
     parser.add_argument("--output", type=str | None, help="A .csv or .jsonl file. By default a table on screen.")
     parser.add_argument("--batch_size", type=int, default=16, help="The number of images in each forward pass.")

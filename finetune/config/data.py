@@ -1,40 +1,220 @@
-"""The options of the `data` section."""
+"""The options of the `data` section, which are also the arguments of `ImageDataModule`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from finetune.config.model import Spec
+from finetune.config.options import convert_groups, option, raise_problems
 
 
 @dataclass
 class SizeStep:
-    """One step of a growing image size.
+    """One step of progressive resizing."""
 
-    Args:
-        epoch: Its first epoch, counted from 0; a fraction such as 0.5 is a share of all epochs.
-        scale: The training images' side, as a multiple of `data.image_size`.
-        batch_size: The batch size during this step, if not `data.batch_size`.
-    """
-
-    epoch: int | float
-    scale: float = 1.0
-    batch_size: int | None = None
+    epoch: int | float = option(
+        help="Its first epoch, counted from 0. A fraction such as 0.5 is a share of the epochs."
+    )
+    scale: float = option(1.0, help="The side of the training images, as a multiple of data.image_size.")
+    batch_size: int | None = option(None, help="The batch size during this step, if it is not data.batch_size.")
 
 
 @dataclass
 class TableSettings:
-    """How to read a table. A column is its name, or its number counted from 0. What is left out is found if it can be.
+    """How to read a table. Give a column by its name, or by its number from 0. What is left out is detected."""
 
-    Args:
-        images: The folder that the paths or ids start from.
-        path: The column of paths or ids.
-        label: The column of labels; or a list of 0/1 columns, or of regression targets.
-        group: A column, such as the patient, whose rows must stay on one side of a split.
-        split: A column that says train, val or test; or false to ignore one.
-        delimiter: What separates several labels in one cell.
-    """
+    images: str | None = option(None, help="The folder that the paths or ids start from.", is_path=True)
+    path: int | str | None = option(None, help="The column of paths or ids.")
+    label: int | list[int | str] | str | None = option(
+        None, help="The column of labels, or a list of 0/1 columns or of regression targets."
+    )
+    group: int | str | None = option(None, help="A column, such as the patient, whose rows must stay in one split.")
+    split: Literal[False] | int | str | None = option(
+        None, help="A column that says train, val or test, or false to ignore such a column."
+    )
+    delimiter: str | None = option(None, help="What separates several labels in one cell.")
 
-    images: str | None = None
-    path: int | str | None = None
-    label: int | list[int | str] | str | None = None
-    group: int | str | None = None
-    split: Literal[False] | int | str | None = None
-    delimiter: str | None = None
+
+@dataclass
+class DataConfig:
+    """Where the images are, and how they are split, augmented and batched."""
+
+    # A resumed run may find its images elsewhere. That they are the same images is checked once they have been read.
+    train: Any = option(
+        None,
+        help="Class folders, a folder that holds train, val and test, a table, a DataFrame, or a torch Dataset.",
+        is_path=True,
+        may_change_on_resume=True,
+        config_type=lambda: str | Spec | None,
+    )
+    val: Any = option(
+        "auto",
+        help="The same for validation, or the fraction of train to hold out. auto is the val split inside train if "
+        "there is one, else 0.15.",
+        is_path=True,
+        may_change_on_resume=True,
+        config_type=lambda: float | str | Spec | None,
+    )
+    test: Any = option(
+        None,
+        help="The same for testing. Nothing is ever chosen on it.",
+        is_path=True,
+        may_change_on_resume=True,
+        config_type=lambda: str | Spec | None,
+    )
+    _: KW_ONLY
+    task: str = option(
+        "auto",
+        help="multiclass, multilabel or regression. auto is multilabel where a row can have several labels, else "
+        "multiclass.",
+    )
+    table: TableSettings = option(TableSettings(), help="How to read a table.", may_change_on_resume=True)
+    nested: Literal["top", "path"] = option(
+        "top",
+        help="Whether the class of an image in nested folders is the top folder (top) or the whole path (path).",
+        may_change_on_resume=True,
+    )
+    balance: Literal["none", "weights", "sampling"] = option(
+        "none",
+        help="Make small classes count as much as large ones, by class weights (weights) or by sampling (sampling).",
+        training_only=True,
+    )
+    pixel_range: Sequence[float] | Literal["auto"] | None = option(
+        "auto",
+        help="The [black, white] of 16-bit and float images. null is the type's own range. auto is that too, unless "
+        "the data shows another, such as 12 bits.",
+        config_type=lambda: Literal["auto"] | list[float] | None,
+    )
+    image_size: int | Sequence[int] | Literal["auto"] = option(
+        "auto",
+        help="Pixels a side, or [height, width]. auto is the backbone's own number of pixels in the data's usual "
+        "shape. The whole picture is resized, never cropped.",
+        config_type=lambda: Literal["auto"] | int | list[int],
+    )
+    image_scale: float = option(
+        1.0,
+        help="Scales the automatic size: 0.5 halves each side.",
+        may_change_on_resume=True,
+        training_only=True,
+    )
+    batch_size: int | Literal["auto"] = option(
+        32,
+        help="Images in each step, on each device. auto is 32 on a CPU, and on a GPU what fits and suits the size of "
+        "the data.",
+        may_change_on_resume=True,
+    )
+    epoch_batches: list[int] | None = option(
+        None,
+        help="How many batches each epoch gets, if not one pass. A time budget records its plan here.",
+        may_change_on_resume=True,
+        training_only=True,
+    )
+    augment: Any = option(
+        "auto",
+        help="none, flip, light, medium, strong, or a list of transforms. auto is none for a frozen backbone, else "
+        "light.",
+        training_only=True,
+        config_type=lambda: list[Spec | str] | Spec | str | None,
+    )
+    flip: bool = option(
+        True,
+        help="Whether the presets flip images horizontally. Turn it off for text, or where left and right differ.",
+        training_only=True,
+    )
+    views: int | Literal["auto"] | None = option(
+        "auto",
+        help="How many augmented views of each image the epochs cycle through, so that the frozen blocks can be "
+        "cached. null makes new ones every epoch. auto is 4 when at most the last half of the blocks are trainable.",
+        training_only=True,
+    )
+    mixup: float = option(0.0, help="The alpha of mixup, such as 0.2.", training_only=True)
+    cutmix: float = option(
+        0.0,
+        help="The alpha of cutmix, such as 1.0. With mixup too, each batch gets one of the two.",
+        training_only=True,
+    )
+    progressive: list[SizeStep] = option(
+        [],
+        help="Progressive resizing, such as [{epoch: 0, scale: 0.5, batch_size: 64}, {epoch: 3}].",
+        training_only=True,
+    )
+    num_workers: int | Literal["auto"] = option(
+        "auto",
+        help="DataLoader workers. auto uses them only where there is decoding to do.",
+        may_change_on_resume=True,
+    )
+    seed: int | None = option(
+        None, help="The seed of the split, the order and the augmentation, if not the global one."
+    )
+
+    def __post_init__(self) -> None:
+        convert_groups(self, "data")
+
+    @property
+    def given_size(self) -> tuple[int, int] | None:
+        """The image size as (height, width), or None for auto."""
+        size = self.image_size
+        if isinstance(size, str):
+            return None
+        if isinstance(size, Sequence):
+            return int(size[0]), int(size[1])
+        return int(size), int(size)
+
+    @property
+    def mixes_images(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+    def validate(self) -> None:
+        """Refuse whatever can be told to be wrong before any image is read."""
+        raise_problems(self._find_problems())
+
+    def _find_problems(self) -> Iterator[str]:
+        if isinstance(self.val, int | float) and not 0 <= self.val < 1:
+            yield f"data.val: {self.val} is not a fraction. Give one such as 0.15, a folder, or 0 for no validation."
+        if self.nested not in ("top", "path"):
+            yield "data.nested must be top or path."
+        if self.balance not in ("none", "weights", "sampling"):
+            yield "data.balance must be none, weights or sampling."
+        if not _is_pixel_range(self.pixel_range):
+            expected = "auto, null, or [black, white] such as [0, 4095]"
+            yield f"data.pixel_range: expected {expected}, but got {self.pixel_range!r}."
+        if not _is_image_size(self.image_size):
+            yield f"data.image_size: expected auto, pixels a side, or [height, width], but got {self.image_size!r}."
+        if self.image_scale <= 0:
+            yield "data.image_scale must be above 0."
+        if self.batch_size != "auto" and int(self.batch_size) < 1:
+            yield "data.batch_size must be auto, or at least 1."
+        if any(count < 1 for count in self.epoch_batches or []):
+            yield "data.epoch_batches: each count must be at least 1."
+        if self.num_workers != "auto" and int(self.num_workers) < 0:
+            yield "data.num_workers must be auto, or 0 or more."
+        yield from self._find_augmentation_problems()
+
+    def _find_augmentation_problems(self) -> Iterator[str]:
+        if self.views is not None and self.views != "auto" and int(self.views) < 1:
+            yield "data.views must be auto, null, or at least 1."
+        if self.mixup < 0 or self.cutmix < 0:
+            yield "data.mixup and data.cutmix cannot be negative."
+        has_own_transforms = not isinstance(self.augment, str) and bool(self.augment)
+        if has_own_transforms and not self.flip:
+            yield "data.flip applies to presets. With your own transforms, leave the flip out of the list."
+        if self.augment == "flip" and not self.flip:
+            yield "data.augment: the flip preset does nothing else, and data.flip is off. Use none."
+        for step in self.progressive:
+            if not 0 < step.scale <= 1 or (step.batch_size is not None and step.batch_size < 1):
+                yield "data.progressive: each scale must be above 0 and at most 1, and each batch_size at least 1."
+            if step.epoch < 0 or (step.epoch > 1 and step.epoch % 1):
+                yield "data.progressive: each epoch must be a whole number from 0, or a fraction below 1."
+
+
+def _is_pixel_range(value: Any) -> bool:
+    if value is None or isinstance(value, str):
+        return value in (None, "auto")
+    return len(value) == 2 and value[0] < value[1]
+
+
+def _is_image_size(value: Any) -> bool:
+    if isinstance(value, str):
+        return value == "auto"
+    sides = value if isinstance(value, list | tuple) else [value, value]
+    return len(sides) == 2 and all(not isinstance(side, str) and side >= 1 for side in sides)

@@ -1,7 +1,8 @@
-"""Reading and writing settings as YAML, without the two ways in which YAML misreads a config in silence.
+"""Turning options into plain values, and reading and writing those as YAML.
 
-A repeated key would replace the earlier one, and is refused. `010` would be an octal 8 and `1:30` would be 90. Those
-stay text instead, which the parser then reads as a decimal number if the setting is one.
+YAML misreads a config in silence in two ways, and both are closed here. A repeated key would replace the earlier one,
+so it is refused. `010` would be an octal 8 and `1:30` would be 90, so they stay text, which the parser then reads as a
+decimal number if the option is one.
 """
 
 import dataclasses
@@ -17,64 +18,77 @@ from jsonargparse import get_loader, set_loader
 from finetune.errors import InputError, first_line
 
 PARSER_MODE = "finetune"  # makes an ArgumentParser read configs and flags with `from_yaml`
+OBJECT_KEY = "python_object"  # marks a Python object in a checkpoint or a config, as neither can hold one
+
 _NOT_DECIMAL = re.compile(r"[-+]?(0\d+|\d+(:\d+)+(\.\d*)?)")
 _NOT_UTF_8 = re.compile("[\\ud800-\\udfff]")  # how Python holds the bytes of a file name in another encoding
-# Stands in a checkpoint or a config for a Python object, which neither can hold.
-OBJECT_KEY = "python_object"
 
 
 class RepeatedKeyError(yaml.YAMLError):
     """A key stands twice, and the second would replace the first."""
 
 
-def from_yaml(text: str) -> Any:
-    """Read YAML as jsonargparse does, but for repeated keys and numbers that are not decimal."""
-    if _NOT_UTF_8.search(text):  # a file name from the command line
-        return text
-    spaced = text.replace("\t", " ")  # JSON may be indented with tabs, which only libyaml takes
-    try:
-        root = yaml.compose(spaced, yaml.SafeLoader)
-        scalars = [token for token in yaml.scan(spaced, yaml.SafeLoader) if isinstance(token, yaml.ScalarToken)]
-    except yaml.YAMLError:
-        return get_loader("yaml")(text)
-    _refuse_repeated_keys(root)
-    for token in reversed(scalars):
-        if token.plain and _NOT_DECIMAL.fullmatch(token.value):
-            text = f'{text[: token.start_mark.index]}"{token.value}"{text[token.end_mark.index :]}'
-    return get_loader("yaml")(text)
-
-
-def to_yaml(config: Mapping[str, Any]) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
 def to_plain(value: Any) -> Any:
-    """A setting as the plain values that YAML, JSON and `torch.load(weights_only=True)` all accept."""
+    """Convert a value to the types that YAML, JSON and `torch.load(weights_only=True)` all accept."""
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, Enum):
         return value.name
-    if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's scalars and arrays, and tensors
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays, and tensors
         return to_plain(value.tolist())
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {each.name: to_plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    if dataclasses.is_dataclass(value):
+        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(name): to_plain(each) for name, each in value.items()}
+        return {str(name): to_plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_plain(each) for each in value]
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    return {OBJECT_KEY: f"{type(value).__module__}.{type(value).__qualname__}"}
+        return [to_plain(item) for item in value]
+    return {OBJECT_KEY: to_plain(type(value))}
 
 
 def find_values(value: Any, key: str) -> list[Any]:
-    """What stands under `key` at any depth of a plain value."""
+    """Collect what stands under `key` at any depth of a plain value."""
+    found = []
     if isinstance(value, dict):
-        here = [value[key]] if value.get(key) else []
-        return here + find_values(list(value.values()), key)
-    return [found for each in value for found in find_values(each, key)] if isinstance(value, list) else []
+        if value.get(key):
+            found.append(value[key])
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            found += find_values(item, key)
+    return found
+
+
+def holds_object(value: Any) -> bool:
+    """Tell whether a value is, or contains, a Python object that no file can store."""
+    return bool(find_values(to_plain(value), OBJECT_KEY))
+
+
+def from_yaml(text: str) -> Any:
+    """Read YAML as jsonargparse does, except for repeated keys and numbers that are not decimal."""
+    load = get_loader("yaml")
+    if _NOT_UTF_8.search(text):  # a file name from the command line
+        return text
+    spaced = text.replace("\t", " ")  # JSON may be indented with tabs, which only libyaml takes
+    try:
+        root = yaml.compose(spaced, yaml.SafeLoader)
+        tokens = list(yaml.scan(spaced, yaml.SafeLoader))
+    except yaml.YAMLError:
+        return load(text)
+    _refuse_repeated_keys(root)
+    for token in reversed(tokens):
+        if isinstance(token, yaml.ScalarToken) and token.plain and _NOT_DECIMAL.fullmatch(token.value):
+            before = text[: token.start_mark.index]
+            after = text[token.end_mark.index :]
+            text = f'{before}"{token.value}"{after}'
+    return load(text)
+
+
+def to_yaml(config: Mapping[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def require_utf_8(text: str) -> None:
@@ -87,7 +101,7 @@ def require_utf_8(text: str) -> None:
 
 
 def describe_error(error: Exception) -> str:
-    """What went wrong in reading a YAML file, with its line where that is known."""
+    """Say what went wrong in reading a YAML file, with its line where that is known."""
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1}: {error.problem}"
     return first_line(error)
@@ -95,7 +109,7 @@ def describe_error(error: Exception) -> str:
 
 def _refuse_repeated_keys(root: yaml.Node | None) -> None:
     first_lines: dict[str, int] = {}
-    for name, key, value in _entries(root, "", set()):
+    for name, key, value in _walk_entries(root, "", set()):
         line = key.start_mark.line + 1
         replaced = [name] if name in first_lines else []
         if isinstance(value, yaml.MappingNode):  # a section also replaces its own dotted keys that stand above it
@@ -108,19 +122,21 @@ def _refuse_repeated_keys(root: yaml.Node | None) -> None:
         first_lines[name] = line
 
 
-def _entries(node: yaml.Node | None, prefix: str, visited: set[int]) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
-    """Each key and its value, with a dotted name, so that `data.train` is the same as `train` inside `data`."""
+def _walk_entries(node: yaml.Node | None, prefix: str, visited: set[int]) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
+    """Yield each key and its value under a dotted name, so that `data.train` is the same as `train` inside `data`."""
     if id(node) in visited:  # an alias
         return
     visited.add(id(node))
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            yield from _entries(item, f"{prefix}{index}.", visited)
+            yield from _walk_entries(item, f"{prefix}{index}.", visited)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            if key.value != "<<":  # what a merge brings in is meant to be overridden
-                yield f"{prefix}{key.value}", key, value
-                yield from _entries(value, f"{prefix}{key.value}.", visited)
+            if key.value == "<<":  # what a merge brings in is meant to be overridden
+                continue
+            name = f"{prefix}{key.value}"
+            yield name, key, value
+            yield from _walk_entries(value, f"{name}.", visited)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -17,6 +17,9 @@ from finetune.tasks import Task
 from finetune.utils.console import note, warn
 
 RARE = 2  # a class with no more images than this
+_MOST_NAMED = 10
+_TOLERATED_UNREADABLE = 10
+_TOLERATED_UNREADABLE_SHARE = 0.05
 
 
 def _no_indices() -> np.ndarray:
@@ -77,12 +80,12 @@ class ImageDataset:
         dataset = self.without_unreadable(problems)
         dataset._report_skipped()
         if "train" in dataset.sources:
-            dataset = dataset._grouped(descriptors)._held_out(fraction, seed)
+            dataset = dataset._with_groups(descriptors)._with_held_out(fraction, seed)
         for split in ("val", "test"):
             indices = dataset.indices(split)
             absent = dataset._classes_where(dataset.counts(indices) == 0)
             if len(indices) and absent:
-                note(f"No {split} images of {join_names(absent)}, so the {split} figures say nothing of that.")
+                note(f"No {split} images of {join_names(absent)}, so the {split} metrics say nothing of that.")
         return replace(dataset, is_split=True)
 
     def without_unreadable(self, problems: Mapping[int, str]) -> Self:
@@ -97,67 +100,91 @@ class ImageDataset:
         return replace(self, skipped=skipped, **splits)
 
     def _report_skipped(self) -> None:
+        """Name what was skipped, and refuse a source of which too much is unreadable."""
         for reason, entries in self.skipped.items():
-            named = [f"\n  {name}{f' ({why})' if why else ''}" for name, why in entries[:10]]
-            more = f"\n  and {len(entries) - 10:,} more" if len(entries) > 10 else ""
-            warn(f"Skipped {len(entries):,}, {SKIPPED_BECAUSE[reason]}:{''.join(named)}{more}")
+            lines = [f"Skipped {len(entries):,}, {SKIPPED_BECAUSE[reason]}:"]
+            for name, detail in entries[:_MOST_NAMED]:
+                lines.append(f"{name} ({detail})" if detail else name)
+            if len(entries) > _MOST_NAMED:
+                lines.append(f"and {len(entries) - _MOST_NAMED:,} more")
+            warn("\n  ".join(lines))
         for split, source in self.sources.items():
             failed = len(source) - len(self.indices(split))
-            if failed == len(source) or (failed > 10 and failed > 0.05 * len(source)):
+            tolerated = max(_TOLERATED_UNREADABLE, _TOLERATED_UNREADABLE_SHARE * len(source))
+            if failed == len(source) or failed > tolerated:
                 raise InputError(
                     f"data.{split}: {failed:,} of {len(source):,} images cannot be read, which is too many to go on.\n"
-                    "Mend or remove the files named above."
+                    "Fix or remove the files named above."
                 )
 
-    def group_numbers(self, positions: np.ndarray) -> np.ndarray:
-        """One number for the rows of each group that a table names. Every other image has one of its own."""
-        first: dict[str, int] = {}
-        names = ((at, folded(self.named_groups[at])) for at in positions.tolist())
-        return np.array([first.setdefault(name, at) if name else at for at, name in names], dtype=np.int64)
+    def group_numbers(self, indices: np.ndarray) -> np.ndarray:
+        """Give the rows of each group that a table names one number. Every other image gets one of its own."""
+        first_index: dict[str, int] = {}
+        numbers = []
+        for index in indices.tolist():
+            name = folded(self.named_groups[index])
+            numbers.append(first_index.setdefault(name, index) if name else index)
+        return np.array(numbers, dtype=np.int64)
 
-    def _grouped(self, signatures: Descriptors) -> Self:
-        both, train = np.concatenate([self.train, self.val]), self.train
-        copies, named = signatures.duplicates(both), self.group_numbers(both)
-        leaked = int(np.any([np.isin(each[len(train) :], each[: len(train)]) for each in (copies, named)], 0).sum())
+    def _with_groups(self, descriptors: Descriptors) -> Self:
+        """Group the training images that must stay in one split: duplicates, and named groups or else scenes."""
+        train = self.train
+        train_and_val = np.concatenate([train, self.val])
+        duplicates = descriptors.duplicates(train_and_val)
+        named = self.group_numbers(train_and_val)
+
+        train_count = len(train)
+        has_duplicate_in_train = np.isin(duplicates[train_count:], duplicates[:train_count])
+        has_group_in_train = np.isin(named[train_count:], named[:train_count])
+        leaked = int(np.count_nonzero(has_duplicate_in_train | has_group_in_train))
         if leaked:
             warn(f"{leaked:,} val images have a copy, or their group, in train. `finetune check` lists them.")
+
         # Those who name their groups know better than a guess from colours.
-        together = named[: len(train)] if any(self.named_groups) else signatures.scenes(train, self.strata[train])
-        groups = signatures.ids.copy()
-        groups[train] = joined(signatures.ids[train], copies[: len(train)], together)
+        related = named[:train_count] if any(self.named_groups) else descriptors.scenes(train, self.strata[train])
+        groups = descriptors.ids.copy()
+        groups[train] = joined(descriptors.ids[train], duplicates[:train_count], related)
         return replace(self, groups=groups, leaked=leaked)
 
-    def _held_out(self, fraction: float, seed: int) -> Self:
-        sizes = self.counts(self.train)
-        if self.task.is_single_label and np.count_nonzero(sizes) < 2:
-            raise InputError("data.train: fewer than two classes have a readable image. Mend the files named above.")
-        if empty := self._classes_where(sizes == 0):
-            warn(f"No training images of {join_names(empty)}, so the model cannot learn that.")
-        if rare := self._classes_where((sizes > 0) & (sizes <= RARE)):
-            warn(f"Only one or two images of {join_names(rare)}: too few to learn well, or to measure.")
-        train, val = self.train, self.val
+    def _with_held_out(self, fraction: float, seed: int) -> Self:
+        """Move a fraction of the training images to val, in whole groups."""
+        self._check_class_sizes()
+        train = self.train
+        val = self.val
         if fraction:
-            held = held_out(self.groups[self.train], self.strata[self.train], fraction, seed)
-            train, val = train[~held], train[held]
+            is_held_out = held_out(self.groups[train], self.strata[train], fraction, seed)
+            val = train[is_held_out]
+            train = train[~is_held_out]
             if not len(val):
                 warn("There are too few different images, or groups, to hold any out, so nothing is validated.")
         validating = f" and {len(val):,} validation" if len(val) else ""
         note(f"{len(self.classes):,} {self.task.output_noun}: {len(train):,} training{validating} images.")
         return replace(self, train=train, val=val)
 
-    def _classes_where(self, chosen: np.ndarray) -> list[str]:
-        return [self.classes[at] for at in np.flatnonzero(chosen)]
+    def _check_class_sizes(self) -> None:
+        sizes = self.counts(self.train)
+        if self.task.is_single_label and np.count_nonzero(sizes) < 2:
+            raise InputError("data.train: fewer than two classes have a readable image. Fix the files named above.")
+        empty = self._classes_where(sizes == 0)
+        if empty:
+            warn(f"No training images of {join_names(empty)}, so the model cannot learn that.")
+        rare = self._classes_where((sizes > 0) & (sizes <= RARE))
+        if rare:
+            warn(f"Only one or two images of {join_names(rare)}: too few to learn well, or to measure.")
+
+    def _classes_where(self, is_chosen: np.ndarray) -> list[str]:
+        return [self.classes[index] for index in np.flatnonzero(is_chosen)]
 
 
 def _with_known_classes(listing: Listing, split: str, classes: list[str], task: Task, skipped: Skipped) -> Listing:
-    """Without what the model has no output for, and with a table's targets in the model's order."""
+    """Leave out the images of classes that the model has no output for, and add them to `skipped`."""
     if listing.task is not task:
         raise InputError(f"data.{split} is for {listing.task.name}, but the model is for {task.name}.")
     if not task.is_classification:
         return _with_targets_in_order(listing, split, classes)
     known = set(classes)
     unknown = sorted(listing.class_counts.keys() - known)
-    kept = [at for at, label in enumerate(listing.labels) if known.issuperset(task.names_in(label))]
+    kept = [index for index, label in enumerate(listing.labels) if known.issuperset(task.names_in(label))]
     if not kept or (unknown and split == "train"):
         raise InputError(
             f"data.{split} has the classes {join_names(unknown)}, but the model has {join_names(classes)}.\n"
@@ -165,22 +192,27 @@ def _with_known_classes(listing: Listing, split: str, classes: list[str], task: 
         )
     if not unknown:
         return listing
+
     for spellings in spelt_alike([*classes, *unknown]):
         if not known.issuperset(spellings):
             warn(f"data.{split}: {shown_apart(spellings)} differ only in case, spaces or Unicode form.")
-    for at in sorted(set(range(len(listing.labels))) - set(kept)):
-        names = [name for name in task.names_in(listing.labels[at]) if name not in known]
-        skipped["unknown_class"].append((str(listing.images[at]), f"class {join_names(names)}"))
+    for image, label in zip(listing.images, listing.labels, strict=True):
+        names = [name for name in task.names_in(label) if name not in known]
+        if names:
+            skipped["unknown_class"].append((str(image), f"class {join_names(names)}"))
     return listing.only(kept)
 
 
 def _with_targets_in_order(listing: Listing, split: str, classes: list[str]) -> Listing:
+    """Put a table's regression targets into the order of the model's outputs."""
     columns = [folded(name) for name in listing.columns or []]
-    if len(columns) == len(classes) == 1:
+    targets = [folded(name) for name in classes]
+    if len(columns) == len(targets) == 1:
         return listing
-    if sorted(columns) != sorted(map(folded, classes)):
+    if sorted(columns) != sorted(targets):
         raise InputError(
             f"data.{split} has the targets {join_names(columns)}, but the model has {join_names(classes)}."
         )
-    order = [columns.index(folded(name)) for name in classes]
-    return replace(listing, labels=[tuple(label[at] for at in order) for label in listing.labels])
+    order = [columns.index(name) for name in targets]
+    labels = [tuple(label[column] for column in order) for label in listing.labels]
+    return replace(listing, labels=labels)

@@ -17,19 +17,18 @@ from torch import Tensor, nn
 
 from finetune.data.decoding import Size, UnreadableError, decode
 from finetune.data.preprocessing import resize
-from finetune.data.readers.folders import files_under, looks_like_image
+from finetune.data.readers.filesystem import files_under, looks_like_image
 from finetune.data.readers.shards import names_shards, samples, shard_urls
 from finetune.data.refs import ShardItem, content, safe_threads
 from finetune.errors import InputError
 from finetune.inference.saved_model import SavedModel
 from finetune.model.freezing import eval_mode
-from finetune.model.network import Network
-from finetune.tasks import REGRESSION
+from finetune.model.network import CachedFeatures, Network, require_trust
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """The answer for one image.
+    """The prediction for one image.
 
     `status` is `ok`, `unsure`, `unknown` or `unreadable`, and the label is empty unless it is `ok`. An unreadable
     image has an `error`. `path` is None for an image that was not a file.
@@ -65,7 +64,7 @@ class Classifier(Network):
         min_confidence: float = 0.0,
         unknown: bool = False,
     ) -> list[Prediction]:
-        """One prediction for each image, in order.
+        """Return one prediction for each image, in order.
 
         It takes paths, folders, shards, a file's bytes, binary file objects, PIL images, arrays or tensors.
         The options are those of `stream`.
@@ -81,97 +80,161 @@ class Classifier(Network):
         min_confidence: float = 0.0,
         unknown: bool = False,
     ) -> Iterator[Prediction]:
-        """Like `predict`, but holds only a batch or two in memory.
+        """Yield what `predict` returns, while holding only a batch or two in memory.
 
         Args:
             images: As for `predict`.
-            batch_size: Images in each pass.
-            tta: Average over the picture and a closer view of it, each also mirrored if training allowed that.
+            batch_size: Images in each forward pass.
+            tta: Average over the picture and a closer crop of it, each also flipped if training allowed that.
             min_confidence: Below this, the status is `unsure`.
-            unknown: Give the status `unknown` to images unlike the training set.
+            unknown: Give the status `unknown` to out-of-distribution images.
         """
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}.")
-        if not 0 <= min_confidence <= 1 or (min_confidence and self.task is REGRESSION):
+        if not 0 <= min_confidence <= 1 or (min_confidence and not self.task.is_classification):
             raise InputError("min_confidence is a probability from 0 to 1, such as 0.8, and regression has none.")
-        if unknown and self.novelty is None:
-            raise InputError("This model cannot tell unknown images, as its run failed or had `report: false`.")
-        return self._predictions(each_image(images), batch_size, tta, min_confidence, unknown)
+        if unknown and self.ood_detector is None:
+            raise InputError(
+                "This model has no out-of-distribution detector: it is a checkpoint, or its run had `report: false`."
+            )
+        return self._predict_all(each_image(images), batch_size, tta, min_confidence, unknown)
 
-    def _predictions(
+    def _predict_all(
         self, sources: Iterator[Any], batch_size: int, tta: bool, min_confidence: float, unknown: bool
     ) -> Iterator[Prediction]:
+        for batch in self._decode_batches(sources, batch_size):
+            readable = [decoded for _, decoded in batch if isinstance(decoded, Tensor)]
+            results = iter(self._predict_batch(readable, tta, unknown))
+            for source, decoded in batch:
+                path = str(source) if isinstance(source, str | os.PathLike | ShardItem) else None
+                if isinstance(decoded, str):
+                    yield Prediction(path, "", None, "unreadable", error=decoded)
+                    continue
+                outputs, is_unknown = next(results)
+                yield self._to_prediction(path, outputs, is_unknown, min_confidence)
+
+    def _decode_batches(self, sources: Iterator[Any], batch_size: int) -> Iterator[list[tuple[Any, Tensor | str]]]:
+        """Yield batches of each source with its pixels, or with the reason why it cannot be read."""
+        # A GPU leaves the cores free, so the next batch is decoded while it works.
+        decodes_ahead = self.normalize.mean.device.type != "cpu"
         with ThreadPoolExecutor(safe_threads()) as pool:
 
-            def next_batch() -> list[tuple[Any, Future[Tensor | str]]]:
-                return [(source, pool.submit(self._decoded, source)) for source in islice(sources, batch_size)]
+            def submit_batch() -> list[tuple[Any, Future[Tensor | str]]]:
+                return [(source, pool.submit(self._decode, source)) for source in islice(sources, batch_size)]
 
-            ahead = next_batch()
-            while batch := [(source, future.result()) for source, future in ahead]:
-                is_busy = self.normalize.mean.device.type == "cpu"  # a GPU leaves the cores free to decode meanwhile
-                ahead = [] if is_busy else next_batch()
-                answered = iter(self._answered([each for _, each in batch if isinstance(each, Tensor)], tta, unknown))
-                for source, outcome in batch:
-                    path = str(source) if isinstance(source, str | os.PathLike | ShardItem) else None
-                    if isinstance(outcome, str):
-                        yield Prediction(path, "", None, "unreadable", error=outcome)
-                    else:
-                        yield self._prediction(path, *next(answered), min_confidence)
-                ahead = ahead or next_batch()
+            pending = submit_batch()
+            while pending:
+                batch = [(source, future.result()) for source, future in pending]
+                if decodes_ahead:
+                    pending = submit_batch()
+                yield batch
+                if not decodes_ahead:
+                    pending = submit_batch()
 
-    def _prediction(self, path: str | None, answers: list[float], is_unknown: bool, least: float) -> Prediction:
-        by_name = dict(zip(self.classes, answers, strict=True))
-        if self.task is REGRESSION:
-            return Prediction(path, "", None, "unknown" if is_unknown else "ok", values={} if is_unknown else by_name)
-        label, confidence = self.task.predict_label(answers, self.classes, self.architecture.thresholds)
-        status = "unknown" if is_unknown else "unsure" if confidence < least else "ok"
-        labels = tuple(self.task.names_in(label)) if status == "ok" else ()
-        return Prediction(path, ";".join(labels), confidence, status, probabilities=by_name, labels=labels)
-
-    def _decoded(self, source: Any) -> Tensor | str:
+    def _decode(self, source: Any) -> Tensor | str:
         try:
             return decode(content(source), self.image_size, self.architecture.pixel_range)
         except UnreadableError as error:
             return str(error)
 
-    def _answered(self, images: list[Tensor], tta: bool, unknown: bool) -> list[tuple[list[float], bool]]:
-        """Each image's answers, and whether it is unlike the training set."""
+    def _predict_batch(self, images: list[Tensor], tta: bool, unknown: bool) -> list[tuple[list[float], bool]]:
+        """Return each image's probabilities, and whether it is out of distribution."""
         if not images:
             return []
-        views = [torch.stack(images).to(self.normalize.mean.device)]
-        if tta:
-            top, left = (side // 16 for side in self.image_size)
-            views.append(resize(views[0][..., top : -top or None, left : -left or None], self.image_size))
-            views += [view.flip(-1) for view in views if self.architecture.may_mirror]
+        batch = torch.stack(images).to(self.normalize.mean.device)
         with eval_mode(self), torch.no_grad():
-            features = [self.features(view) for view in views]
-            answers = torch.stack([self.answers(self.fc(each)) for each in features]).mean(dim=0)
-        strange = self.novelty.is_unknown(features[0]).tolist() if unknown and self.novelty else [False] * len(images)
-        return list(zip(answers.tolist(), strange, strict=True))
+            if self.has_custom_forward:
+                logits = [self(batch)]
+                features = self.features(batch) if unknown else None
+            else:
+                features = self.features(batch)
+                logits = [self.fc(features)]
+            if tta:
+                logits += [self(view) for view in self._augmented_views(batch)]
+            probabilities = torch.stack([self.probabilities(view_logits) for view_logits in logits]).mean(dim=0)
+
+        is_unknown = [False] * len(images)
+        if unknown:
+            assert self.ood_detector is not None and features is not None
+            is_unknown = self.ood_detector.is_unknown(features).tolist()
+        return list(zip(probabilities.tolist(), is_unknown, strict=True))
+
+    def _augmented_views(self, batch: Tensor) -> list[Tensor]:
+        """Return the views that test-time augmentation adds: a centre crop, and both pictures flipped."""
+        height, width = self.image_size
+        top = height // 16
+        left = width // 16
+        crop = resize(batch[..., top : height - top, left : width - left], self.image_size)
+        if not self.architecture.may_mirror:
+            return [crop]
+        return [crop, batch.flip(-1), crop.flip(-1)]
+
+    def _to_prediction(
+        self, path: str | None, outputs: list[float], is_unknown: bool, min_confidence: float
+    ) -> Prediction:
+        by_name = dict(zip(self.classes, outputs, strict=True))
+        if not self.task.is_classification:
+            if is_unknown:
+                return Prediction(path, "", None, "unknown")
+            return Prediction(path, "", None, "ok", values=by_name)
+
+        label, confidence = self.task.predict_label(outputs, self.classes, self.architecture.thresholds)
+        if is_unknown:
+            return Prediction(path, "", confidence, "unknown", probabilities=by_name)
+        if confidence < min_confidence:
+            return Prediction(path, "", confidence, "unsure", probabilities=by_name)
+        labels = tuple(self.task.names_in(label))
+        return Prediction(path, ";".join(labels), confidence, "ok", probabilities=by_name, labels=labels)
+
+
+class _SubclassClassifier(Classifier):
+    """A Classifier whose logits come from the `forward` of a user's subclass of `TransferLearningModel`."""
+
+    def __init__(self, module: Network) -> None:
+        super().__init__(module.feature_extractor, module.architecture)
+        self.fc = module.fc
+        self.normalize = module.normalize
+        self.module = module
+
+    @property
+    def has_custom_forward(self) -> bool:
+        return self.module.has_custom_forward
+
+    def forward(self, images: Tensor | CachedFeatures) -> Tensor:
+        logits: Tensor = self.module(images)
+        return logits
 
 
 def each_image(images: Any) -> Iterator[Any]:
-    """One image or many as a stream of images, with each folder or shard replaced by the images in it."""
-    is_array = isinstance(images, np.ndarray | Tensor)
-    is_one = isinstance(images, str | os.PathLike | Image.Image) or _is_encoded(images)
-    is_one = is_one or (is_array and images.ndim in (2, 3))
-    for source in [images] if is_one or not isinstance(images, Iterable) else images:
+    """Yield one image or many, with each folder or shard replaced by the images in it."""
+    for source in [images] if _is_one_image(images) else images:
         is_shards = names_shards(source)
         if isinstance(source, str | os.PathLike) and Path(source).is_dir():
             yield from filter(looks_like_image, files_under(os.fspath(source)))
+        elif _is_encoded(source):
+            yield _read_bytes(source)
         elif not is_shards:
-            yield _encoded_bytes(source) if _is_encoded(source) else source
+            yield source
         if is_shards:
-            yield from (image for url in shard_urls(source) for _, image, _ in samples(url) if image)
+            for url in shard_urls(source):
+                yield from (image for _, image, _ in samples(url) if image)
+
+
+def _is_one_image(images: Any) -> bool:
+    if isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3):
+        return True
+    if isinstance(images, str | os.PathLike | Image.Image) or _is_encoded(images):
+        return True
+    return not isinstance(images, Iterable)
 
 
 def _is_encoded(source: Any) -> bool:
-    """Whether this is an image file's content, or a binary file object."""
+    """Tell whether this is an image file's content, or a binary file object."""
     is_binary_file = hasattr(source, "read") and not isinstance(source, io.TextIOBase)
     return is_binary_file or isinstance(source, bytes | bytearray | memoryview)
 
 
-def _encoded_bytes(source: Any) -> bytes:
+def _read_bytes(source: Any) -> bytes:
     """A file object is read from its start, as Pillow reads one, so a buffer that was just written works too."""
     if not hasattr(source, "read"):
         return bytes(source)
@@ -187,19 +250,23 @@ def load(
     trust_code: bool = False,
     backbone: nn.Module | None = None,
 ) -> Classifier:
-    """Load a run's model, in eval mode. It needs no network, no pickle and no training data.
+    """Load a trained model, in eval mode. It needs no network, no pickle and no training data.
 
     Args:
-        path: The run folder.
+        path: A run folder, or a Lightning checkpoint of a `TransferLearningModel`.
         device: Where to put the model.
-        trust_code: Allow importing a custom backbone or head that the model names by class_path.
+        trust_code: Allow importing the custom backbone, head or subclass that the model names by class_path.
         backbone: A fresh instance, for a model whose backbone was handed over as a Python object.
     """
     saved = SavedModel(path)
     if not trust_code:
-        saved.architecture.require_trust(saved.folder)
+        require_trust(saved.architecture.untrusted_class_paths, saved.path)
+    classifier: Classifier
     with torch.random.fork_rng(devices=[]):  # building draws random weights, which must not shift the caller's draws
-        classifier = Classifier(saved.backbone(backbone), saved.architecture)
-    saved.loaded(classifier.fc, saved.head_state)
-    classifier.novelty = saved.novelty
+        if saved.architecture.subclass:
+            classifier = _SubclassClassifier(saved.build_subclass(backbone))
+        else:
+            classifier = Classifier(saved.build_backbone(backbone), saved.architecture)
+            saved.load_into(classifier.fc, saved.head_state)
+    classifier.ood_detector = saved.ood_detector
     return classifier.to(device).eval()

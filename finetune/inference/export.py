@@ -44,11 +44,11 @@ class _EndToEndModel(nn.Module):
         pixels = image.permute(0, 3, 1, 2).float()
         pixels = functional.interpolate(pixels, model.image_size, mode="bilinear", antialias=True)
         pixels = pixels.round()
-        if getattr(model, "has_custom_forward", False):
+        if model.has_custom_forward:
             inputs = pixels.to(torch.uint8)  # a user's own `forward` gets what it got in training
         else:
             inputs = (pixels - model.normalize.mean) / model.normalize.std
-        return model.answers(model(inputs))
+        return model.probabilities(model(inputs))
 
 
 def export_checked(classifier: Classifier, output: Path, images: Sequence[Any]) -> tuple[int, int, float]:

@@ -1,4 +1,4 @@
-"""A backbone and its head, as both training and prediction run them."""
+"""A backbone and its head as a plain `nn.Module`, which both training and prediction run."""
 
 import threading
 from collections.abc import Sequence
@@ -24,53 +24,56 @@ from finetune.model.tracing import first_tensor
 from finetune.tasks import MULTICLASS, TASKS, Task
 
 FORMAT_VERSION = 1
-_SAFE_TO_IMPORT = ("torch.nn.", "torch.optim.", "timm.loss.", "timm.optim.")
+_SAFE_TO_IMPORT = ("torch.nn.", "torch.optim.", "timm.loss.", "timm.optim.", "torchmetrics.")
+# The parts of a state dict that every model has. Anything else was added by a subclass.
+_STANDARD_PARTS = ("feature_extractor.", "fc.", "adapters.", "objective.")
 
 
 @dataclass
 class Architecture:
-    """Everything about a model but its weights: what `model.json` holds, and a checkpoint too.
-
-    For regression, `classes` are the targets. `thresholds` are a multi-label model's, if they were tuned.
-    Logits are divided by `temperature` to give calibrated probabilities.
-    """
+    """Everything about a model but its weights. `model.json` and every checkpoint store it."""
 
     backbone: BackboneInfo
     head: HeadSettings
-    taps: list[Tap]
-    classes: list[str]
-    standardized: bool
+    taps: list[Tap]  # the places in the backbone whose pooled outputs are the head's input
+    classes: list[str]  # for regression, the names of the targets
+    standardized: bool  # whether the head standardises its input
     image_size: Size | None = None
     task: str = MULTICLASS.name
     pixel_range: PixelRange | None = None
-    thresholds: list[float] | None = None
-    temperature: float = 1.0
-    may_mirror: bool = True
+    thresholds: list[float] | None = None  # of a multi-label model, if they were tuned
+    temperature: float = 1.0  # logits are divided by it to give calibrated probabilities
+    may_mirror: bool = True  # whether test-time augmentation may flip images
+    subclass: dict[str, Any] | None = None  # the class_path and init_args of a subclass that predictions depend on
 
     def to_plain(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **to_plain(self)}
+        plain = {"format_version": FORMAT_VERSION, **to_plain(self)}
+        if self.subclass is None:
+            del plain["subclass"]
+        return plain
 
     @classmethod
     def from_plain(cls, stored: Any, where: object) -> "Architecture":
+        """Read what `to_plain` wrote. `where` names the file in error messages."""
         try:
             if stored["format_version"] > FORMAT_VERSION:
                 raise InputError(
                     f"{where} has format {stored['format_version']}, and this version of finetune reads up to "
                     f"{FORMAT_VERSION}. Upgrade finetune."
                 )
-            size, span = stored["image_size"], stored.get("pixel_range")
             return cls(
-                BackboneInfo(**stored["backbone"]),
-                HeadSettings(**stored["head"]),
-                [Tap(**tap) for tap in stored["taps"]],
-                list(stored["classes"]),
-                stored["standardized"],
-                (size[0], size[1]) if size else None,
-                TASKS[stored["task"]].name,
-                (span[0], span[1]) if span else None,
-                stored.get("thresholds"),
-                stored.get("temperature", 1.0),
-                stored.get("may_mirror", True),
+                backbone=BackboneInfo(**stored["backbone"]),
+                head=HeadSettings(**stored["head"]),
+                taps=[Tap(**tap) for tap in stored["taps"]],
+                classes=list(stored["classes"]),
+                standardized=stored["standardized"],
+                image_size=_to_pair(stored["image_size"]),
+                task=TASKS[stored["task"]].name,
+                pixel_range=_to_pair(stored.get("pixel_range")),
+                thresholds=stored.get("thresholds"),
+                temperature=stored.get("temperature", 1.0),
+                may_mirror=stored.get("may_mirror", True),
+                subclass=stored.get("subclass"),
             )
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(f"{where} is damaged, or was not written by finetune ({error!r}).") from error
@@ -78,33 +81,48 @@ class Architecture:
     @property
     def untrusted_class_paths(self) -> list[str]:
         """What building this model would import, besides the libraries."""
-        backbone = self.backbone.name if self.backbone.library == "class_path" else None
-        return untrusted_class_paths([{"class_path": backbone}, to_plain(self.backbone.arguments), to_plain(self.head)])
+        specs = [to_plain(self.backbone.arguments), to_plain(self.head)]
+        if self.backbone.library == "class_path":
+            specs.insert(0, {"class_path": self.backbone.name})
+        paths = untrusted_class_paths(specs)
+        if self.subclass:
+            # Whatever it is called, it must not pass for a library's class, as its arguments can name any code.
+            paths += [self.subclass["class_path"], *untrusted_class_paths(self.subclass["init_args"])]
+        return list(dict.fromkeys(paths))
 
-    def require_trust(self, where: object) -> None:
-        if named := self.untrusted_class_paths:
-            raise InputError(
-                f"Loading {where} would import and run {', '.join(named)}.\n"
-                "If you trust it, add --trust_code (in Python, trust_code=True)."
-            )
+
+def require_trust(class_paths: Sequence[str], where: object) -> None:
+    """Refuse to import code that only a stored file names."""
+    if class_paths:
+        raise InputError(
+            f"Loading {where} would import and run {', '.join(class_paths)}.\n"
+            "If you trust it, add --trust_code (in Python, trust_code=True)."
+        )
 
 
 def untrusted_class_paths(settings: Any) -> list[str]:
-    """The class paths in plain settings that lead outside torch's and timm's layers, losses and optimizers."""
-    return [path for path in map(str, find_values(settings, "class_path")) if not _is_library_class(path)]
+    """List the class paths in plain settings that are not a library's layer, loss, optimizer or metric."""
+    paths = [str(path) for path in find_values(settings, "class_path")]
+    return [path for path in paths if not _is_library_class(path)]
 
 
 def _is_library_class(path: str) -> bool:
     *modules, name = path.split(".")
-    # Those packages import others, so a path through them could end anywhere; a class's name is capitalised.
-    return path.startswith(_SAFE_TO_IMPORT) and name[:1].isupper() and not {"os", "sys", "torch"} & set(modules[1:])
+    # Those packages import others, so a path through them could end anywhere. A class's name is capitalised.
+    leaves_the_library = bool({"os", "sys", "torch", "subprocess"} & set(modules[1:]))
+    return path.startswith(_SAFE_TO_IMPORT) and name[:1].isupper() and not leaves_the_library
+
+
+def _to_pair(values: Any) -> Any:
+    return (values[0], values[1]) if values else None
 
 
 class CachedFeatures(NamedTuple):
-    """A batch that has been through the frozen part already.
+    """A batch that has already been through the frozen blocks. It takes the place of a batch of images.
 
-    `pooled` holds the features of the taps so far. With a `cut`, `activation` is that module's output for images of
-    `size`, and the rest of the backbone is still to run.
+    If the whole backbone is frozen, `pooled` is the head's input, and the other fields are None.
+    Otherwise `activation` is the output of the module named `cut` for images of `size`, and `pooled` holds the
+    features of the taps up to there. The rest of the backbone is still to run.
     """
 
     pooled: Tensor
@@ -118,19 +136,25 @@ class _ReachedCutError(Exception):
 
 
 class Network(nn.Module):
+    """Normalises images, runs the backbone `feature_extractor`, pools its outputs, and runs the head `fc`."""
+
     def __init__(self, backbone: nn.Module, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
         self.normalize = Normalize(architecture.backbone.mean, architecture.backbone.std)
         self.feature_extractor = backbone
-        self.fc = Head(
-            architecture.head, architecture.taps, len(architecture.classes), architecture.standardized, self.task
-        )
+        if architecture.classes:
+            self.build_head()
         self.adapters: Adapters | None = None
-        self.novelty: OODDetector | None = None
+        self.ood_detector: OODDetector | None = None
         for module in backbone.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
+
+    def build_head(self) -> None:
+        """Make a new head for the architecture's classes. A model without classes waits for the data to name them."""
+        architecture = self.architecture
+        self.fc = Head(architecture.head, architecture.taps, len(self.classes), architecture.standardized, self.task)
 
     @property
     def classes(self) -> list[str]:
@@ -140,70 +164,97 @@ class Network(nn.Module):
     def task(self) -> Task:
         return TASKS[self.architecture.task]
 
+    @property
+    def has_custom_forward(self) -> bool:
+        """Whether a subclass computes its outputs in its own way, so that `fc(features)` is no substitute for them."""
+        return type(self).forward is not Network.forward or type(self).features is not Network.features
+
     def forward(self, images: Tensor | CachedFeatures) -> Tensor:
-        """Logits, or a regression's values. uint8 images are normalised here, and float ones taken as normalised."""
-        logits: Tensor = self.fc(self.features(images))
+        """Return logits, or a regression's values. uint8 images are normalised here, and float ones are not."""
+        features = self.features(images)
+        logits: Tensor = self.fc(features)
         return logits
 
-    def answers(self, outputs: Tensor) -> Tensor:
-        """The outputs as calibrated probabilities, or a regression's values."""
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """Turn the outputs of `forward` into calibrated probabilities. A regression's values stay as they are."""
         return self.task.activate(outputs / self.architecture.temperature)
 
+    answers = probabilities  # the name under which it was released
+
     def features(self, images: Tensor | CachedFeatures) -> Tensor:
-        """The pooled features that `fc` takes."""
+        """Return the pooled features that `fc` takes."""
+        if not self.classes:
+            raise InputError("This model has no head yet. Give it `classes`, or fit it on a DataModule that has them.")
         if not isinstance(images, CachedFeatures):
             return self.run_backbone(images, self.fc.taps).pooled
+        dtype = self.normalize.mean.dtype
         if images.cut is None:
-            return images.pooled.to(self.normalize.mean.dtype)
-        assert images.size is not None
-        # Any forward() can be joined midway like this: one blank image runs up to the cut, where the stored batch
+            return images.pooled.to(dtype)
+        # Any forward() can be entered midway like this: one blank image runs up to the cut, where the cached batch
         # takes its place.
-        blank = images.pooled.new_zeros((1, 3, *images.size), dtype=self.normalize.mean.dtype)
+        assert images.size is not None
+        blank = images.pooled.new_zeros((1, 3, *images.size), dtype=dtype)
         return self.run_backbone(blank, self.fc.taps, resume=images).pooled
 
     def run_backbone(
         self, images: Tensor, taps: Sequence[Tap], stop: str | None = None, resume: CachedFeatures | None = None
     ) -> CachedFeatures:
-        """Run the backbone and pool `taps` on the way: all of it, only up to `stop`, or on from `resume`."""
-        net, thread = self.feature_extractor, threading.get_ident()
-        tap_on = {tap.module: tap for tap in taps}
+        """Run the backbone, and pool the output of each tap through a forward hook.
+
+        With `stop`, the pass ends after the module of that name.
+        With `resume`, the cached activation replaces the output of the module at which it was cut.
+        """
+        backbone = self.feature_extractor
+        thread = threading.get_ident()
+        tap_by_module = {tap.module: tap for tap in taps}
         cut = resume.cut if resume else stop
         pooled: list[Tensor] = []
-        reached: list[Tensor | None] = []
+        activation: Tensor | None = None
 
-        def watch(name: str, _module: nn.Module | None, _args: Any, output: Any) -> Any:
+        def on_output(name: str, _module: nn.Module | None, _args: Any, output: Any) -> Any:
+            nonlocal activation
             if threading.get_ident() != thread:  # another thread's pass through the same modules
                 return None
             tensor = first_tensor(output)
             assert tensor is not None
-            if name in tap_on:
-                pooled.append(tap_on[name].pool(tensor))
-            if name == cut and resume:
-                pooled[:] = [resume.pooled.to(tensor.dtype)]
-                return (resume.activation, *output[1:]) if isinstance(output, tuple) else resume.activation
-            if name == cut:
-                reached.append(tensor)
+            if name in tap_by_module:
+                pooled.append(tap_by_module[name].pool(tensor))
+            if name != cut:
+                return None
+            if resume is None:
+                activation = tensor
                 raise _ReachedCutError
-            return None
+            pooled[:] = [resume.pooled.to(tensor.dtype)]
+            if isinstance(output, tuple):
+                return (resume.activation, *output[1:])
+            return resume.activation
 
+        inputs = self.normalize(images)
+        hooked_modules = {*tap_by_module, cut or OUTPUT} - {OUTPUT}
         with ExitStack() as hooks, suppress(_ReachedCutError):
-            for name in {*tap_on, cut or OUTPUT} - {OUTPUT}:
-                hooks.enter_context(net.get_submodule(name).register_forward_hook(partial(watch, name)))
-            inputs = self.normalize(images)
+            for name in hooked_modules:
+                module = backbone.get_submodule(name)
+                hooks.enter_context(module.register_forward_hook(partial(on_output, name)))
             if self.adapters is None:
-                output = net(inputs)
+                output = backbone(inputs)
             else:
-                output = torch.func.functional_call(net, self.adapters.merged(net), inputs)
-            watch(OUTPUT, None, None, output)
+                output = torch.func.functional_call(backbone, self.adapters.merged(backbone), inputs)
+            on_output(OUTPUT, None, None, output)
+
         features = torch.cat(pooled, dim=1) if pooled else inputs.new_zeros(len(images), 0)
-        return (
-            CachedFeatures(features, reached[0], stop, (images.shape[2], images.shape[3]))
-            if reached
-            else CachedFeatures(features)
-        )
+        if activation is None:
+            return CachedFeatures(features)
+        return CachedFeatures(features, activation, stop, size=(images.shape[2], images.shape[3]))
 
     def backbone_state(self) -> dict[str, Tensor]:
-        """The backbone's tensors, with any LoRA updates merged in."""
-        with torch.no_grad():
-            merged = self.adapters.merged(self.feature_extractor) if self.adapters else {}
-        return self.feature_extractor.state_dict() | merged
+        """Return the backbone's state dict, with any LoRA updates merged in."""
+        state = self.feature_extractor.state_dict()
+        if self.adapters:
+            with torch.no_grad():
+                state.update(self.adapters.merged(self.feature_extractor))
+        return state
+
+
+def added_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Pick from a model's state dict the parameters and buffers that a subclass has added."""
+    return {name: tensor for name, tensor in state.items() if not name.startswith(_STANDARD_PARTS)}

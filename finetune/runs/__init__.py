@@ -1,1 +1,1 @@
-"""From a config to a finished run folder."""
+"""The `fit`, `validate` and `test` commands. Start reading at `fit.py`, which lists the steps of a run."""

@@ -2,20 +2,21 @@
 
 import platform
 import time
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 
 from finetune import run_folder
 from finetune.data.readers.tables.formats import TABLE_SUFFIXES
-from finetune.data.sources import SPLITS
-from finetune.run_folder import run_folder_of
-from finetune.runs import folder
-from finetune.runs.selection import Candidate
-from finetune.training.feed import Feed
+from finetune.runs import artifacts
+from finetune.runs.model_selection import Candidate
+from finetune.training import evaluation, lightning_compat
+from finetune.training.callbacks.freeze import FreezeSchedule
+from finetune.training.callbacks.model_summary import BlockSummary
+from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.module import TransferLearningModel
 from finetune.utils import distributed, files
 from finetune.utils.console import warn
@@ -24,125 +25,161 @@ from finetune.utils.system import usable_cores
 FORMAT_VERSION = 1
 _PACKAGES = ("finetune-vision", "torch", "torchvision", "pytorch-lightning", "timm", "transformers", "pillow")
 
-HELD_OUT = "a held-out fraction of train"
-JOINED = f"{HELD_OUT}, scored before it joined the last solve of the head"
+# How the images of a split relate to those that the model was trained on.
+HELD_OUT = "a held-out fraction of the training data"
+REFITTED = f"{HELD_OUT}, scored and then used in the final fit"
 SEPARATE = "separate images, never trained on"
+OWN_LOADER = "those of your own DataModule"
 
 
-class Summary:
-    """`started` is the `time.perf_counter()` reading from which seconds count, and `earlier` those before a stop."""
+class PhaseTimer:
+    """Adds up the seconds of each phase of a run. `started` is a `time.perf_counter()` reading."""
 
-    def __init__(self, model: TransferLearningModel, out: Path, started: float, earlier: float) -> None:
-        self.model, self.out, self.started = model, out, started
-        self.content: dict[str, Any] = {}
-        self.earlier: dict[str, Any] = {}  # the summary of a run that had finished, and trains on
-        self._phases, self._phase_began = {"before it was resumed": earlier} if earlier else {}, started
-        self.started -= earlier
+    def __init__(self, started: float, seconds_before_resuming: float) -> None:
+        self._started = started - seconds_before_resuming
+        self._phase_started = started
+        self._phases = {"before it was resumed": seconds_before_resuming} if seconds_before_resuming else {}
 
-    @cached_property
-    def _table_digests(self) -> dict[str, str]:
-        """By these, a table of labels is still known after it has moved, and is not overwritten with predictions."""
-        sources = {split: getattr(self.model.data, split) for split in SPLITS}
-        paths = {split: Path(source) for split, source in sources.items() if isinstance(source, str)}
-        tables = {split: path for split, path in paths.items() if path.suffix.lower() in TABLE_SUFFIXES}
-        return {split: run_folder.table_digest(path) for split, path in tables.items() if path.is_file()}
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
 
     def end_phase(self, name: str) -> None:
         now = time.perf_counter()
-        self._phases[name], self._phase_began = self._phases.get(name, 0.0) + now - self._phase_began, now
+        self._phases[name] = self._phases.get(name, 0.0) + now - self._phase_started
+        self._phase_started = now
 
-    def finish(self) -> None:
-        self.content |= {"status": "finished", **self._times()}
-        distributed.on_rank_zero(lambda: files.write_json(self.out / run_folder.SUMMARY, self.content))
-
-    def _times(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         phases = {name: round(seconds, 1) for name, seconds in self._phases.items()}
-        return {"seconds": round(time.perf_counter() - self.started, 1), "phases": phases}
+        return {"seconds": round(self.seconds, 1), "phases": phases}
 
-    def write(self, kept: Candidate, start: Candidate | None, status: str) -> None:
-        self.content = distributed.on_rank_zero(lambda: self._written(kept, start, status))
 
-    def withdraw(self) -> None:
-        """An earlier end's summary describes its model until that is replaced, but the run is not finished now."""
+class Summary:
+    """Writes `summary.json` at each stage of a run's end, and keeps its `content` on every rank."""
+
+    def __init__(self, model: TransferLearningModel, folder: Path, timer: PhaseTimer) -> None:
+        self.model = model
+        self.folder = folder
+        self.timer = timer
+        self.content: dict[str, Any] = {}
+        self.before_resuming: dict[str, Any] = {}  # the summary of a run that had finished, and now trains on
+
+    def mark_resumed(self) -> None:
+        """An earlier summary describes its model until that is replaced, but the run is no longer finished."""
 
         def mark() -> dict[str, Any]:
-            earlier = run_folder.read_summary(self.out)
+            earlier = run_folder.read_summary(self.folder)
             if earlier.get("status") not in ("finished", "resumed"):
                 return {}
-            files.write_json(self.out / run_folder.SUMMARY, earlier | {"status": "resumed"})
+            self._save(earlier | {"status": "resumed"})
             return earlier
 
-        self.earlier = distributed.on_rank_zero(mark)
+        self.before_resuming = distributed.on_rank_zero(mark)
 
-    def learnt_earlier(self, joined: bool) -> set[str]:
-        """The digests of what reached the model through `init_from`. `joined` lets that run's val images count."""
-        earlier = run_folder_of(self.model.settings.init_from) if self.model.settings.init_from else None
-        return folder.learnt_from(earlier, joined and folder.joined_validation(earlier)) if earlier else set()
+    def write(self, saved: Candidate, initial: Candidate | None, status: str) -> None:
+        """Describe the model that has just been saved. The lists of images are written again too."""
+        self.content = distributed.on_rank_zero(lambda: self._save(self._describe(saved, initial, status)))
 
-    def _written(self, kept: Candidate, start: Candidate | None, status: str) -> dict[str, Any]:
-        model, data, feed = self.model, self.model.data, self.model.feed
-        assert data and feed
-        test = data.feeds.get("test")
-        skipped = folder.write_lists(self.out, [feed, test] if isinstance(test, Feed) else [feed])
-        # Only a head learns from a held-out fraction, so one that was solved afresh carries none of that.
-        inherited = self.learnt_earlier(joined=not (start and start.tuning))
-        content = {
+    def mark_finished(self) -> None:
+        self.content.update(status="finished", **self.timer.describe())
+        distributed.on_rank_zero(lambda: self._save(self.content))
+
+    def _save(self, content: dict[str, Any]) -> dict[str, Any]:
+        files.write_json(self.folder / run_folder.SUMMARY, content)
+        return content
+
+    def _describe(self, saved: Candidate, initial: Candidate | None, status: str) -> dict[str, Any]:
+        model = self.model
+        trainer = model.trainer
+        data = find_datamodule(trainer)
+        freezing = lightning_compat.find_callback(trainer, FreezeSchedule)
+        block_summary = lightning_compat.find_callback(trainer, BlockSummary)
+        content: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "status": status,
             "task": model.task.name,
-            "metric": feed.main_metric,
+            "metric": evaluation.selection_metric(trainer, model),
             "backbone": model.architecture.backbone.name,
             "licence": model.architecture.backbone.licence,
             "classes": len(model.classes),
-            "train": {"images": len(feed.images.train)},
-            "val": self.content.get("val") or (self._validation(kept.scores, inherited) if kept.scores else None),
+            "train": {"images": None},
+            "val": self.content.get("val"),
             "test": None,
-            "kept": kept.description,
-            "start": start.scores if start else None,
-            "frozen_tensors_verified": model.verified_frozen,
+            "kept": saved.description,
+            "start": initial.scores if initial else None,
+            "frozen_tensors_verified": freezing.verified_count if freezing else None,
             "temperature": model.architecture.temperature,
-            "blocks": model.block_table,
-            "unfreezes": model.plan.stage_epochs,
-            "skipped": skipped,
-            "table_digests": self._table_digests,
-            "metrics_rows": sum(1 for _ in run_folder.rows(self.out, run_folder.METRICS)),
-            **({"batches_per_epoch": data.epoch_batches} if data.epoch_batches else {}),
-            **_environment(model),
-            **self._times(),
+            "blocks": [row._asdict() for row in block_summary.rows] if block_summary else [],
+            "unfreezes": model.freeze_plan.stage_epochs,
+            "skipped": {},
+            "table_digests": {},
+            "metrics_rows": sum(1 for _ in run_folder.rows(self.folder, run_folder.METRICS)),
         }
-        if isinstance(test, Feed) and "test" in model.scores:
-            seen = test.count_among("test", folder.learnt_from(self.out, model.saw_validation) | inherited)
-            content["test"] = figures("test", model.scores["test"], SEPARATE, seen)
-        files.write_json(self.out / run_folder.SUMMARY, content)
+        if model.metrics:
+            content["own_metrics"] = list(model.metrics)
+        if data:
+            # Only a head is fitted on a held-out fraction, so a new probe carries nothing of the earlier run's.
+            has_new_probe = bool(initial and initial.tuning)
+            inherited = model.list_inherited_images(with_validation=not has_new_probe)
+            content.update(self._describe_data(data, saved, inherited))
+        else:
+            for split, scores in (("val", saved.scores), ("test", model.scores.get("test"))):
+                content[split] = describe_split(split, scores, OWN_LOADER, 0) if scores else None
+        return content | _describe_environment(trainer) | self.timer.describe()
+
+    def _describe_data(self, data: ImageDataModule, saved: Candidate, inherited: set[str]) -> dict[str, Any]:
+        fit_data = data.prepare("fit")
+        test_data = data.prepared("test")
+        was_refitted = self.model.history.saw_validation
+        content: dict[str, Any] = {
+            "train": {"images": len(fit_data.dataset.train)},
+            "skipped": artifacts.write_image_lists(self.folder, [fit_data, test_data] if test_data else [fit_data]),
+            "table_digests": self.content.get("table_digests") or _hash_tables(data),
+        }
+        if data.epoch_plan.batch_counts:
+            content["batches_per_epoch"] = list(data.epoch_plan.batch_counts)
+
+        if saved.scores and not self.content.get("val"):
+            method = REFITTED if was_refitted else HELD_OUT
+            if data.sources.has("val"):
+                method = SEPARATE
+            seen = fit_data.count_among("val", run_folder.trained_on(self.folder, with_validation=False) | inherited)
+            content["val"] = describe_split("validation", saved.scores, method, seen) | {"joined": was_refitted}
+            if fit_data.dataset.leaked:
+                content["val"]["leaked"] = fit_data.dataset.leaked
+        if test_data and "test" in self.model.scores:
+            seen = test_data.count_among("test", run_folder.trained_on(self.folder, was_refitted) | inherited)
+            content["test"] = describe_split("test", self.model.scores["test"], SEPARATE, seen)
         return content
 
-    def _validation(self, scores: dict[str, float], inherited: set[str]) -> dict[str, Any]:
-        feed, joined = self.model.feed, self.model.saw_validation
-        assert feed
-        method = SEPARATE if feed.data.has("val") else JOINED if joined else HELD_OUT
-        seen = feed.count_among("val", folder.learnt_from(self.out, joined=False) | inherited)
-        entry = figures("validation", scores, method, seen) | {"joined": joined}
-        return entry | ({"leaked": feed.images.leaked} if feed.images.leaked else {})
 
-
-def figures(split: str, scores: dict[str, float], method: str, seen: int) -> dict[str, Any]:
-    """One split's entry. `seen` counts its images whose very content the model, or one behind it, learnt from."""
+def describe_split(split: str, scores: dict[str, float], method: str, seen: int) -> dict[str, Any]:
+    """Make one split's entry. `seen` counts its images that the model, or one that it started from, was trained on."""
     entry = {"images": scores["images"], "method": method, **scores}
     if seen:
-        warn(f"{seen:,} of the {split} images were also learnt from, so the {split} figures are too good.")
-        entry |= {"method": f"{method.removesuffix(', never trained on')}, of which {seen:,} were also learnt from"}
-        entry |= {"seen": seen}
+        warn(f"{seen:,} of the {split} images were also learnt from, so the {split} metrics are too good.")
+        entry["method"] = f"{method.removesuffix(', never trained on')}, of which {seen:,} were also learnt from"
+        entry["seen"] = seen
     return entry
 
 
-def _environment(model: TransferLearningModel) -> dict[str, Any]:
-    device = model.trainer.strategy.root_device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+def _hash_tables(data: ImageDataModule) -> dict[str, str]:
+    """By these, a table of labels is still known after it has moved, and is not overwritten with predictions."""
+    digests = {}
+    for split, source in data.sources.given.items():
+        if isinstance(source, str) and Path(source).suffix.lower() in TABLE_SUFFIXES and Path(source).is_file():
+            digests[split] = run_folder.table_digest(Path(source))
+    return digests
+
+
+def _describe_environment(trainer: pl.Trainer) -> dict[str, Any]:
+    device = trainer.strategy.root_device
+    versions = {package: version(package) for package in _PACKAGES}
     return {
-        "versions": {"python": platform.python_version(), **{package: version(package) for package in _PACKAGES}},
+        "versions": {"python": platform.python_version(), **versions},
         "hardware": {
-            "device": name,
-            "processes": model.trainer.world_size,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "processes": trainer.world_size,
             "machine": platform.machine(),
             "system": platform.system(),
             "cores": usable_cores(),

@@ -1,102 +1,85 @@
-"""The LightningDataModule."""
+"""The LightningDataModule.
+
+A stage (fit, validate, test or predict) goes through three steps:
+
+1. `_open` lists its images and hashes them. For a fit it also makes the `EpochPlan`.
+2. `prepare` decodes every image once, runs the frozen pass if that is needed, and splits the dataset.
+3. The `*_dataloader` hooks serve batches: cached features where `FeatureCache` has a plan for that, and else images.
+"""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
+import torch
 from torch.utils.data import DataLoader
 
-from finetune.config.data import SizeStep, TableSettings
-from finetune.config.options import to_dataclass
+from finetune.cache.features import CachePlan, FeatureCache, augment_sample
+from finetune.cache.frozen_pass import Activations
+from finetune.cache.images import ImageCache
+from finetune.cache.store import Store
+from finetune.config.data import DataConfig
+from finetune.config.options import takes_options_of
 from finetune.data.augment import Augmenter, mix
 from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
-from finetune.data.listing import Listing
-from finetune.data.pixel_range import automatic_range
-from finetune.data.preprocessing import median_aspect, shaped
 from finetune.data.sources import Sources
 from finetune.errors import InputError
-from finetune.training.checks import check_data, check_held_out
-from finetune.training.feed import Feed
-from finetune.training.image_feed import ImageFeed
-from finetune.training.module import TransferLearningModel
+from finetune.model.engine import Engine
+from finetune.model.freeze_plan import FreezePlan
+from finetune.model.network import Network
+from finetune.tasks import TASKS
+from finetune.training import devices, lightning_compat, loaders, preprocessing
+from finetune.training.epoch_plan import EpochPlan, ResizeStep, automatic_view_count, plan_resize_steps
+from finetune.training.loaders import AugmentedBatches, OnDeviceFeatures, OnDeviceRows, PlainBatches, UnaugmentedImages
+from finetune.training.samplers import TrainBatchSampler, evaluation_batches
+from finetune.training.stage_data import StageData
+from finetune.training.subclassing import BATCH_HOOKS, describe_override
 from finetune.utils import distributed
-from finetune.utils.console import note
+from finetune.utils.console import note, warn
+from finetune.utils.units import format_bytes
 
 
-class ImageDataModule(pl.LightningDataModule):
-    """Labelled images. With a `TransferLearningModel` it serves from the cache; any other model gets uint8 images.
+@dataclass(frozen=True)
+class AttachedModel:
+    """What a `TransferLearningModel` hands to the DataModule. The DataModule only reads it."""
 
-    Args:
-        train: Class folders, a folder that holds train, val and test, a table, a DataFrame, or a torch Dataset.
-        val: The same for validation, or the fraction of train to hold out. auto is the val split inside train if
-            there is one, else 0.15.
-        test: The same for testing. Nothing is ever chosen on it.
-        task: multiclass, multilabel or regression. auto is multilabel where a row can have several labels, else
-            multiclass.
-        table: How to read a table.
-        nested: Whether the class of an image in nested folders is the top folder, or the whole path.
-        balance: Make small classes count as much as large ones, by weights in the loss or by sampling.
-        pixel_range: The [black, white] of 16-bit and float images. null is the type's own range; auto is that too,
-            unless the data shows another, such as 12 bits.
-        image_size: Pixels a side, or [height, width]. auto gives the backbone's own number of pixels the data's
-            usual shape. The whole picture is resized, never cropped.
-        image_scale: Makes the automatic size smaller or larger: 0.5 halves each side.
-        batch_size: Images in each step, on each device. auto is 32 on a CPU, and on a GPU what fits and suits the
-            size of the data.
-        epoch_batches: How many batches each epoch gets, if not one pass. A time budget records its plan here.
-        augment: none, flip, light, medium, strong, or a list of transforms. auto is none while nothing in the
-            backbone learns, else light.
-        flip: Whether the presets mirror images. Turn it off for text, or where left and right differ.
-        views: How many augmented views of each image the epochs cycle through, so that the frozen part can be
-            cached; null for new ones every epoch. auto stores 4 when at most the last half of the blocks learn.
-        mixup: The alpha of mixup, such as 0.2.
-        cutmix: The alpha of cutmix, such as 1.0. With mixup too, each batch gets one of the two.
-        progressive: Smaller images at first, such as [{epoch: 0, scale: 0.5, batch_size: 64}, {epoch: 3}].
-        num_workers: Loader processes. auto uses them only where there is decoding to do.
-        seed: For the split, the order and the augmentation, if not that of `seed_everything`.
-    """
+    network: Network
+    freeze_plan: FreezePlan
+    cache_limit: int | None  # in bytes; None if `model.cache` is off
+    override: str | None  # a subclass's method that must be given images, such as "Mine.forward"
+    has_teacher: bool
 
-    def __init__(
-        self,
-        train: Any = None,
-        val: Any = "auto",
-        test: Any = None,
-        *,
-        task: str = "auto",
-        table: TableSettings | Mapping[str, Any] | None = None,
-        nested: Literal["top", "path"] = "top",
-        balance: Literal["none", "weights", "sampling"] = "none",
-        pixel_range: Sequence[float] | Literal["auto"] | None = "auto",
-        image_size: int | Sequence[int] | Literal["auto"] = "auto",
-        image_scale: float = 1.0,
-        batch_size: int | Literal["auto"] = 32,
-        epoch_batches: list[int] | None = None,
-        augment: Any = "auto",
-        flip: bool = True,
-        views: int | Literal["auto"] | None = "auto",
-        mixup: float = 0.0,
-        cutmix: float = 0.0,
-        progressive: Sequence[SizeStep | Mapping[str, Any]] = (),
-        num_workers: int | Literal["auto"] = "auto",
-        seed: int | None = None,
-    ) -> None:
+
+class ImageDataModule(lightning_compat.LightningDataModule):
+    """Labelled images. A `TransferLearningModel` is served from the cache, and any other model gets uint8 images."""
+
+    @takes_options_of(DataConfig)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        """Take the options of the config's `data` section, which `finetune.config.data.DataConfig` declares."""
         super().__init__()
-        self.balance, self.pixel_range, self.epoch_batches = balance, pixel_range, epoch_batches
-        self.image_size, self.image_scale, self.batch_size = image_size, image_scale, batch_size
-        self.augment, self.flip, self.views, self.mixup, self.cutmix = augment, flip, views, mixup, cutmix
-        self.progressive = [to_dataclass(SizeStep, step, "data.progressive") for step in progressive]
-        self.num_workers, self.seed = num_workers, seed
-        check_data(self, val, task, nested)
-        if augment != "auto":
-            Augmenter(augment, flip, 0)  # a misspelt preset or transform is refused now
-        given = {"train": train, "val": val, "test": test}
-        self.sources = Sources(given, task, to_dataclass(TableSettings, table, "data.table"), nested)
-        self.train, self.val, self.test = (self.sources.given[split] for split in given)
-        # Plans `epoch_batches` anew before an epoch, from (the epoch, a source of a sample, the batches in a pass).
-        self.pace: Callable[[int, Callable[[], Any], int], None] | None = None
-        self.feeds: dict[str, ImageFeed] = {}
+        settings = DataConfig(*args, **options)
+        settings.validate()
+        if settings.task not in ("auto", *TASKS):
+            raise InputError(f"data.task: {settings.task!r} is not known. Use auto, {', '.join(TASKS)}.")
+        if settings.augment != "auto":
+            Augmenter(settings.augment, settings.flip, 0)  # refuses a misspelt preset or transform now
+        self.settings = settings
+        self.batch_size = settings.batch_size  # `Tuner.scale_batch_size` sets this
+        given = {"train": settings.train, "val": settings.val, "test": settings.test}
+        self.sources = Sources(given, settings.task, settings.table, settings.nested)
+        self.has_time_budget = False  # if so, the number of batches in an epoch is not known beforehand
+
+        self._attached: AttachedModel | None = None
+        self._stages: dict[str, StageData] = {}
+        self._on_device = OnDeviceFeatures()
+        # These belong to a fit, and exist once that stage has been opened.
+        self.augmenter: Augmenter
+        self.epoch_plan: EpochPlan
+        self.train_sampler: TrainBatchSampler | None = None  # the current epoch's
+        self._cache_planned_for: tuple[int, Size] | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -108,127 +91,423 @@ class ImageDataModule(pl.LightningDataModule):
         return self.sources.task.name
 
     @property
-    def chosen_seed(self) -> int:
-        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+    def split_seed(self) -> int:
+        """The seed of the split, the order and the augmentation."""
+        if self.settings.seed is not None:
+            return self.settings.seed
+        return global_seed()
 
     @property
     def val_fraction(self) -> float:
-        return float(self.val) if isinstance(self.val, int | float) else 0.0
+        """The share of the training images that is held out. It is 0 if validation has a source of its own."""
+        val = self.sources.given["val"]
+        return float(val) if isinstance(val, int | float) else 0.0
 
-    def has(self, split: str) -> bool:
-        """Whether the split has a source of its own."""
-        return self.sources.has(split)
+    @property
+    def augmentation(self) -> Any:
+        """`data.augment`, with auto decided."""
+        if self.settings.augment != "auto":
+            return self.settings.augment or "none"
+        model = self.attached_model
+        return "light" if model is None or model.freeze_plan.trains_backbone else "none"
+
+    @property
+    def attached_model(self) -> AttachedModel | None:
+        """The model that is being served, if it is a `TransferLearningModel`."""
+        if self._attached and self.trainer and self._attached.network is self.trainer.lightning_module:
+            return self._attached
+        return None
+
+    def attach(self, model: AttachedModel) -> None:
+        """Serve this model from now on. `TransferLearningModel.setup` calls this."""
+        self._attached = model
+
+    # ---- Lightning's hooks
 
     def setup(self, stage: str | None = None) -> None:
-        # Scoring waits until its loader is asked for: by then any checkpoint has given the model its size and classes.
-        self.feeds.pop(stage or "fit", None)
+        # No image is read yet. That waits until the model is on its device, and any checkpoint has been loaded.
+        stage = stage or "fit"
+        self._stages.pop(stage, None)
+        self._on_device.clear()
         distributed.use_process_group(self.trainer is not None and self.trainer.world_size > 1)
-        if (stage or "fit") == "fit":
-            self._feed("fit")
-            if self.trainer:  # each epoch has its own order, and may have its own size and route
-                self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+        if stage == "fit" and self.trainer:
+            lightning_compat.reload_dataloaders_every_epoch(self.trainer)  # each has its own order and plan
 
     def train_dataloader(self) -> DataLoader[Any]:
-        return self._feed("fit").train_loader(self._epoch, self._batches_done)
+        self.prepare("fit")
+        dataset, self.train_sampler = self.training_batches(self._epoch)
+        if self.trainer:
+            self.train_sampler.skip = lightning_compat.batches_to_skip(self.trainer)
+        return self._make_loader(dataset, self.train_sampler, self.train_sampler.batch_size)
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        validating = self.trainer is not None and self.trainer.state.fn == "validate"
-        loader = self._feed("validate" if validating else "fit").scoring_loader("val", self._epoch)
+        is_fitting = self.trainer is None or self.trainer.state.fn != "validate"
+        loader = self._evaluation_loader("fit" if is_fitting else "validate", "val")
         return loader if len(loader) else []
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self._feed("test").scoring_loader("test", 0)
+        return self._evaluation_loader("test", "test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._feed("predict").scoring_loader("test", 0)
+        return self._evaluation_loader("predict", "test")
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if not self.trainer or not (feed := self.feeds.get(str(self.trainer.state.fn.value))):  # type: ignore[union-attr]
-            return batch
-        images, labels = feed.on_device(batch[0]), batch[1]
-        if not (self.trainer.training and feed.views.mixes):
-            return images, labels
-        step = [
-            feed.seed,
-            self._epoch,
-            self.trainer.fit_loop.epoch_loop.batch_progress.current.ready,
-            distributed.rank(),
-        ]
-        images, mixed = mix(images, labels, self.mixup, self.cutmix, step)
-        return images, labels, mixed
+        """Do the work that was left for the device: looking up features, augmenting, and mixup or cutmix."""
+        inputs = self.finish_inputs(batch[0])
+        if not (self.trainer and self.trainer.training and self.settings.mixes_images):
+            return inputs, *batch[1:]
+        seed = [self.split_seed, self._shuffle_epoch(self._epoch), lightning_compat.batch_number(self.trainer)]
+        images, mixed = mix(inputs, batch[1], self.settings.mixup, self.settings.cutmix, [*seed, distributed.rank()])
+        return images, batch[1], mixed
+
+    def finish_inputs(self, inputs: Any) -> Any:
+        """Turn what a loader sent to the device into what the model takes."""
+        if isinstance(inputs, UnaugmentedImages):
+            return self.augmenter(inputs.images, inputs.draws, inputs.size)
+        if isinstance(inputs, OnDeviceRows):
+            return self._on_device.look_up(inputs)
+        return inputs
+
+    # ---- Step 1: listing and planning
+
+    def choose_preprocessing(self, stage: str) -> tuple[Size, PixelRange | None]:
+        """Decide the image size and the pixel range. A trained model keeps its own."""
+        model = self.attached_model
+        if model is None:
+            size = preprocessing.size_without_backbone(self.settings, self.sources)
+            return size, preprocessing.choose_pixel_range(self.settings, self.sources, None, is_fitting=True)
+        is_fitting = stage == "fit"
+        images = self.sources.listing(self._splits_of(stage)[0]).images
+        size = preprocessing.choose_size(self.settings, images, model.network, model.freeze_plan.structure, is_fitting)
+        own_range = model.network.architecture.pixel_range
+        return size, preprocessing.choose_pixel_range(self.settings, self.sources, own_range, is_fitting)
+
+    def _splits_of(self, stage: str) -> list[str]:
+        """Name the sources that a stage reads."""
+        if stage in ("test", "predict"):
+            return ["test"]
+        if not self.sources.has("val"):
+            return ["train"]
+        return ["train", "val"] if stage == "fit" else ["val"]
+
+    def _open(self, stage: str) -> StageData:
+        if stage in self._stages:
+            return self._stages[stage]
+        model = self.attached_model
+        if model:
+            self.sources.expect(model.network.task)
+        listings = {split: self.sources.listing(split) for split in self._splits_of(stage)}
+        if model:
+            dataset = ImageDataset.from_listings(listings, model.network.classes, model.network.task)
+        else:
+            dataset = ImageDataset.from_listings(listings, self.classes, self.sources.task)
+
+        if model and stage == "fit":  # the module has chosen these in its `setup`
+            size = model.network.architecture.image_size
+            pixel_range = model.network.architecture.pixel_range
+            assert size is not None
+        else:
+            size, pixel_range = self.choose_preprocessing(stage)
+        batch_size = self._fixed_batch_size or devices.USUAL_BATCH_SIZE
+        if stage == "fit":
+            self._plan_epochs(size, len(dataset.sources["train"]))
+            batch_size = self.epoch_plan.batch_size
+
+        store = None
+        if model and model.cache_limit is not None:
+            store = Store.shared(model.cache_limit)
+        images = ImageCache(dataset.images, size, pixel_range, store)
+        features = None
+        if model:
+            features = FeatureCache(model.network, model.freeze_plan, images, store, self._engine, batch_size)
+        self._stages[stage] = StageData(dataset, images, features)
+        return self._stages[stage]
+
+    def _plan_epochs(self, size: Size, image_count: int) -> None:
+        self.augmenter = Augmenter(self.augmentation, self.settings.flip, self.split_seed)
+        augment_sample(self.augmenter, size)  # a transform that fails does so before any long work
+        self.train_sampler = None
+        self._cache_planned_for = None
+
+        model = self.attached_model
+        resize_steps: tuple[ResizeStep, ...] = ()
+        if model:
+            resize_steps = plan_resize_steps(self.settings, size, self._max_epochs, model.network, model.freeze_plan)
+        self.epoch_plan = EpochPlan(
+            image_size=size,
+            batch_size=self._fixed_batch_size or self._find_batch_size(size, image_count),
+            view_count=self._choose_view_count(),
+            resize_steps=resize_steps,
+            batch_counts=tuple(self.settings.epoch_batches or ()),
+        )
+
+    def _choose_view_count(self) -> int | None:
+        views = self.settings.views
+        if not self.augmenter.is_random:
+            if views not in ("auto", None, 1):
+                warn("data.views has no effect without augmentation.")
+            return 1
+        if views != "auto":
+            return views
+        model = self.attached_model
+        if model is None or model.cache_limit is None or self._obstacle_to_caching():
+            return None
+        if self.settings.progressive or self.has_time_budget:  # each view might then be used only once
+            return None
+        return automatic_view_count(model.freeze_plan, self._max_epochs)
+
+    def _find_batch_size(self, size: Size, image_count: int) -> int:
+        """Decide `batch_size: auto` by trying the run's largest step: at full size, with every stage unfrozen."""
+        model = self.attached_model
+        if model is None:
+            return devices.USUAL_BATCH_SIZE
+
+        def try_step(count: int) -> None:
+            images = torch.zeros(count, 3, *size, dtype=torch.uint8, device=self._device)
+            with model.freeze_plan.dry_run(model.network, model.freeze_plan.last_stage_epoch) as parameters:
+                with self._engine.context():
+                    outputs = model.network(images)
+                torch.autograd.grad(outputs.sum(), parameters, allow_unused=True)
+
+        own_choice = devices.automatic_batch_size(try_step, image_count // distributed.world_size(), self._device)
+        batch_size = min(distributed.all_gather(own_choice))
+        note(f"data.batch_size: {batch_size}")
+        return batch_size
+
+    def plan_cache(self, epoch: int) -> CachePlan:
+        """Make the cache's plan fit this epoch. It changes when a stage unfreezes more, or the image size changes."""
+        features = self._open("fit").features
+        if features is None:
+            return CachePlan()
+        size = self.epoch_plan.epoch(epoch).image_size
+        situation = (len(features.freeze_plan.frozen_blocks(epoch)), size)
+        if situation == self._cache_planned_for:
+            return features.plan
+
+        is_first_plan = self._cache_planned_for is None
+        blocks_before = features.plan.blocks
+        augments = self.augmenter.is_random
+        plan = features.replan(epoch, size, self.epoch_plan.view_count, augments, self._obstacle_to_caching())
+        self._cache_planned_for = situation
+        self._on_device.clear()
+        if is_first_plan:
+            if plan.reason_uncached and augments and self.settings.views == "auto":
+                self.epoch_plan = replace(self.epoch_plan, view_count=None)  # they were fixed only for the cache
+        elif plan.blocks and plan.blocks != blocks_before:
+            note(f"The cache now ends at {plan.blocks[-1].name}.")
+        elif plan.blocks != blocks_before:
+            note(f"Not cached from here on: {plan.reason_uncached}.")
+        return plan
+
+    def _obstacle_to_caching(self) -> str | None:
+        """Say why the training batches must be images, however much of the backbone is frozen."""
+        if self._override:
+            return f"{self._override} is overridden, so it gets the images"
+        if self.attached_model and self.attached_model.has_teacher:
+            return "the teacher needs the images"
+        if self.settings.mixes_images:
+            return "mixup and cutmix make new images at every step"
+        return None
+
+    # ---- Step 2: decoding, the frozen pass and the split
+
+    def prepare(self, stage: str, needs_features: bool = False) -> StageData:
+        """Read every image once, leave out the unreadable ones, and split. A later call returns the same result.
+
+        `needs_features` says that the caller will use the pooled features, as the linear probe does.
+        """
+        data = self._open(stage)
+        if data.dataset.is_split:
+            return data
+        # A pass that is needed anyway comes first. It finds the unreadable files, so no other pass has to.
+        if data.features and stage == "fit":
+            assert self.trainer is not None
+            plan = self.plan_cache(lightning_compat.first_epoch(self.trainer))
+            if data.features.freeze_plan.trains_backbone or not plan.serves_pooled_features:
+                _store_decoded_images(data.images, data.features.store)
+            needs_features = needs_features or plan.serves_pooled_features
+        elif not self._override:
+            needs_features = True
+        if data.features and needs_features:
+            self._report_cache_hits(data.features.extract_features())
+
+        descriptors = data.images.descriptors()
+        dataset = data.dataset.split(data.images.problems, descriptors, self.val_fraction, self.split_seed)
+        self._stages[stage] = replace(data, dataset=dataset)
+        return self._stages[stage]
+
+    def prepared(self, stage: str) -> StageData | None:
+        """Return a stage's data if `prepare` has been called for it."""
+        data = self._stages.get(stage)
+        return data if data and data.dataset.is_split else None
+
+    def invalidate_features(self) -> None:
+        """Forget the training and validation images' pooled features, because the backbone has changed."""
+        features = self._stages["fit"].features
+        if features:
+            features.invalidate_features()
+        self._on_device.clear()
+
+    def _report_cache_hits(self, features: Activations) -> None:
+        computed = features.rows.made
+        hits = int(features.rows.present.sum()) - computed
+        if hits > 0 and self.trainer and not self.trainer.global_step:
+            note(f"Features: {hits:,} from the cache, {computed:,} computed.")
+
+    # ---- Step 3: batches
+
+    def training_batches(self, epoch_number: int) -> tuple[PlainBatches | AugmentedBatches, TrainBatchSampler]:
+        """Return an epoch's batches and their order. What the cache lacks for them is computed now."""
+        data = self.prepare("fit")
+        if self._fixed_batch_size:
+            self.epoch_plan = replace(self.epoch_plan, batch_size=self._fixed_batch_size)
+        cache_plan = self.plan_cache(epoch_number)
+        epoch = self.epoch_plan.epoch(epoch_number)
+        shuffle_epoch = self._shuffle_epoch(epoch_number)
+        labels = data.dataset.labels
+        train = data.dataset.train
+
+        batches: PlainBatches | AugmentedBatches
+        if data.features is None or not cache_plan.blocks:
+            # A user's hook could come before our own, or replace it, so then nothing is left to do on the device.
+            on_device = self.trainer is not None and not self.find_batch_hook(self.trainer.lightning_module)
+            view_count = self.epoch_plan.view_count
+            batches = AugmentedBatches(data.images, labels, self.augmenter, epoch.image_size, view_count, on_device)
+        elif cache_plan.serves_pooled_features:
+            batches = self._cached_batches(data.features.extract_features(), labels)
+        else:
+            view = self.epoch_plan.epoch(shuffle_epoch).view
+            assert view is not None
+            batches = self._cached_batches(data.features.extract_view(train, view, self.augmenter), labels)
+
+        sampler = TrainBatchSampler(train, epoch.batch_size, self.split_seed, shuffle_epoch, epoch.batch_count)
+        sampler.advances_epoch = self.trainer is None
+        if self.settings.balance == "sampling":
+            strata = data.dataset.strata[train]
+            sampler.weights = 1 / np.bincount(strata)[strata]
+        return batches, sampler
+
+    def _evaluation_loader(self, stage: str, split: str) -> DataLoader[Any]:
+        data = self.prepare(stage)
+        cached = self._cached_for_evaluation(stage, data)
+        if cached is None:
+            images = data.images
+            dataset = PlainBatches(images.pixels, data.dataset.labels, images.row_bytes, not images.is_stored)
+        else:
+            dataset = self._cached_batches(cached, data.dataset.labels)
+        batch_size = self._fixed_batch_size or devices.USUAL_BATCH_SIZE
+        if stage == "fit" and not self._fixed_batch_size:
+            batch_size = self.epoch_plan.batch_size
+        batches, unpadded_count = evaluation_batches(data.dataset.indices(split), batch_size)
+        return self._make_loader(dataset, batches, batch_size, unpadded_count)
+
+    def _cached_for_evaluation(self, stage: str, data: StageData) -> Activations | None:
+        """Return as much of the backbone's work on the unaugmented images as can be cached."""
+        features = data.features
+        if features is None or self._override:
+            return None
+        if stage != "fit":
+            return features.extract_features()
+        plan = self.plan_cache(self._epoch)
+        if features.store and features.freeze_plan.is_fully_frozen(self._epoch):
+            return features.extract_features()
+        if plan.part and plan.part.size == data.images.size:
+            return features.extract_unaugmented(data.dataset.val)
+        return None
+
+    def _cached_batches(self, cached: Activations, labels: np.ndarray) -> PlainBatches:
+        if cached.layout.cut:
+            return PlainBatches(cached.__getitem__, labels, cached.layout.bytes)
+        return PlainBatches(self._on_device.make_fetcher(cached, self._device), labels)
+
+    def _make_loader(
+        self, dataset: PlainBatches | AugmentedBatches, batches: Any, batch_size: int, unpadded_count: int | None = None
+    ) -> DataLoader[Any]:
+        local_ranks = self.trainer.num_devices if self.trainer else 1
+        workers = self.settings.num_workers
+        if workers == "auto":
+            workers = loaders.count_workers(dataset, len(batches), self._device, local_ranks)
+        batch_bytes = max(1, dataset.row_bytes) * batch_size
+        workers = devices.workers_that_fit(int(workers), batch_bytes * local_ranks)
+        return loaders.make_loader(dataset, batches, unpadded_count, workers, pin_memory=self._device.type == "cuda")
+
+    # ---- What the Trainer and subclasses decide
+
+    @property
+    def _fixed_batch_size(self) -> int | None:
+        return None if self.batch_size == "auto" else int(self.batch_size)
+
+    @property
+    def _override(self) -> str | None:
+        """A method of the user's, on the model or here, that must be given images and not cached features."""
+        if self.attached_model and self.attached_model.override:
+            return self.attached_model.override
+        return describe_override(type(self), ImageDataModule, BATCH_HOOKS)
+
+    def find_batch_hook(self, module: Any) -> str | None:
+        """Name a hook of the user's, here or on the module, that changes each batch on its way to the step."""
+        own_hook = describe_override(type(self), ImageDataModule, BATCH_HOOKS)
+        if own_hook or module is None:
+            return own_hook
+        package = pl if isinstance(module, pl.LightningModule) else lightning_compat.package_of(self.trainer)
+        base = lightning_compat.LightningModule if isinstance(module, Network) else package.LightningModule
+        return describe_override(type(module), base, BATCH_HOOKS)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    @property
+    def _engine(self) -> Engine:
+        assert self.trainer is not None
+        return engine_of(self.trainer)
+
+    @property
+    def _max_epochs(self) -> int:
+        """0 stands for training that has no last epoch."""
+        return max(self.trainer.max_epochs or 0, 0) if self.trainer else 0
 
     @property
     def _epoch(self) -> int:
-        # Not `current_epoch`, which is one behind when a resumed run asks for its first loader.
-        return self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0  # type: ignore[attr-defined]
+        return lightning_compat.epoch_of_next_batch(self.trainer) if self.trainer else 0
 
-    @property
-    def _batches_done(self) -> int:
-        """Where a checkpoint was written within an epoch."""
-        loop = self.trainer.fit_loop if self.trainer else None
-        if not (loop and loop.is_resuming and loop.epoch_progress.total.started > loop.epoch_progress.total.processed):  # type: ignore[attr-defined]
-            return 0
-        return int(loop.epoch_loop.batch_progress.current.processed)  # type: ignore[attr-defined]
+    def _shuffle_epoch(self, epoch: int) -> int:
+        """With `overfit_batches`, every epoch has the first one's order and augmentation."""
+        return 0 if getattr(self.trainer, "overfit_batches", 0) else epoch
 
-    def _feed(self, stage: str) -> ImageFeed:
-        if stage not in self.feeds:
-            self.feeds[stage] = self._new_feed(stage)
-        return self.feeds[stage]
 
-    def _new_feed(self, stage: str) -> ImageFeed:
-        splits = ["test"] if stage in ("test", "predict") else ["train", "val"] if self.has("val") else ["train"]
-        model = self.trainer.lightning_module if self.trainer else None
-        if isinstance(model, TransferLearningModel):
-            self.sources.expect(model.task)
-        listings = {split: self.sources.listing(split) for split in (splits[-1:] if stage == "validate" else splits)}
-        if not isinstance(model, TransferLearningModel):
-            images = self.sources.listing("train").images
-            size = self.given_size or shaped((224 * self.image_scale) ** 2, median_aspect(images), 16)
-            labelled = ImageDataset.from_listings(listings, self.classes, self.sources.task)
-            return ImageFeed(self, labelled, size, self.range_for(None, "fit"), stage)
-        if stage == "fit":
-            model.name_classes(self.classes)
-            model.architecture.may_mirror = self.flip and isinstance(self.augment, str)
-        labelled, architecture = ImageDataset.from_listings(listings, model.classes, model.task), model.architecture
-        architecture.image_size = self._size_for(model, stage, listings)
-        architecture.pixel_range = self.range_for(architecture.pixel_range, stage)
-        feed = Feed(self, labelled, architecture.image_size, stage, model)
-        if stage == "validate" and self.val_fraction:
-            check_held_out(model, feed)
-        return feed
+def global_seed() -> int:
+    """Return the seed of Lightning's `seed_everything`, or 0 if that has not been called."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
-    def range_for(self, own: PixelRange | None, stage: str) -> PixelRange | None:
-        """A trained model owns its range, and one that starts from it keeps that."""
-        if isinstance(self.pixel_range, str):
-            return own if own or stage != "fit" else automatic_range(self.sources.listing("train").images)
-        given = (float(self.pixel_range[0]), float(self.pixel_range[1])) if self.pixel_range else None
-        if given != own and stage != "fit":
-            raise InputError(f"data.pixel_range: the model was trained with {own and list(own)}. Leave it out.")
-        return given
 
-    @property
-    def given_size(self) -> Size | None:
-        size: Any = self.image_size
-        if isinstance(size, str):
-            return None
-        height, width = size if isinstance(size, Sequence) else (size, size)
-        return int(height), int(width)
+def engine_of(trainer: pl.Trainer) -> Engine:
+    """Return the engine that runs the frozen pass in the Trainer's precision."""
+    plugin = trainer.precision_plugin
+    return Engine(str(plugin.precision), plugin.forward_context)
 
-    def _size_for(self, model: TransferLearningModel, stage: str, listings: Mapping[str, Listing]) -> Size:
-        """The one place where the size is decided. A trained model owns its size."""
-        own, net = model.architecture.image_size, model.feature_extractor
-        if self.given_size is None:
-            if own and (stage != "fit" or self.image_scale == 1):
-                return own
-            aspect = median_aspect(next(iter(listings.values())).images)
-            return model.structure.automatic_size(net, aspect, self.image_scale)
-        size = model.structure.fitted_size(net, self.given_size, "data.image_size")
-        if own and size != own and stage != "fit":
-            raise InputError(f"data.image_size: the model was trained at {list(own)}, not {list(size)}. Leave it out.")
-        if size != self.given_size:
-            note(
-                f"data.image_size: using {list(size)}, as the backbone takes patches of {model.structure.patch} pixels."
-            )
-        if self.image_scale != 1:
-            note("data.image_scale is not used, as data.image_size is given.")
-        return size
+
+def find_datamodule(trainer: pl.Trainer) -> ImageDataModule | None:
+    """Return the ImageDataModule that serves the Trainer's model. None means that the loaders are the user's own."""
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, ImageDataModule) and data.attached_model else None
+
+
+def batch_share(trainer: pl.Trainer, batch: Any, batch_index: int) -> tuple[float, int]:
+    """Return this rank's share of a training batch, and the size of that batch over all ranks."""
+    data = find_datamodule(trainer)
+    if data and data.train_sampler:
+        return data.train_sampler.batch_share(batch_index)
+    size = len(batch[1]) if isinstance(batch, tuple | list) else pl.utilities.data.extract_batch_size(batch)
+    return 1 / distributed.world_size(), size * distributed.world_size()
+
+
+def _store_decoded_images(images: ImageCache, store: Store | None) -> None:
+    if store is None:
+        return
+    count = len(images.keys)
+    if store.reserve(count, images.row_bytes):
+        images.store_decoded(store)
+        return
+    needed = format_bytes(count * images.row_bytes)
+    note(f"Images are decoded every epoch: {needed} do not fit model.cache_limit or the disk.")

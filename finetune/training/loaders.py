@@ -1,33 +1,32 @@
-"""DataLoaders that fetch a whole batch at a time, in an order that depends only on the seed and the epoch."""
+"""The torch Datasets and the DataLoader behind `ImageDataModule`. Each Dataset fetches a whole batch at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
+from finetune.cache.frozen_pass import Activations
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import as_ids
 from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
-from finetune.training.workers import WorkerLoader
-from finetune.utils import distributed
+from finetune.model.network import CachedFeatures
+from finetune.training import devices
+from finetune.training.samplers import IndexBatch
+from finetune.training.workers import WorkerLoader, workers_pay_off
 from finetune.utils.batching import batched
+from finetune.utils.launcher import cores_for_this_process
+
+_MOST_WORKERS_TO_DECODE = 12
+_MOST_WORKERS_TO_COPY = 4
 
 
-class Job(NamedTuple):
-    """One batch to fetch. `lap` counts passes over the images within an epoch."""
-
-    positions: np.ndarray
-    epoch: int = 0
-    lap: int = 0
-
-
-class Unaugmented(NamedTuple):
+class UnaugmentedImages(NamedTuple):
     """uint8 images, with the random numbers by which they are augmented once they are on the device."""
 
     images: Tensor
@@ -35,139 +34,147 @@ class Unaugmented(NamedTuple):
     size: Size
 
 
-class Resident(NamedTuple):
-    """Rows of a table of features that is kept on the device."""
+class OnDeviceRows(NamedTuple):
+    """Row numbers in one of the tables of `OnDeviceFeatures`."""
 
-    positions: Tensor
+    indices: Tensor
     table: int
 
 
-def in_order(positions: np.ndarray, batch_size: int) -> list[Job]:
-    return [Job(chunk) for chunk in batched(positions, batch_size)]
+class OnDeviceFeatures:
+    """Pooled features that are kept in a GPU's memory, so that a step of the head copies only row numbers there."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[Activations, Tensor]] = {}
+
+    def make_fetcher(self, features: Activations, device: torch.device) -> Callable[[np.ndarray], Any]:
+        """Return the function by which a loader fetches rows. If the device has no room, it reads the store."""
+        key = id(features)
+        if key not in self._tables:
+            present = features.rows.present
+            width = features.layout.used
+            if not devices.has_room_for(4 * len(present) * width, device):
+                return features.__getitem__
+            table = torch.zeros(len(present), width, device=device)
+            for indices in batched(np.flatnonzero(present)):
+                table[indices] = features.pooled(indices).to(device)
+            self._tables[key] = (features, table)  # holding the features keeps their id from being used again
+        return partial(_to_row_numbers, key)
+
+    def look_up(self, rows: OnDeviceRows) -> CachedFeatures:
+        _, table = self._tables[rows.table]
+        return CachedFeatures(table[rows.indices])
+
+    def clear(self) -> None:
+        self._tables.clear()
 
 
-def own_in_order(positions: np.ndarray, batch_size: int) -> tuple[list[Job], int]:
-    """This rank's jobs, and how many images are in them. Ranks keep in step, so some end with a job that only fills."""
-    own = positions[distributed.rank() :: distributed.world_size()]
-    jobs, most = in_order(own, batch_size), -(-len(positions) // (distributed.world_size() * batch_size))
-    return jobs + [Job(positions[:1])] * (most - len(jobs)), len(own)
-
-
-@dataclass
-class Shuffled:
-    """An epoch's jobs: one pass over the images, or exactly `batches`. With `advances`, each pass is a new epoch.
-
-    With `weights`, a pass draws as many images as there are, each with a chance in that proportion. `batch_size` is
-    for each rank: the ranks' jobs together are the batches that one process would get with that many times the size.
-    The first `skip` jobs were done before a stop.
-    """
-
-    positions: np.ndarray
-    batch_size: int
-    seed: int
-    epoch: int
-    batches: int | None = None
-    advances: bool = False
-    weights: np.ndarray | None = None
-    skip: int = 0
-
-    def __post_init__(self) -> None:
-        self._rank, self._ranks = distributed.rank(), distributed.world_size()
-        self._whole_batch = self.batch_size * self._ranks
-
-    def portion(self, index: int) -> tuple[float, int]:
-        """This rank's share of a batch, and the size of the whole batch."""
-        size = min(self._whole_batch, len(self.positions) - index % self.per_lap * self._whole_batch)
-        return len(range(self._rank, size, self._ranks)) / size, size
-
-    @property
-    def per_lap(self) -> int:
-        """A lone last image sits the lap out, because BatchNorm cannot train on a batch of one."""
-        full, rest = divmod(len(self.positions), self._whole_batch)
-        return max(1, full + (rest > 1))
-
-    def __len__(self) -> int:
-        return self.batches or self.per_lap
-
-    def __iter__(self) -> Iterator[Job]:
-        epoch, self.epoch = self.epoch, self.epoch + self.advances
-        yield from islice(self._laps(epoch), self.skip, len(self))
-
-    def _laps(self, epoch: int) -> Iterator[Job]:
-        for lap in count():
-            rng = np.random.default_rng([self.seed, epoch, lap])
-            if self.weights is None:
-                order = rng.permutation(self.positions)
-            else:
-                order = rng.choice(self.positions, len(self.positions), p=self.weights / self.weights.sum())
-            for at, job in enumerate(in_order(order, self._whole_batch)[: self.per_lap]):
-                own = job.positions[self._rank :: self._ranks]
-                if self._ranks > 1 and len(own) < min(2, self.batch_size):  # `portion` says how little these count
-                    own = np.resize(own if len(own) else job.positions, 2)
-                # An image that is drawn again should be augmented anew.
-                yield Job(own, epoch, lap if self.weights is None else lap * self.per_lap + at)
+def _to_row_numbers(table: int, indices: np.ndarray) -> OnDeviceRows:
+    return OnDeviceRows(torch.from_numpy(indices.copy()), table)
 
 
 @dataclass
-class Fetched(Dataset[Any]):
-    """Batches of stored rows, or of images as they are. `row_bytes` is 0 for rows too small to be worth a worker."""
+class PlainBatches(Dataset[Any]):
+    """Batches of whatever `fetch` gives for some indices: cached features, or unaugmented images."""
 
     fetch: Callable[[np.ndarray], Any]
     labels: np.ndarray
-    row_bytes: int = 0
+    row_bytes: int = 0  # 0 stands for rows that are too small to be worth a worker
+    needs_decoding: bool = False
 
-    def __getitem__(self, job: Job) -> tuple[Any, Tensor]:
-        return self.fetch(job.positions), torch.from_numpy(self.labels[job.positions])
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, batch: IndexBatch) -> tuple[Any, Tensor]:
+        return self.fetch(batch.indices), torch.from_numpy(self.labels[batch.indices])
 
 
 @dataclass
-class Augmented(Dataset[Any]):
-    """Batches of training views. With `on_device`, a preset's work is left for the DataModule to do there."""
+class AugmentedBatches(Dataset[Any]):
+    """Batches of augmented training images. With `on_device`, a preset is left for the DataModule to apply there."""
 
     images: ImageCache
     labels: np.ndarray
     augmenter: Augmenter
     size: Size
-    views: int | None
+    view_count: int | None
     on_device: bool
 
     @property
     def row_bytes(self) -> int:
         return self.images.row_bytes
 
-    def __getitem__(self, job: Job) -> tuple[Any, Tensor]:
-        view = job.epoch % self.views if self.views else job.epoch + (job.lap << 32)
-        pixels, labels = self.images.pixels(job.positions), torch.from_numpy(self.labels[job.positions])
-        draws = self.augmenter.draws(as_ids(self.images.keys[job.positions]), view)
-        if self.on_device and not self.augmenter.transforms:
-            return Unaugmented(pixels, draws, self.size), labels
+    @property
+    def needs_decoding(self) -> bool:
+        """A user's transforms run on the CPU, and count as much as decoding."""
+        return not self.images.is_stored or self.augmenter.transforms is not None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, batch: IndexBatch) -> tuple[Any, Tensor]:
+        # Each view number gives other random draws. Without a fixed count, no number comes twice.
+        view = batch.epoch % self.view_count if self.view_count else batch.epoch + (batch.repeat << 32)
+        pixels = self.images.pixels(batch.indices)
+        labels = torch.from_numpy(self.labels[batch.indices])
+        draws = self.augmenter.draws(as_ids(self.images.keys[batch.indices]), view)
+        if self.on_device and self.augmenter.transforms is None:
+            return UnaugmentedImages(pixels, draws, self.size), labels
         return self.augmenter(pixels, draws, self.size), labels
 
 
-class _Jobs(DistributedSampler[Job]):
-    """Lightning would share out any other kind of sampler among the ranks, and these jobs are one rank's already."""
+class _FinalSampler(DistributedSampler[IndexBatch], SequentialSampler):
+    """Hands on batches that are already this rank's, and already in their final order.
 
-    def __init__(self, jobs: Any, own_images: int | None) -> None:
-        self.jobs, self.own_images = jobs, own_images
+    Lightning would replace any other kind of sampler, under DDP or with `overfit_batches`.
+    """
 
-    def __iter__(self) -> Iterator[Job]:
-        return iter(self.jobs)
+    def __init__(self, batches: Any, unpadded_count: int | None) -> None:
+        self.batches = batches
+        self.unpadded_count = unpadded_count
+
+    def __iter__(self) -> Iterator[IndexBatch]:  # type: ignore[override]
+        return iter(self.batches)
 
     def __len__(self) -> int:
-        return len(self.jobs)
+        return len(self.batches)
 
 
-def loader(batches: Dataset[Any], jobs: Any, own_images: int | None, workers: int, pin_memory: bool) -> DataLoader[Any]:
+def count_workers(dataset: PlainBatches | AugmentedBatches, batch_count: int, device: torch.device, ranks: int) -> int:
+    """Choose `num_workers: auto`. On a CPU only decoding is worth the cores, but a GPU waits even for a copy."""
+    useful = 0
+    if dataset.needs_decoding:
+        useful = _MOST_WORKERS_TO_DECODE
+    elif dataset.row_bytes and devices.is_accelerator(device):
+        useful = _MOST_WORKERS_TO_COPY
+    if not workers_pay_off(batch_count):
+        return 0
+    return max(0, min(useful, cores_for_this_process(ranks) - 1))
+
+
+def make_loader(
+    dataset: Dataset[Any], batches: Any, unpadded_count: int | None, workers: int, pin_memory: bool
+) -> DataLoader[Any]:
     return WorkerLoader(
-        batches,
+        dataset,
         batch_size=None,
-        sampler=_Jobs(jobs, own_images),
-        collate_fn=_as_it_is,
+        sampler=_FinalSampler(batches, unpadded_count),
+        collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=pin_memory,
         generator=torch.Generator(),  # or each loader would take a draw from the model's random numbers
     )
 
 
-def _as_it_is(batch: Any) -> Any:
+def count_unpadded(loader: Any) -> int | None:
+    """Count the images that a loader gives this rank, without those that only pad it. None if none do."""
+    sampler = getattr(loader, "sampler", None)
+    if isinstance(sampler, _FinalSampler):
+        return sampler.unpadded_count
+    if isinstance(sampler, DistributedSampler) and not sampler.drop_last:
+        return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return None
+
+
+def _unchanged(batch: Any) -> Any:
     return batch

@@ -1,348 +1,467 @@
-"""The LightningModule."""
+"""The LightningModule: the forward pass, the loss, the metrics and the optimizer.
 
-import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+Everything else that happens during a fit is a callback, and `configure_callbacks` lists them in their order.
+"""
+
+import inspect
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Self
 
 import pytorch_lightning as pl
-import torch
-from pytorch_lightning.strategies import DDPStrategy
-from torch import Tensor
+from torch import Tensor, nn
 
+from finetune import run_folder
 from finetune.cache.keys import tensor_digest
-from finetune.config.model import DistillSettings, FreezeSettings, HeadSettings, LoraSettings, LossTerm, RateSettings
-from finetune.config.serialize import to_plain
-from finetune.data.augment import Mixed
+from finetune.config.model import ModelConfig
+from finetune.config.options import takes_options_of
+from finetune.config.serialize import OBJECT_KEY, find_values, to_plain
 from finetune.errors import InputError
-from finetune.inference.saved_model import SavedModel
+from finetune.inference.checkpoint import ARCHITECTURE_KEY, read_checkpoint, without_untrusted_code
+from finetune.inference.saved_model import SavedModel, architecture_being_restored, rebuild_module
 from finetune.model.freeze_plan import FreezePlan
-from finetune.model.freezing import eval_mode, frozen, set_trainable
-from finetune.model.linear_probe import ProbeHyperparameters
 from finetune.model.lora import Adapters, lora_targets
 from finetune.model.names import check_prefixes
-from finetune.model.network import Architecture, CachedFeatures, Network
-from finetune.model.pooling import Tap
+from finetune.model.network import Architecture, Network, require_trust, untrusted_class_paths
 from finetune.model.structure import Structure
-from finetune.training import assembly, checkpoint_files, checks, ddp, optimizers
-from finetune.training.averaging import WeightAverage
-from finetune.training.devices import Acceleration
-from finetune.training.feed import Feed
-from finetune.training.freeze_guard import FreezeGuard
-from finetune.training.head_start import HeadStart
-from finetune.training.model_settings import ModelSettings, resolved_head
-from finetune.training.objective import Objective
-from finetune.training.overview import Overview
-from finetune.training.rescheduling import Rescheduling, epochs_finished
-from finetune.training.schedule import RateSchedule, remove_warmup
-from finetune.training.tally import Tally
-from finetune.training.vitals import Vitals
+from finetune.training import checks, evaluation, lightning_compat, optim, warm_start
+from finetune.training.callbacks.acceleration import Acceleration
+from finetune.training.callbacks.ddp import DDPSync, configure_ddp
+from finetune.training.callbacks.ema import EMA
+from finetune.training.callbacks.freeze import FreezeSchedule
+from finetune.training.callbacks.linear_probe import LinearProbe
+from finetune.training.callbacks.lr_schedule import LearningRateSchedule, remove_warmup
+from finetune.training.callbacks.model_summary import BlockSummary
+from finetune.training.callbacks.monitor import TrainingMonitor
+from finetune.training.callbacks.prepare_data import PrepareData
+from finetune.training.callbacks.reschedule import Reschedule
+from finetune.training.datamodule import AttachedModel, ImageDataModule, batch_share, find_datamodule
+from finetune.training.history import TrainingHistory
+from finetune.training.loaders import count_unpadded
+from finetune.training.losses import MAIN_TERM, WeightedLoss
+from finetune.training.subclassing import BATCH_HOOKS, RecordsArguments, describe_override
 from finetune.utils import distributed
+from finetune.utils.console import note, warn
+from finetune.utils.units import parse_bytes
 
-if TYPE_CHECKING:
-    from finetune.training.datamodule import ImageDataModule
+# If a subclass overrides one of these, the linear probe would not be the model that it trains.
+_TRAINING_METHODS = ("forward", "features", "training_step", "compute_losses")
+# If it overrides one of these, it must be given images, and never cached features.
+_METHODS_WITH_IMAGES = (*_TRAINING_METHODS, "validation_step", "test_step", "predict_step", *BATCH_HOOKS)
+# If it overrides one of these, its predictions cannot be made without its code.
+_PREDICTING_METHODS = ("__init__", "forward", "features")
 
 
-class TransferLearningModel(Network, pl.LightningModule):
-    """A pretrained `feature_extractor`, frozen unless a setting says otherwise, and a new head `fc`.
+class TransferLearningModel(RecordsArguments, Network, lightning_compat.LightningModule):
+    """A pretrained `feature_extractor`, which is frozen unless an option says otherwise, and a new head `fc`.
 
-    Args:
-        backbone: A timm name, hf-hub:<name>, torchvision/<name>, hf/<name>, a class_path, or (for `fit`) auto. A name
-            on the Hub may end in @<revision>. By default that of `init_from`, else hf/facebook/dinov2-small.
-        classes: The names of the classes or targets, or how many there are.
-        task: multiclass, multilabel or regression. auto is that of `data.classes`, else multiclass.
-        pretrained: true downloads the weights, false starts from random ones, and a path loads that file.
-        init_from: An earlier run whose weights to start from. Head rows follow class names.
-        train_bn: BatchNorm in frozen layers learns its weights and statistics.
-        freeze: What learns in the backbone.
-        head: The fully connected head.
-        cache: Keep decoded images and what frozen layers give, on disk under $FINETUNE_CACHE; or false.
-        cache_limit: The most that the cache may hold. What was used longest ago goes first.
-        loss: Any nn.Module that takes outputs and labels. By default cross-entropy, its binary form, or squared error.
-        label_smoothing: Softens the labels in the default loss, such as 0.1. Regression has none to soften.
-        loss_weight: The weight of `loss` beside `distill` and `extra_losses`.
-        extra_losses: More terms, such as [{name: focal, loss: {class_path: ...}, weight: 0.5}].
-        distill: Learning from an earlier run's predictions.
-        optimizer: Any torch or timm optimizer. By default AdamW, so {lr: 1.0e-3} is enough.
-        scheduler: cosine, constant, or any torch scheduler.
-        scheduler_interval: Whether a torch scheduler steps each epoch or step. auto is step for cyclic ones.
-        rates: Warm-up, and how the rate varies over the network.
-        lora: Low-rank updates to frozen weights.
-        ema: The decay of a moving average of the weights, such as 0.99, which is then validated and saved.
-        compile: Train the backbone through torch.compile. It pays on a GPU, in runs of more than a few minutes.
+    It can be subclassed like any LightningModule. Added parameters are trained, added arguments are saved, and an
+    overridden `forward` or step is given uint8 images.
     """
 
-    def __init__(
-        self,
-        backbone: Any = None,
-        classes: int | Sequence[str] | None = None,
-        *,
-        task: str = "auto",
-        pretrained: bool | str | os.PathLike[str] = True,
-        init_from: str | os.PathLike[str] | None = None,
-        train_bn: bool = False,
-        freeze: FreezeSettings | Mapping[str, Any] | None = None,
-        head: HeadSettings | Mapping[str, Any] | None = None,
-        cache: bool | Literal["auto"] = "auto",
-        cache_limit: str | int = "20GB",
-        loss: Any = None,
-        label_smoothing: float = 0.0,
-        loss_weight: float = 1.0,
-        extra_losses: Sequence[LossTerm | Mapping[str, Any]] = (),
-        distill: DistillSettings | Mapping[str, Any] | None = None,
-        optimizer: Any = None,
-        scheduler: Any = "cosine",
-        scheduler_interval: Literal["auto", "epoch", "step"] = "auto",
-        rates: RateSettings | Mapping[str, Any] | None = None,
-        lora: LoraSettings | Mapping[str, Any] | None = None,
-        ema: float = 0.0,
-        compile: bool = False,
-    ) -> None:
-        settings = ModelSettings.from_arguments(locals())
-        checks.check_model(settings)
-        stored = assembly.being_restored()
-        task = assembly.task_name(task, classes)
-        classes = assembly.class_names(classes, task)
-        earlier = SavedModel(init_from, "model.init_from") if init_from and not stored else None
-        net, info = assembly.obtain_backbone(settings, earlier)
-        structure = Structure(net, info, settings.head.pooling)
-        targets = lora_targets(net, settings.lora, info.name)
-        plan = FreezePlan(net, structure, settings.freeze, train_bn, targets)
-        check_prefixes(settings.rates.multipliers, net, "model.rates.multipliers", info.name)
+    learning_rate: float | None = None  # if set, as `Tuner.lr_find` does, it replaces the optimizer's own
 
-        inherited = earlier.architecture if earlier else None
-        settings.head = resolved_head(settings.head, plan.trains_backbone, inherited.head if inherited else None)
-        if settings.rates.backbone == "auto":
-            settings.rates = replace(settings.rates, backbone=optimizers.automatic_backbone_rate(net))
+    @takes_options_of(ModelConfig)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        """Take the options of the config's `model` section, which `finetune.config.model.ModelConfig` declares."""
+        settings = ModelConfig(*args, **options)
+        settings.validate()
+        backbone_as_given = settings.backbone
+        restored = architecture_being_restored()
+        earlier = None
+        if settings.init_from and not restored:
+            earlier = SavedModel(settings.init_from, "model.init_from")
+        task = warm_start.resolve_task(settings.task, settings.classes, restored)
+        classes = warm_start.resolve_classes(settings.classes, task, restored)
+
+        # The backbone, and what is trainable in it.
+        backbone, info = warm_start.obtain_backbone(settings, earlier, restored)
+        structure = Structure(backbone, info, settings.head.pooling)
+        targets = lora_targets(backbone, settings.lora, info.name)
+        freeze_plan = FreezePlan(backbone, structure, settings.freeze, settings.train_bn, targets)
+        check_prefixes(settings.rates.multipliers, backbone, "model.rates.multipliers", info.name)
+
+        # The head's shape.
+        if restored:
+            warm_start.check_restored(restored, settings.head, classes, task)
+            architecture = replace(restored)
+        else:
+            inherited = earlier.architecture if earlier else None
+            head = warm_start.resolve_head(
+                settings.head,
+                freeze_plan.trains_backbone,
+                earlier=inherited.head if inherited else None,
+                allows_probe=not self._find_override(_TRAINING_METHODS),
+                custom_forward=self.has_custom_forward,
+            )
+            architecture = warm_start.new_architecture(structure, head, classes, task, inherited)
+        super().__init__(backbone, architecture)
+
+        # From here on, the settings say what each `auto` became.
+        settings.head = architecture.head
+        if settings.rates.backbone == "auto" and not restored:  # it depends on the weights, so a checkpoint has it
+            settings.rates = replace(settings.rates, backbone=optim.automatic_backbone_multiple(backbone))
         if not info.is_own_code:
             settings.backbone = info.name
-        if stored:
-            assembly.refuse_changes(stored, settings.head, classes, task)
-        taps = structure.taps if settings.head.features == "all" else structure.taps[-1:]
-        standardized = bool(settings.head.solve or len(taps) > 1 or (inherited and inherited.standardized))
-        size = inherited.image_size if inherited and inherited.backbone.name == info.name else None
-        span = inherited.pixel_range if inherited else None
-        super().__init__(
-            net, stored or Architecture(info, settings.head, taps, classes, standardized, size, task, span)
-        )
 
-        self.settings, self.structure, self.plan = settings, structure, plan
-        self.adapters = Adapters(net, targets, settings.lora) if targets else None
-        self.objective = Objective(settings, self.fc)
-        self._untrained_head = tensor_digest(self.fc.parameters())
-        # new, inherited (from an earlier run), solved or trained
-        self.head_origin = "trained" if stored else "new"
-        if earlier and assembly.inherit_head(self.fc, classes, earlier):
-            self.head_origin = "inherited"
-        self.tuning: ProbeHyperparameters | None = None
-        self.saw_validation = False  # whether a held-out fraction joined the head's last solve
-        self.split_digest: str | None = None  # of the split that it was trained with
-        self._average: WeightAverage | None = None
-        self.verified_frozen: int | None = None
-        self.scores: dict[str, dict[str, float]] = {}
-        self.latest_losses: tuple[dict[str, Tensor], int] | None = None  # with the count of images behind them
-        self.block_table: list[dict[str, str]] = []  # as it is shown before training
-        self.first_epoch = 0  # of this fit, which may go on from a checkpoint
-        self.freeze_for(0)
-        self.save_hyperparameters(to_plain(settings) | {"classes": classes, "task": task})
+        self.settings = settings
+        self.freeze_plan = freeze_plan
+        self.adapters = Adapters(backbone, targets, settings.lora) if targets else None
+        self.metrics = evaluation.build_user_metrics(settings.metrics)
+        self.history = TrainingHistory("trained" if restored else "new")
+        self.scores: dict[str, evaluation.Scores] = {}  # of the latest "val" and "test" epoch
+        if classes:
+            self._finish_head(earlier)
+        freeze_plan.apply(self, epoch=0)
+        self._record_arguments(backbone_as_given)
+        if self._find_override(_METHODS_WITH_IMAGES):
+            backbone.register_forward_pre_hook(_NormalizeUint8(self.normalize))
 
-    # ---- freezing
+    # ---- Forward pass and loss. `forward` itself is `Network.forward`.
 
-    def freeze_for(self, epoch: int) -> None:
-        """Set every flag and mode as the plan has them for this epoch."""
-        still = {module for block in self.plan.frozen_blocks(epoch) for module in block.modules}
-        set_trainable(self.feature_extractor, self.plan.trainable_names(epoch), still)
-        self.train()
-        self._flags = [each.requires_grad for each in self.feature_extractor.parameters()]
+    def compute_losses(self, batch: Any) -> dict[str, Tensor]:
+        """Run the model on a batch, and return each term of the loss without its weight."""
+        inputs, labels, mixed = evaluation.unpack_batch(self, batch)
+        logits = self(inputs)
+        losses: dict[str, Tensor] = self.objective(logits, labels, mixed)
+        if self.objective.teacher and isinstance(inputs, Tensor):
+            losses["distill"] = self.objective.teacher.loss(logits, inputs, self)
+        return losses
 
-    @contextmanager
-    def trying(self, epoch: int) -> Iterator[list[Tensor]]:
-        """For a step that changes nothing, in eval mode. Yields the parameters that learn in this epoch."""
-        with eval_mode(self), frozen(self.feature_extractor), torch.enable_grad():
-            set_trainable(self.feature_extractor, self.plan.trainable_names(epoch))
-            yield [each for each in self.parameters() if each.requires_grad]
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        world_size = distributed.world_size()
+        share, image_count = batch_share(self.trainer, batch, batch_idx)
+        if self.fc.standardize:
+            self.fc.standardize.portion = (share, image_count) if world_size > 1 else None
+        losses = self.compute_losses(batch)
+        # DDP takes the plain mean of the ranks' gradients, but the last batch does not divide evenly among them.
+        if share * world_size != 1:
+            losses = {name: loss * (share * world_size) for name, loss in losses.items()}
+        self._note_training_batch(batch)
+        return self.objective.total(losses)
 
-    def changing_state(self) -> dict[str, Tensor]:
-        """The live tensors that training can change."""
-        still = {
-            f"feature_extractor.{name}"
-            for name in self.feature_extractor.state_dict().keys() - self.plan.ever_trainable
-        }
-        return {name: tensor for name, tensor in self.state_dict().items() if name not in still}
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._note_training_batch(batch)  # for a subclass that has a training_step of its own
 
-    # ---- the link to the data
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """Return the probabilities of the classes, or a regression's values."""
+        inputs = batch if isinstance(batch, Tensor) else batch[0]
+        return self.probabilities(self(inputs))
 
-    @property
-    def data(self) -> "ImageDataModule | None":
-        data = getattr(self.trainer, "datamodule", None)
-        return data if hasattr(data, "feeds") else None
+    # ---- Metrics
 
-    @property
-    def feed(self) -> Feed | None:
-        """What serves the training batches, unless they come from the user's own loader."""
-        feed = self.data.feeds.get("fit") if self.data else None
-        return feed if isinstance(feed, Feed) else None
+    def on_validation_start(self) -> None:
+        data = find_datamodule(self.trainer)
+        if self.trainer.state.fn == "validate" and data and data.val_fraction:
+            self.history.check_held_out(data.prepare("validate").split_digest())
+        self._accumulator = evaluation.MetricAccumulator(self, self.metrics)
 
-    @property
-    def stored_taps(self) -> list[Tap]:
-        """The features to cache: those of every depth, so that another head finds its own among them."""
-        return self.structure.taps if self.structure.taps[-len(self.fc.taps) :] == self.fc.taps else self.fc.taps
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._accumulate(batch)
 
-    def name_classes(self, names: list[str]) -> None:
-        """A model that was given only a count takes the data's names."""
-        if self.classes == [str(at) for at in range(len(names))] and set(names) != set(self.classes):
-            self.architecture.classes = self.hparams["classes"] = list(names)
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val", self.trainer.val_dataloaders)
 
-    def unpacked(self, batch: Any) -> tuple[Tensor | CachedFeatures, Tensor, Mixed | None]:
-        if not isinstance(batch, tuple | list) or len(batch) < 2:
-            raise InputError(f"A batch must be (images, labels), but the loader gave a {type(batch).__name__}.")
-        labels = batch[1].to(self.task.label_dtype)
-        if labels.is_floating_point() and labels.numel() == len(labels) * len(self.classes):
-            labels = labels.reshape(len(labels), -1)
-        return batch[0], labels, batch[2] if isinstance(batch[-1], Mixed) else None
+    def on_test_start(self) -> None:
+        if not self.classes or tensor_digest(self.fc.parameters()) == self.history.initial_head_digest:
+            raise InputError("This model's head has never been trained. Fit it first, or give test() a ckpt_path.")
+        self._accumulator = evaluation.MetricAccumulator(self, self.metrics)
 
-    # ---- Lightning's hooks
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._accumulate(batch)
 
-    def setup(self, stage: str) -> None:
-        distributed.use_process_group(self.trainer.world_size > 1)
-        if stage != "fit":
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test", self.trainer.test_dataloaders)
+
+    def _accumulate(self, batch: Any) -> None:
+        inputs, labels, _ = evaluation.unpack_batch(self, batch)
+        logits = self(inputs)
+        loss = self.objective(logits, labels)[MAIN_TERM]
+        self._accumulator.add(logits, labels, loss)
+
+    def _log_scores(self, split: str, loader: Any) -> None:
+        self._accumulator.gather(count_unpadded(loader))
+        scores = self._accumulator.compute()
+        if not scores:
             return
-        self.first_epoch, self.architecture.temperature, self.architecture.thresholds = 0, 1.0, None
-        checks.check_fit(self, self.data, self.trainer)
-        flags = [each.requires_grad for each in self.feature_extractor.parameters()]
-        if flags != self._flags:
-            raise InputError(
-                "The backbone's requires_grad was changed by hand, which training would undo. Use `freeze=`."
-            )
-        if self.settings.distill.teacher:
-            self.objective.learn_from(self.settings.distill, self)
-        ddp.before_wrapping(self)
+        self.scores[split] = scores
+        self.log(f"{split}_loss", self._accumulator.loss, sync_dist=True)
+        for name, value in scores.items():
+            if name != "images":
+                self.log(f"{split}_{name}", value, prog_bar=name == self.task.main_metric, sync_dist=True)
 
-    def configure_callbacks(self) -> list[pl.Callback]:
-        if self.trainer.state.fn != "fit":
-            return []
-        schedule = RateSchedule(self.settings.rates.warmup, cosine=self.settings.scheduler == "cosine")
-        self._average = WeightAverage(self, self.settings.ema) if self.settings.ema else None
-        average = [self._average] if self._average else []
-        shared = [ddp.RanksInStep(self)] if isinstance(self.trainer.strategy, DDPStrategy) else []
-        first = [Acceleration(self), Rescheduling(self), Overview(self), HeadStart(self), FreezeGuard(self)]
-        return [*first, schedule, *average, *shared, Vitals(self)]
+    # ---- Optimizer
+
+    @property
+    def lr(self) -> float | None:
+        """The other name under which Lightning looks for `learning_rate`."""
+        return self.learning_rate
+
+    @lr.setter
+    def lr(self, value: float | None) -> None:
+        self.learning_rate = value
 
     def configure_optimizers(self) -> Any:
-        optimizer = optimizers.make_optimizer(self)
-        scheduler = optimizers.make_scheduler(self, optimizer)
-        return {"optimizer": optimizer} | ({"lr_scheduler": scheduler} if scheduler else {})
+        groups = optim.parameter_groups(self, self.freeze_plan, self.settings.rates)
+        optimizer = optim.make_optimizer(self.settings.optimizer, groups, self.trainer, self.learning_rate)
+        scheduler = optim.make_scheduler(self.settings, optimizer, self.trainer, self.task.main_metric)
+        if scheduler is None:
+            return {"optimizer": optimizer}
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         remove_warmup(scheduler.optimizer)
         super().lr_scheduler_step(scheduler, metric)
+        if lightning_compat.is_lr_finder_schedule(scheduler):  # it gives every group the same learning rate
+            optim.set_learning_rate(scheduler.optimizer, None)
 
-    def losses(self, batch: Any) -> dict[str, Tensor]:
-        images, labels, mixed = self.unpacked(batch)
-        logits = self(images)
-        losses: dict[str, Tensor] = self.objective(logits, labels, mixed)
-        if self.objective.teacher and isinstance(images, Tensor):
-            losses["distill"] = self.objective.teacher.loss(logits, images, self)
-        return losses
+    # ---- Setting up a fit
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        count = distributed.world_size()
-        jobs = self.feed.jobs if self.feed else None
-        share, images = jobs.portion(batch_idx) if jobs else (1 / count, len(batch[1]) * count)
-        if self.fc.standardize:
-            self.fc.standardize.portion = (share, images) if count > 1 else None
-        losses = self.losses(batch)
-        if share * count != 1:  # DDP takes the ranks' plain mean, and the last batch does not divide evenly
-            losses = {name: loss * (share * count) for name, loss in losses.items()}
-        total = self.objective.total(losses)
-        terms = {f"train_loss_{name}": loss for name, loss in losses.items() if len(losses) > 1}
-        self.latest_losses = {"train_loss": total, **terms}, images
-        self.head_origin = "trained"
-        if self.data is None:
-            self.architecture.image_size = batch[0].shape[-2], batch[0].shape[-1]
-        return total
+    @property
+    def uses_probe(self) -> bool:
+        """Whether the head starts as a linear probe in the current fit."""
+        data = getattr(lightning_compat.attached_trainer(self), "datamodule", None)
+        return bool(self.settings.head.solve) and not self.find_probe_obstacle(data)
+
+    def find_probe_obstacle(self, data: Any) -> str | None:
+        """Name an overridden method, of this model or of `data`, that a linear probe would bypass."""
+        override = self._find_override(_TRAINING_METHODS)
+        if isinstance(data, ImageDataModule):  # its probe is fitted on cached features, which pass through no hook
+            return override or data.find_batch_hook(self)
+        return override
+
+    def setup(self, stage: str) -> None:
+        distributed.use_process_group(self.trainer.world_size > 1)
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, ImageDataModule):
+            data.attach(self._describe_for_datamodule())
+        if stage == "fit":
+            self._set_up_fit(data)
+        if self.classes:
+            evaluation.check_user_metrics(self, self.metrics)
+        if find_values(self.settings.metrics, OBJECT_KEY):
+            warn("The checkpoint could not restore all of model.metrics. Pass them to load_from_checkpoint again.")
+
+    def configure_callbacks(self) -> list[pl.Callback]:
+        if self.trainer.state.fn != "fit":
+            return []
+        checks.check_callbacks(self.trainer, self)
+        # A Trainer keeps the callbacks of its last fit, which may have been another model's.
+        attached = lightning_compat.list_callbacks(self.trainer)
+        attached[:] = [callback for callback in attached if not _is_ours(callback)]
+
+        plan = self.freeze_plan
+        settings = self.settings
+        callbacks: list[pl.Callback] = [
+            Acceleration(self, plan, compile_blocks=settings.compile),
+            Reschedule(self._describe_schedule),
+            BlockSummary(self, plan, self.uses_probe),
+            PrepareData(self.history, self.uses_probe, lambda: self.objective),
+            LinearProbe(self, plan, self.history, self.uses_probe, self.list_inherited_images),
+            FreezeSchedule(self, plan),
+            LearningRateSchedule(settings.rates.warmup, cosine=settings.scheduler == "cosine"),
+        ]
+        if settings.ema:
+            callbacks.append(EMA(self, plan, settings.ema))
+        if lightning_compat.is_ddp(self.trainer):
+            callbacks.append(DDPSync(self, plan))
+        callbacks.append(TrainingMonitor(self, plan, lambda: self.objective))
+        return callbacks
 
     def on_fit_end(self) -> None:
-        if self.feed and self.plan.trains_backbone:
-            self.feed.forget_features()
+        self.history.head_origin = "trained"
+        self._note_split()
 
-    def on_validation_start(self) -> None:
-        self._tally = Tally(self)
+    def list_inherited_images(self, with_validation: bool = True) -> set[str]:
+        """Return the digests of the images that the run behind `init_from` was trained on."""
+        if not self.settings.init_from:
+            return set()
+        earlier = run_folder.run_folder_of(self.settings.init_from)
+        return run_folder.trained_on(earlier, with_validation and run_folder.was_refitted_on_validation(earlier))
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._score(batch)
+    def _set_up_fit(self, data: Any) -> None:
+        architecture = self.architecture
+        architecture.temperature = 1.0  # training makes an earlier calibration void
+        architecture.thresholds = None
+        if not self.classes or isinstance(data, ImageDataModule):
+            self._adopt_classes(getattr(data, "classes", None) or getattr(data, "num_classes", None))
+        if isinstance(data, ImageDataModule):
+            architecture.image_size, architecture.pixel_range = data.choose_preprocessing("fit")
+            architecture.may_mirror = data.settings.flip and isinstance(data.settings.augment, str)
 
-    def on_validation_epoch_end(self) -> None:
-        self._report("val", self.trainer.val_dataloaders)
+        checks.check_fit(self.trainer, self, self.settings, self.freeze_plan, self.objective)
+        if self.settings.distill.teacher:
+            self.objective.add_teacher(self.settings.distill, self)
+        override = self.find_probe_obstacle(data)
+        if override and not self.settings.head.hidden and not self.settings.head.class_path:
+            note(f"No linear probe is fitted, as it would bypass {override}. The head trains by gradient descent.")
+        if lightning_compat.find_callback(self.trainer, FreezeSchedule) is None:
+            warn(
+                f"{type(self).__name__}.configure_callbacks leaves out those of its base class, so there is no linear "
+                "probe, no freeze stage and no learning rate schedule. Add super().configure_callbacks()."
+            )
+        if lightning_compat.is_ddp(self.trainer):
+            configure_ddp(self.trainer, self, self.freeze_plan)
+        lightning_compat.run_tuners_last(self.trainer)
 
-    def on_test_start(self) -> None:
-        if tensor_digest(self.fc.parameters()) == self._untrained_head:
-            raise InputError("This model's head has never been trained. Fit it first, or give test() a ckpt_path.")
-        self.on_validation_start()
+    def _describe_for_datamodule(self) -> AttachedModel:
+        cache_limit = parse_bytes(self.settings.cache_limit, "model.cache_limit")
+        return AttachedModel(
+            network=self,
+            freeze_plan=self.freeze_plan,
+            cache_limit=cache_limit if self.settings.cache else None,
+            override=self._find_override(_METHODS_WITH_IMAGES),
+            has_teacher=bool(self.settings.distill.teacher),
+        )
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._score(batch)
+    def _adopt_classes(self, classes: Any) -> None:
+        """Take the classes of the data or of a checkpoint, if this model was given none or only their count."""
+        architecture = self.architecture
+        if not self.classes:
+            if not classes:
+                raise InputError("classes: give the class names or their count, or a DataModule that has `classes`.")
+            architecture.task = warm_start.resolve_task(self.settings.task, classes, None)
+            architecture.classes = warm_start.resolve_classes(classes, architecture.task, None)
+            self.build_head()
+            init_from = self.settings.init_from
+            self._finish_head(SavedModel(init_from, "model.init_from") if init_from else None)
+            self.fc.to(self.normalize.mean)
+        elif self.classes == [str(index) for index in range(len(classes))] and set(classes) != set(self.classes):
+            architecture.classes = list(classes)
+        self.hparams.update(classes=self.classes, task=architecture.task)
 
-    def on_test_epoch_end(self) -> None:
-        self._report("test", self.trainer.test_dataloaders)
+    def _finish_head(self, earlier: SavedModel | None) -> None:
+        """Build the loss for a new head, and give the head what fits of an `earlier` run's."""
+        self.objective = WeightedLoss(self.settings, self.fc)
+        self.history.initial_head_digest = tensor_digest(self.fc.parameters())
+        if earlier and warm_start.inherit_head(self.fc, self.classes, earlier):
+            self.history.head_origin = "inherited"
 
-    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        """The probabilities of the classes, or a regression's values."""
-        return self.answers(self(batch if isinstance(batch, Tensor) else batch[0]))
+    def _note_training_batch(self, batch: Any) -> None:
+        """With the user's own loader, only the batches tell at which size the model is trained."""
+        self.history.head_origin = "trained"
+        images = batch[0] if isinstance(batch, tuple | list) else None
+        if isinstance(images, Tensor) and images.ndim == 4 and find_datamodule(self.trainer) is None:
+            self.architecture.image_size = (images.shape[-2], images.shape[-1])
 
-    def _score(self, batch: Any) -> None:
-        images, labels, _ = self.unpacked(batch)
-        logits = self(images)
-        self._tally.add(logits, labels, self.objective(logits, labels)["labels"])
+    def _note_split(self) -> None:
+        data = find_datamodule(self.trainer)
+        prepared = data.prepared("fit") if data else None
+        self.history.split_digest = prepared.split_digest() if prepared else None
 
-    def _report(self, split: str, loader: Any) -> None:
-        self._tally.gather(ddp.unpadded_count(loader))
-        if scores := self._tally.scores():
-            self.scores[split] = scores
-            for name, value in {"loss": self._tally.loss, **dict(list(scores.items())[1:])}.items():
-                self.log(f"{split}_{name}", value, prog_bar=name == self.task.main_metric, sync_dist=True)
+    def _find_override(self, names: tuple[str, ...]) -> str | None:
+        return describe_override(type(self), TransferLearningModel, names)
 
-    # ---- checkpoints
+    # ---- Checkpoints
+
+    def _record_arguments(self, backbone_as_given: Any) -> None:
+        """Save the hyperparameters, and what is needed to build a subclass again."""
+        arguments = self._take_constructor_arguments()
+        if isinstance(backbone_as_given, str) and arguments.get("backbone") == backbone_as_given:
+            arguments["backbone"] = self.settings.backbone  # the full name, which means the same anywhere
+        self.architecture.subclass = None
+        if self._find_override(_PREDICTING_METHODS):
+            self.architecture.subclass = {"class_path": to_plain(type(self)), "init_args": arguments}
+        lightning_compat.set_hyperparameters(self, arguments | self._resolved_options())
+
+    def _resolved_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = to_plain(self.settings)
+        options["classes"] = self.classes or None
+        options["task"] = self.architecture.task if self.classes else self.settings.task
+        return options
+
+    def _describe_schedule(self) -> dict[str, Any]:
+        return self._resolved_options() | {"learning_rate": to_plain(self.learning_rate)}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[checkpoint_files.KEY] = self.architecture.to_plain()
-        checkpoint |= {"saw_validation": self.saw_validation, "split_digest": self.split_digest}
-        if self._average:
-            self._average.put_into(checkpoint)
+        trainer = self.trainer
+        if trainer.state.fn == "fit" and not trainer.state.finished:
+            self._note_split()
+        # A subclass's own `save_hyperparameters()` puts in values that `torch.load(weights_only=True)` would refuse.
+        checkpoint["hyper_parameters"] = to_plain(self.hparams) | self._resolved_options()
+        checkpoint[ARCHITECTURE_KEY] = self.architecture.to_plain()
+        checkpoint["learning_rate"] = to_plain(self.learning_rate)
+        self.history.save_into(checkpoint)
+        ema = lightning_compat.find_callback(trainer, EMA)
+        if ema:  # Lightning leaves callbacks out of a weights-only checkpoint
+            ema.save_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = Architecture.from_plain(checkpoint.get(checkpoint_files.KEY), "The checkpoint")
-        self.name_classes(stored.classes)
-        if (stored.classes, stored.task) != (self.classes, self.task.name):
+        stored = Architecture.from_plain(checkpoint.get(ARCHITECTURE_KEY), "The checkpoint")
+        if not self.classes:
+            self.settings.task = stored.task
+        self._adopt_classes(stored.classes)
+        if stored.classes != self.classes or stored.task != self.task.name:
             raise InputError("The checkpoint has other classes than this model. To start from it, use model.init_from.")
-        if not (self._trainer and self.trainer.state.fn == "fit" and self.feed):  # a fit has chosen its size already
-            self.architecture.image_size, self.architecture.pixel_range = stored.image_size, stored.pixel_range
-            self.architecture.thresholds, self.architecture.temperature = stored.thresholds, stored.temperature
-        self.head_origin, self.saw_validation = "trained", checkpoint["saw_validation"]
-        self.split_digest = checkpoint["split_digest"]
-        if self._trainer and self.trainer.state.fn == "fit":
-            last = max(0, (self.trainer.max_epochs or 0) - 1) if self.trainer.max_epochs != -1 else math.inf
-            self.first_epoch = int(min(epochs_finished(checkpoint), last))
-        if self.settings.lost:
-            checkpoint["state_dict"] = {
-                k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("objective.")
-            }
+        trainer = lightning_compat.attached_trainer(self)
+        has_chosen_preprocessing = trainer and trainer.state.fn == "fit" and find_datamodule(trainer)
+        if not has_chosen_preprocessing:
+            for name in ("image_size", "pixel_range", "thresholds", "temperature"):
+                setattr(self.architecture, name, getattr(stored, name))
+        if self.settings.rates.backbone == "auto":
+            multiple = checkpoint["hyper_parameters"]["rates"]["backbone"]
+            self.settings.rates = replace(self.settings.rates, backbone=multiple)
+        self.history.load_from(checkpoint)
+        if self.settings.unrestored:
+            state = checkpoint["state_dict"]
+            checkpoint["state_dict"] = {name: state[name] for name in state if not name.startswith("objective.")}
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: Any, map_location: Any = None, *, trust_code: bool = False, **arguments: Any
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        *,
+        trust_code: bool = False,
+        strict: bool | None = None,
+        **arguments: Any,
     ) -> Self:
-        """Lightning's method, with no network and no pickle. `trust_code` allows the class paths that it names."""
-        checkpoint, architecture = checkpoint_files.read_checkpoint(checkpoint_path)
-        given = checkpoint["hyper_parameters"]
+        """Build the model and load its weights, as Lightning does, but with no download and no pickle.
+
+        `trust_code` allows importing the class paths that the checkpoint names. `arguments` replace stored ones.
+        """
+        for name in ("weights_only", "hparams_file"):  # Lightning's, which the checkpoint's own content overrules
+            arguments.pop(name, None)
+        if map_location is None:
+            map_location = lightning_compat.default_map_location()
+        checkpoint, architecture = read_checkpoint(checkpoint_path, map_location)
+        stored = _stored_arguments(cls, checkpoint["hyper_parameters"], architecture)
         if not trust_code:
-            architecture.require_trust(checkpoint_path)
-            given = checkpoint_files.without_untrusted_code(given)
-        if hasattr(checkpoint_path, "seek"):
-            checkpoint_path.seek(0)
-        with assembly.restoring(architecture):
-            return super().load_from_checkpoint(
-                checkpoint_path, map_location, **given | arguments | {"weights_only": True}
-            )
+            stored = without_untrusted_code(stored)
+            named = replace(architecture, subclass=None).untrusted_class_paths
+            own = {name: value for name, value in stored.items() if name not in arguments}
+            require_trust(list(dict.fromkeys(named + untrusted_class_paths(own))), checkpoint_path)
+
+        model: Self = rebuild_module(cls, architecture, stored, arguments)
+        if checkpoint.get("learning_rate") and "optimizer" not in arguments and model.learning_rate is None:
+            model.learning_rate = checkpoint["learning_rate"]
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading if strict is None else strict)
+        device = next(iter(checkpoint["state_dict"].values())).device
+        return model.to(device)
+
+
+def _stored_arguments(cls: type, hyperparameters: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """Choose the arguments with which to build `cls` again."""
+    subclass = architecture.subclass
+    if subclass and subclass["class_path"].rpartition(".")[2] == cls.__name__:
+        return dict(subclass["init_args"])
+    parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return hyperparameters
+    return {name: value for name, value in hyperparameters.items() if name in parameters}
+
+
+def _is_ours(callback: pl.Callback) -> bool:
+    return type(callback).__module__.startswith("finetune.training.callbacks.")
+
+
+class _NormalizeUint8:
+    """A forward pre-hook for the backbone, so that a subclass can call it directly on the images that it is given."""
+
+    def __init__(self, normalize: nn.Module) -> None:
+        self.normalize = normalize
+
+    def __call__(self, _backbone: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if args and isinstance(args[0], Tensor) and not args[0].is_floating_point():
+            return (self.normalize(args[0]), *args[1:])
+        return None

@@ -35,7 +35,7 @@ _FEWEST_BATCHES_IF_SPAWNED = 200
 
 
 def workers_pay_off(batches: int) -> bool:
-    """Whether a pass of that many batches is long enough to start workers for."""
+    """Tell whether a pass of that many batches is long enough to start workers for."""
     return batches >= (_FEWEST_BATCHES_IF_FORKED if _forks_workers() else _FEWEST_BATCHES_IF_SPAWNED)
 
 
@@ -63,7 +63,7 @@ class WorkerLoader(DataLoader[Any]):
             return DataLoader._get_iterator(loader)
 
     def check_worker_number_rationality(self) -> None:
-        """In place of torch's own warning, which is long and comes twice in each epoch."""
+        """Replace torch's own warning, which is long and comes twice in each epoch."""
         if self.num_workers > usable_cores():
             warn(f"data.num_workers: {self.num_workers} workers on {usable_cores()} cores may be slow.", once=True)
 
@@ -85,7 +85,7 @@ def _forks_workers() -> bool:
 
 
 def _script_is_guarded() -> bool:
-    """Whether the script's current line is under `if __name__ == "__main__"`.
+    """Tell whether the script's current line is under `if __name__ == "__main__"`.
 
     Workers then import it as usual, since they may need what it sets up, such as a plug-in for Pillow.
     """
@@ -96,8 +96,11 @@ def _script_is_guarded() -> bool:
         statements = ast.parse(inspect.getsource(script)).body
     except (OSError, TypeError, SyntaxError):  # there is no script, as in a notebook
         return False
-    guards = [each for each in statements if isinstance(each, ast.If) and "__name__" in ast.unparse(each.test)]
-    return bool(lines) and any(guard.lineno <= lines[-1] <= (guard.end_lineno or 0) for guard in guards)
+    for statement in statements:
+        is_guard = isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+        if is_guard and lines and statement.lineno <= lines[-1] <= (statement.end_lineno or 0):
+            return True
+    return False
 
 
 @contextmanager

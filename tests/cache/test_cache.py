@@ -129,9 +129,10 @@ def test_the_key_is_an_images_content_and_not_its_name_or_time(photos, tmp_path)
 def test_cached_and_uncached_features_agree(photos):
     model, data = tiny_model(), tiny_data(photos)
     trainer(max_epochs=1).fit(model, data)
-    feed = data.feeds["fit"]
-    direct = model.eval().features(torch.stack([decode(path, (32, 32)) for path in feed.images.images]))
-    torch.testing.assert_close(feed.features().pooled(np.arange(42)), direct, atol=1e-5, rtol=1e-4)
+    prepared = data.prepare("fit")
+    direct = model.eval().features(torch.stack([decode(path, (32, 32)) for path in prepared.dataset.images]))
+    cached = prepared.features.extract_features().pooled(np.arange(42))
+    torch.testing.assert_close(cached, direct, atol=1e-5, rtol=1e-4)
 
 
 class Gradients(pl.Callback):
@@ -149,7 +150,7 @@ class Gradients(pl.Callback):
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext", "test_vit", "dinov2"])
 def test_gradients_are_equal_with_and_without_the_cache(backbone, learning, photos, tmp_path):
     backbone = tiny_transformers_folder(tmp_path / "hub") if backbone == "dinov2" else backbone
-    last = tiny_model(backbone).plan.blocks[-1].name
+    last = tiny_model(backbone).freeze_plan.blocks[-1].name
     settings = {"freeze": {"last_blocks": 2}} if learning == "blocks" else {"lora": {"targets": [last], "rank": 2}}
     settings |= {
         "optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": 1e-3}},

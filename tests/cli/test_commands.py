@@ -34,7 +34,7 @@ def test_the_run_folder_holds_what_it_promises(run):
         15,
         1.0,
     )
-    assert "joined" in run.summary["val"]["method"]
+    assert "used in the final fit" in run.summary["val"]["method"]
     assert [row["epoch"] for row in rows(run.path / "metrics.csv")] == ["-1", "0", "1", "2"]
 
 
@@ -221,7 +221,7 @@ def test_validate_does_not_score_images_that_the_model_has_seen(run, cli, other_
     for way in ([run.path], ["--ckpt_path", run.path / "checkpoints/best.ckpt"]):
         assert "cannot be scored again" in cli("validate", *way).err
     assert (
-        "on 6 images: a held-out fraction of train\n"
+        "on 6 images: a held-out fraction of the training data\n"
         in cli("validate", "--ckpt_path", run.path / "checkpoints/last.ckpt").out
     )
     assert "on 15 images: separate" in cli("validate", run.path, "--data.val", other_photos).out

@@ -10,7 +10,7 @@ from kit import COLOURS, make_photos, rows, summary, tiny_data
 from PIL import Image
 
 import finetune
-from finetune.training.loaders import Shuffled
+from finetune.training.samplers import TrainBatchSampler
 
 
 def test_clutter_is_ignored_and_everything_else_is_used_or_named(fit, photos, tmp_path):
@@ -95,7 +95,7 @@ def test_a_dataset_can_come_from_yaml(fit):
 
 @pytest.mark.parametrize(("count", "sizes"), [(9, [4, 4]), (10, [4, 4, 2]), (3, [3]), (1, [1])])
 def test_only_a_lone_last_image_is_dropped(count, sizes):
-    assert [len(job.positions) for job in Shuffled(np.arange(count), 4, 0, 0)] == sizes
+    assert [len(batch.indices) for batch in TrainBatchSampler(np.arange(count), 4, 0, 0)] == sizes
 
 
 def test_the_datamodule_alone_gives_uint8_in_a_new_order_each_epoch_with_any_workers(photos):

@@ -74,7 +74,7 @@ def test_a_custom_forward_is_given_uint8_images(run):
     classifier.__class__ = NeedsUint8
     images = torch.randint(256, (3, 3, *classifier.image_size), dtype=torch.uint8)
     with torch.no_grad():
-        expected = classifier.answers(classifier(images))
+        expected = classifier.probabilities(classifier(images))
 
     run_export = export._write_export(classifier, Path("model.pt2"), is_onnx=False)
     actual = run_export(images.permute(0, 2, 3, 1).numpy())

@@ -66,14 +66,14 @@ def test_contract(name, tmp_path, monkeypatch):
         narrow_vgg(monkeypatch)
     model = tiny_model(name, freeze={"last_blocks": 1})
     net, (width, last_block) = model.feature_extractor, FAMILIES[name]
-    assert (model.fc.taps[-1].width, model.plan.blocks[-1].name) == (width, last_block)
+    assert (model.fc.taps[-1].width, model.freeze_plan.blocks[-1].name) == (width, last_block)
     assert len(model.fc.taps) >= 4, "features come from several depths"
-    assert sorted(each for block in model.plan.blocks for each in block.tensors) == sorted(
+    assert sorted(each for block in model.freeze_plan.blocks for each in block.tensors) == sorted(
         [name for name, _ in (*net.named_parameters(), *net.named_buffers())]
     )
 
     size = model.architecture.image_size = model.structure.automatic_size(net, aspect=1.5, scale=0.45)
-    prefix = model.plan.frozen_blocks(0)
+    prefix = model.freeze_plan.frozen_blocks(0)
     taps = model.fc.taps
     assert FrozenPart(model, taps, size, Engine("32", torch.enable_grad), prefix).resumes_exactly()
 
@@ -83,7 +83,7 @@ def test_contract(name, tmp_path, monkeypatch):
     assert all(each.grad is not None for each in net.parameters() if each.requires_grad)
     torch.optim.Adam([each for each in net.parameters() if each.requires_grad], eps=1e-30).step()
     moved = changed(net, before)
-    assert moved <= set(model.plan.blocks[-1].tensors)
+    assert moved <= set(model.freeze_plan.blocks[-1].tensors)
     assert any(each.startswith(f"{last_block}.") for each in moved)
 
     save_model(model, tmp_path)

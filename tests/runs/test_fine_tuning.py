@@ -129,7 +129,7 @@ def test_the_start_is_kept_when_training_makes_things_worse(fit):
         "--model.loss_weight=1e-30",
     )
     assert done.status == 0, done.err
-    assert "Keeping the solved head" in done.err
+    assert "Keeping the linear probe" in done.err
     assert (
         float(rows("run/metrics.csv")[-1]["val_accuracy"])
         < summary()["val"]["accuracy"]
@@ -143,7 +143,7 @@ def test_the_start_is_kept_when_training_makes_things_worse(fit):
 
 def test_after_fine_tuning_the_head_is_solved_on_the_new_features(fit, photos):
     assert fit("--model.freeze.last_blocks=2", "--trainer.max_epochs=2", "--model.ema=0.9").status == 0
-    assert summary()["kept"] == "epoch 1 with its head solved again"
+    assert summary()["kept"] == "epoch 1 with a refitted linear probe"
     classifier = finetune.load("run")
     features = classifier.features(torch.stack([decode(path, (32, 32)) for path in photos.glob("*/*")]))
     torch.testing.assert_close(

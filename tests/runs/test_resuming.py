@@ -24,7 +24,7 @@ from finetune.utils import files
 from finetune.utils import signals
 from finetune.cache import store
 from finetune.cli.main import main
-from finetune.runs import folder, stopping
+from finetune.runs import checkpointing, folder
 
 # Everything that has state or draws random numbers. An epoch is 5 steps and 2 validation batches.
 BUSY = {
@@ -179,7 +179,7 @@ def dying_in(owner, name, call):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("moment", ["caching", "a long epoch", "a checkpoint", "saving the model"])
 def test_kill_9(moment, cli, photos, other_photos, unbroken, monkeypatch):
-    monkeypatch.setattr(stopping, "SECONDS_BETWEEN_SAVES", 0 if moment == "a long epoch" else 999)
+    monkeypatch.setattr(checkpointing, "SECONDS_BETWEEN_SAVES", 0 if moment == "a long epoch" else 999)
     monkeypatch.setattr(store, "_SECONDS_PER_SHARD", 0)
     prepare = {
         "caching": dying_in(store.Store, "_write_shard", 8),
@@ -223,7 +223,7 @@ class SignalsWhenCollected:
     "signalled", [SignalsWhenCollected, lambda: weakref.ref(set(), lambda _: signal.raise_signal(signal.SIGTERM))]
 )
 def test_a_signal_that_lands_where_python_drops_exceptions_still_stops(signalled, in_a_run):
-    stops = stopping.StopRequests()
+    stops = checkpointing.StopRequests()
     handlers = (stops.handle, stops.forget) if in_a_run else (signals.stop_at_once,)
     with signals.handling_stops(*handlers), pytest.raises(signals.Stopped, match="143"):
         signalled()

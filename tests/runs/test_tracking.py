@@ -8,7 +8,7 @@ from PIL import Image
 from pytorch_lightning.loggers import CSVLogger
 
 import finetune
-from finetune.runs import training_run
+from finetune.runs import recorder
 
 LEARNING = ["--model.freeze.last_blocks=1", "--trainer.max_epochs=2", "--model.head.solve=false"]
 MLFLOW = {"class_path": "MLFlowLogger", "init_args": {"tracking_uri": "sqlite:///mlflow.db", "experiment_name": "pets"}}
@@ -73,7 +73,7 @@ def test_a_run_that_fails_after_its_epochs_is_not_shown_as_finished(fit, monkeyp
         raise finetune.TrainingError("No space left on device")
 
     statuses = []
-    monkeypatch.setattr(training_run, "save_model", full_disk)
+    monkeypatch.setattr(recorder, "save_model", full_disk)
     monkeypatch.setattr(CSVLogger, "finalize", lambda _logger, status: statuses.append(status))
     assert fit(from_yaml({"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}})).status == 1
     assert statuses[-1] == "failed"

@@ -22,10 +22,10 @@ from finetune.cache.images import ImageCache
 from finetune.data.augment import Augmenter, mix
 from finetune.model.engine import default_engine
 from finetune.model.network import CachedFeatures
-from finetune.runs import trainers
+from finetune.runs.trainer import choose_device_defaults
 from finetune.training import devices
-from finetune.training.loaders import Resident, Unaugmented
-from finetune.training.tally import Tally
+from finetune.training.evaluation import MetricAccumulator
+from finetune.training.loaders import OnDeviceRows, UnaugmentedImages
 
 BUSY = {"freeze": {"last_blocks": 2}, "ema": 0.9, "rates": {"warmup": 0.1}, "label_smoothing": 0.1}
 
@@ -60,8 +60,8 @@ def test_a_step_mixes_no_devices_and_reads_no_value(task, settings):
         views = Augmenter("strong", True, 0)(images, torch.rand(8, 10, device="meta"), (32, 32))
         for mixup, cutmix in ((0.2, 0), (0, 1.0)):
             mixed_images, mixed = mix(views, labels, mixup, cutmix, [0])
-            loss = model.objective.total(model.losses((mixed_images, labels, mixed)))
-        Tally(model).add(model(views), labels, loss)
+            loss = model.objective.total(model.compute_losses((mixed_images, labels, mixed)))
+        MetricAccumulator(model, {}).add(model(views), labels, loss)
         with pytest.raises(RuntimeError, match=r"(?i)device"):
             model(torch.zeros(2, 3, 32, 32, dtype=torch.uint8))
     assert (loss.device.type, views.dtype, loss.requires_grad) == ("meta", torch.uint8, True)
@@ -127,7 +127,7 @@ def test_cached_views_are_made_without_waiting_for_each_batch(photos, tmp_path):
             data = tiny_data(photos, batch_size=batch_size, views=1, seed=batch_size, num_workers=0)
             model = tiny_model(freeze={"last_blocks": 1}, head={"solve": False, "features": "last"})
             trainer(accelerator="cuda", devices=1, max_epochs=1, limit_val_batches=0).fit(model, data)
-            waits.append(device.waits["cache/activations.py"] + device.waits["training/feed.py"])
+            waits.append(device.waits["cache/frozen_pass.py"] + device.waits["cache/features.py"])
     assert 0 < waits[0] == waits[1]
 
 
@@ -176,15 +176,13 @@ def test_every_core_decodes_for_a_gpu(photos, monkeypatch):
 
 
 def test_uint8_travels_and_is_augmented_where_it_lands(photos):
-    arrived = []
-
-    class Data(finetune.ImageDataModule):
-        def on_before_batch_transfer(self, batch, _index):
-            arrived.append(batch[0])
-            return batch
-
-    trainer(max_epochs=1, limit_val_batches=0).fit(tiny_model(train_bn=True), Data(photos, image_size=32))
-    assert {(type(each), each.images.dtype) for each in arrived} == {(Unaugmented, torch.uint8)}
+    data = tiny_data(photos)
+    watch = Watch(lambda _trainer, _model, batch: batch[0])
+    trainer(max_epochs=1, limit_val_batches=0, callbacks=[watch]).fit(tiny_model(train_bn=True), data)
+    sent, _ = next(iter(data.train_dataloader()))
+    assert isinstance(sent, UnaugmentedImages)
+    assert sent.images.dtype == torch.uint8
+    assert {images.dtype for images in watch.seen} == {torch.uint8}
 
 
 @pytest.mark.parametrize("data", [{}, {"augment": "flip", "views": 2}])
@@ -196,7 +194,7 @@ def test_features_stay_on_a_device_that_has_room_and_give_the_same_model(data, p
         datamodule = tiny_data(photos, **data)
         trainer().fit(models[-1], datamodule)
         sent.append(type(next(iter(datamodule.train_dataloader()))[0]))
-    assert (sent, changed(models[0], models[1].state_dict())) == ([CachedFeatures, Resident], set())
+    assert (sent, changed(models[0], models[1].state_dict())) == ([CachedFeatures, OnDeviceRows], set())
 
 
 def test_an_automatic_batch_size_fits_the_memory_and_leaves_enough_steps():
@@ -238,8 +236,8 @@ def test_little_shared_memory_means_fewer_workers_and_a_hint(monkeypatch, capsys
 def test_a_cuda_card_gets_the_precision_that_it_is_fast_in(capability, precision, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device: capability)
     left_alone = {"precision": None, "plugins": [], "benchmark": None, "deterministic": None}
-    assert trainers.defaults_for(torch.device("cuda"), left_alone) == {"precision": precision, "benchmark": True}
-    assert not trainers.defaults_for(torch.device("cuda"), left_alone | {"precision": 32, "deterministic": True})
+    assert choose_device_defaults(torch.device("cuda"), left_alone) == {"precision": precision, "benchmark": True}
+    assert not choose_device_defaults(torch.device("cuda"), left_alone | {"precision": 32, "deterministic": True})
 
 
 def test_compiled_blocks_train_the_same_and_leave_no_trace(photos, monkeypatch):

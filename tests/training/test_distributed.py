@@ -15,8 +15,8 @@ import torch
 from kit import TINY, ending, rows, summary, tiny_model
 from torch import nn
 
-from finetune.training import ddp
-from finetune.training.loaders import Shuffled, own_in_order
+from finetune.training.callbacks import ddp
+from finetune.training.samplers import TrainBatchSampler, evaluation_batches
 from finetune.utils import distributed, launcher
 
 # 35 training images make batches of 16, 16 and 3, and the 7 to validate do not divide evenly either.
@@ -110,7 +110,7 @@ def test_two_torchrun_nodes_with_caches_of_their_own_and_then_predict(cli, args,
 
 LEAVING = """
 import atexit, pathlib, time, torch
-from finetune import ranks
+from finetune.utils import distributed
 def gloo_threads():
     return sum("gloo" in each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm"))
 atexit.register(lambda: print(gloo_threads()))
@@ -155,18 +155,18 @@ def test_a_stock_trainer_shares_the_features_and_counts_each_image_once(photos):
 
 @pytest.mark.parametrize(("images", "count", "size"), [(35, 2, 8), (18, 4, 4), (5, 3, 2), (2, 4, 8)])
 def test_the_ranks_batches_add_up_to_one_processs(images, count, size, monkeypatch):
-    whole, shares, scored = list(Shuffled(np.arange(images), size * count, 0, 0)), [], []
+    whole, shares, scored = list(TrainBatchSampler(np.arange(images), size * count, 0, 0)), [], []
     monkeypatch.setattr(distributed, "world_size", lambda: count)
     for rank in range(count):
         monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
-        jobs = Shuffled(np.arange(images), size, 0, 0)
-        shares.append([(job.positions, jobs.portion(at)[0]) for at, job in enumerate(jobs)])
-        jobs, own = own_in_order(np.arange(images), size)
-        scored += np.concatenate([job.positions for job in jobs])[:own].tolist()
+        jobs = TrainBatchSampler(np.arange(images), size, 0, 0)
+        shares.append([(job.indices, jobs.batch_share(at)[0]) for at, job in enumerate(jobs)])
+        jobs, own = evaluation_batches(np.arange(images), size)
+        scored += np.concatenate([job.indices for job in jobs])[:own].tolist()
         assert len(jobs) == -(-images // (size * count))
     assert sorted(scored) == list(range(images))
     for job, parts in zip(whole, zip(*shares, strict=True), strict=True):
-        assert sum(share * positions.mean() for positions, share in parts) == pytest.approx(job.positions.mean())
+        assert sum(share * positions.mean() for positions, share in parts) == pytest.approx(job.indices.mean())
 
 
 def test_sync_batchnorm_keeps_the_activation_inside_timms_norms():

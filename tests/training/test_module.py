@@ -12,6 +12,8 @@ from torch import nn
 
 import finetune
 from finetune.tasks import MULTICLASS
+from finetune.training.callbacks.freeze import FreezeSchedule
+from finetune.training.lightning_compat import find_callback
 
 
 def owners(names):
@@ -38,7 +40,9 @@ def test_only_what_is_unfrozen_moves(source, settings, moving, photos):
     loaders = [tiny_data(photos)] if source == "datamodule" else [own_loader(), own_loader()]
     trainer(num_sanity_val_steps=1).fit(model, *loaders)
     assert owners(changed(model.feature_extractor, before)) == moving
-    assert model.verified_frozen == sum(name.split(".")[0] not in moving for name in before)
+    assert find_callback(model.trainer, FreezeSchedule).verified_count == sum(
+        name.split(".")[0] not in moving for name in before
+    )
 
 
 @pytest.mark.parametrize("bn_stats", [False, True])
@@ -214,7 +218,7 @@ def test_a_checkpoint_given_to_test_brings_its_size_and_classes(run, other_photo
     model = tiny_model(classes=3)
     data = finetune.ImageDataModule(test=other_photos)
     (scores,) = trainer().test(model, data, ckpt_path=run.path / "checkpoints/best.ckpt", verbose=False)
-    assert (data.feeds["test"].size, model.classes, scores["test_accuracy"]) == ((32, 32), list(COLOURS), 1.0)
+    assert (data.prepare("test").images.size, model.classes, scores["test_accuracy"]) == ((32, 32), list(COLOURS), 1.0)
 
 
 def test_a_loaded_model_refuses_what_its_weights_cannot_honour(run, photos):
@@ -222,7 +226,7 @@ def test_a_loaded_model_refuses_what_its_weights_cannot_honour(run, photos):
     for change in ({"classes": 5}, {"head": {"hidden": [4]}}, {"backbone": "test_vit"}):
         with pytest.raises(finetune.InputError, match="stored weights"):
             finetune.TransferLearningModel.load_from_checkpoint(path, **change)
-    with pytest.raises(finetune.InputError, match="learnt from the held-out fraction"):
+    with pytest.raises(finetune.InputError, match="fitted on the held-out fraction"):
         trainer().validate(finetune.TransferLearningModel.load_from_checkpoint(path), tiny_data(photos))
 
 

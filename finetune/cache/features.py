@@ -1,0 +1,223 @@
+"""The frozen part's output for every image, computed once and then read from the store.
+
+There are two kinds of output. *Pooled features* are what the head takes. They come from the whole backbone and from
+unaugmented images, and serve the linear probe, validation, and training while the whole backbone is frozen.
+*Activations* are the output of the last frozen block for one augmented view. They serve training when only the last
+blocks are trainable.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from finetune.cache.frozen_pass import Activations, FrozenPart, to_device
+from finetune.cache.images import ImageCache
+from finetune.cache.keys import as_ids, tensor_digest
+from finetune.cache.store import Store
+from finetune.config.serialize import to_plain
+from finetune.data.augment import Augmenter
+from finetune.data.decoding import Size
+from finetune.model.blocks import Block
+from finetune.model.engine import Engine
+from finetune.model.freeze_plan import FreezePlan
+from finetune.model.network import Network
+from finetune.model.pooling import Tap
+from finetune.model.tracing import noise_images
+from finetune.utils.console import note
+from finetune.utils.units import format_bytes
+
+_FEWEST_BLOCKS_TO_CACHE = 2  # the stem alone is cheap, and its output is larger than the image
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """Where training batches come from. There are three cases:
+
+    - No `blocks`: batches are images, and `reason_uncached` says why.
+    - `blocks` but no `part`: the whole backbone is frozen and nothing is augmented, so batches are pooled features.
+    - Both: batches are what `part`, which runs the `blocks`, gave for one view of each image.
+    """
+
+    blocks: tuple[Block, ...] = ()
+    part: FrozenPart | None = None
+    reason_uncached: str | None = None
+
+    @property
+    def serves_pooled_features(self) -> bool:
+        return bool(self.blocks) and self.part is None
+
+
+class FeatureCache:
+    """Runs the frozen part of a network over a list of images, and keeps the results in a store.
+
+    Without a `store`, pooled features last for this process only, and no activations are cached.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        freeze_plan: FreezePlan,
+        images: ImageCache,
+        store: Store | None,
+        engine: Engine,
+        batch_size: int,
+    ) -> None:
+        self.network = network
+        self.freeze_plan = freeze_plan
+        self.images = images
+        self.store = store
+        self.engine = engine
+        self.batch_size = batch_size
+        self.plan = CachePlan()
+        self.seconds_per_view: list[float] = []  # what caching each view has taken so far
+        self._scratch_store: Store | None = None
+        self._features: Activations | None = None
+        self._views: dict[int | None, Activations] = {}
+        self._reservation: tuple[int, int] | None = None
+
+    @property
+    def taps(self) -> list[Tap]:
+        """The taps whose features are stored: those of every depth, so that another head finds its own among them."""
+        every_depth = self.freeze_plan.structure.taps
+        used = self.network.fc.taps
+        return every_depth if every_depth[-len(used) :] == used else used
+
+    @property
+    def has_features(self) -> bool:
+        return self._features is not None
+
+    def extract_features(self, indices: np.ndarray | None = None) -> Activations:
+        """Return the pooled features of the backbone as it is now, and compute those that the store lacks.
+
+        With `indices`, only those images are sure to be there.
+        """
+        if self._features is not None:
+            return self._features
+        part = FrozenPart(self.network, self.taps, self.images.size, self.engine)
+        count = len(self.images.keys if indices is None else indices)
+        store = self._store_with_room(count, part.layout.bytes)
+        features = part.stored(self.images, store, "Extracting features", self.batch_size, indices)
+        if indices is None:
+            self._features = features
+        return features
+
+    def invalidate_features(self) -> None:
+        """Forget the pooled features, because the backbone's weights have changed."""
+        self._features = None
+
+    def replan(self, epoch: int, size: Size, view_count: int | None, augments: bool, obstacle: str | None) -> CachePlan:
+        """Decide where training batches come from in this epoch and later ones, and reserve disk space for that.
+
+        Args:
+            epoch: It decides which blocks are frozen.
+            size: The size of the training images.
+            view_count: How many views of each image the epochs cycle through, or None for a new one every time.
+            augments: Whether the views are augmented.
+            obstacle: The caller's reason why the batches must be images, if it has one.
+        """
+        if self.store and self._reservation:
+            self.store.release(*self._reservation)
+        self._reservation = None
+        self._views = {}
+        blocks = self._cacheable_blocks(epoch)
+        reason = self._reason_not_to_cache(blocks, view_count, obstacle)
+        if reason:
+            self.plan = CachePlan(reason_uncached=reason)
+        elif self.freeze_plan.is_fully_frozen(epoch) and not augments and size == self.images.size:
+            self.plan = CachePlan(tuple(blocks))
+        else:
+            assert view_count is not None
+            self.plan = self._reserve_views(blocks, size, view_count)
+        return self.plan
+
+    def extract_view(self, indices: np.ndarray, view: int, augmenter: Augmenter) -> Activations:
+        """Return the frozen blocks' output for one augmented view of the training images."""
+        part = self.plan.part
+        assert part is not None
+
+        def augment(batch_indices: np.ndarray, pixels: Tensor) -> Tensor:
+            draws = augmenter.draws(as_ids(self.images.keys[batch_indices]), view)
+            return augmenter(pixels, to_device(draws, pixels.device), part.size)
+
+        if view not in self._views:
+            identity = [_identify(augmenter, self.images.size), view]
+            self._cache_view(view, f"Caching view {view + 1}", indices, (identity, augment))
+        return self._views[view]
+
+    def extract_unaugmented(self, indices: np.ndarray) -> Activations:
+        """Return the frozen blocks' output for the validation images."""
+        if None not in self._views:
+            self._cache_view(None, "Caching validation images", indices, None)
+        return self._views[None]
+
+    def _cache_view(self, view: int | None, title: str, indices: np.ndarray, augmentation: Any) -> None:
+        assert self.store is not None and self.plan.part is not None
+        started = time.perf_counter()
+        part = self.plan.part
+        self._views[view] = part.stored(self.images, self.store, title, self.batch_size, indices, augmentation)
+        self.seconds_per_view.append(time.perf_counter() - started)
+
+    def _store_with_room(self, count: int, row_bytes: int) -> Store:
+        if self.store and self.store.reserve(count, row_bytes):
+            return self.store
+        if self._scratch_store is None:
+            if self.store:
+                note("The features outgrow model.cache_limit, so they are kept for this run only.")
+            self._scratch_store = Store.scratch()
+        return self._scratch_store
+
+    def _cacheable_blocks(self, epoch: int) -> list[Block]:
+        """Return the frozen blocks up to the last one whose output is all that the later ones need."""
+        blocks = self.freeze_plan.frozen_blocks(epoch)
+        if not self.freeze_plan.is_fully_frozen(epoch):
+            while blocks and not blocks[-1].can_cut:
+                blocks = blocks[:-1]
+        return blocks
+
+    def _is_whole_backbone(self, blocks: Sequence[Block]) -> bool:
+        return len(blocks) == len(self.freeze_plan.blocks)
+
+    def _reason_not_to_cache(self, blocks: list[Block], view_count: int | None, obstacle: str | None) -> str | None:
+        if self.store is None:
+            return "model.cache is off"
+        if len(blocks) < _FEWEST_BLOCKS_TO_CACHE and not self._is_whole_backbone(blocks):
+            if self.freeze_plan.train_bn:
+                return "train_bn changes the backbone from its first block"
+            return "the backbone is trainable from its first blocks on"
+        if obstacle:
+            return obstacle
+        if view_count is None:
+            return "random augmentation makes new images every epoch (data.views would store a few)"
+        return None
+
+    def _reserve_views(self, blocks: list[Block], size: Size, view_count: int) -> CachePlan:
+        assert self.store is not None
+        if self._is_whole_backbone(blocks):
+            part = FrozenPart(self.network, self.taps, size, self.engine)
+        else:
+            part = FrozenPart(self.network, self.network.fc.taps, size, self.engine, blocks)
+            if not part.resumes_exactly():
+                return CachePlan(reason_uncached=f"this backbone's forward() cannot be joined after {blocks[-1].name}")
+        row_count = len(self.images.keys) * view_count
+        if not self.store.reserve(row_count, part.layout.bytes):
+            needed = format_bytes(row_count * part.layout.bytes)
+            return CachePlan(reason_uncached=f"{needed} do not fit model.cache_limit or the disk")
+        self._reservation = (row_count, part.layout.bytes)
+        return CachePlan(tuple(blocks), part)
+
+
+def augment_sample(augmenter: Augmenter, size: Size) -> Tensor:
+    """Augment a few noise images. This also shows that a user's transforms run."""
+    draws = augmenter.draws(np.arange(4), 0)
+    return augmenter(noise_images(4, size), draws, size)
+
+
+def _identify(augmenter: Augmenter, size: Size) -> list[Any]:
+    """Describe an augmentation for a cache key. A user's transform is known by its repr and by what it does."""
+    transforms = repr(augmenter.transforms.steps) if augmenter.transforms else None
+    sample_digest = tensor_digest([augment_sample(augmenter, size)])
+    return [augmenter.seed, to_plain(augmenter.preset), transforms, sample_digest]

@@ -1,0 +1,187 @@
+"""The files by which a run's model is judged: lists of images, predictions, label issues, and the report."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from finetune import run_folder
+from finetune.analysis.label_issues import find_label_issues
+from finetune.analysis.report.page import write_report
+from finetune.cache.keys import as_ids, hex_digest
+from finetune.config.model import HeadSettings
+from finetune.data.augment import mix
+from finetune.data.dataset import ImageDataset
+from finetune.data.preprocessing import resize
+from finetune.data.refs import ImageRef
+from finetune.data.sources import SPLITS
+from finetune.model import linear_probe
+from finetune.model.head import Head
+from finetune.model.network import Network
+from finetune.run_folder import label_text
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.stage_data import StageData
+from finetune.utils import distributed, files
+
+_BATCH_IMAGES_SHOWN = 16
+_BATCH_PICTURE_WIDTH = 984
+_BATCH_PADDING = 4
+
+
+class ImageRow(NamedTuple):
+    """One row of `images.csv`."""
+
+    path: str
+    label: str
+    split: str
+    digest: str
+
+
+class ScoredRow(NamedTuple):
+    """One row of `scored.csv`. `mistakes.csv` has the same columns but the last."""
+
+    path: str
+    split: str
+    label: str
+    predicted: str
+    confidence: float | None
+    probabilities: str
+
+
+def list_image_rows(stage_data: StageData) -> Iterator[ImageRow]:
+    dataset = stage_data.dataset
+    for split in SPLITS:
+        for index in dataset.indices(split):
+            digest = hex_digest(stage_data.images.keys[index])
+            yield ImageRow(str(dataset.images[index]), _format_label(dataset, index), split, digest)
+
+
+def write_image_lists(folder: Path, stages: Sequence[StageData]) -> dict[str, int]:
+    """Record which image went into which split, and what was skipped. Return a count for each reason to skip."""
+    rows = (row for stage_data in stages for row in list_image_rows(stage_data))
+    files.write_csv(folder / run_folder.IMAGES, ImageRow._fields, rows)
+
+    skipped = []
+    for stage_data in stages:
+        for reason, entries in stage_data.dataset.skipped.items():
+            skipped += [(name, reason, detail) for name, detail in entries]
+    if skipped:
+        files.write_csv(folder / run_folder.SKIPPED, ["path", "reason", "detail"], skipped)
+    return dict(Counter(reason for _, reason, _ in skipped))
+
+
+def write_label_issues(folder: Path, data: ImageDataModule) -> None:
+    """Rank the labels by how strongly a linear probe that has not seen them disagrees.
+
+    It uses the backbone as it is, so it must come before the backbone has learnt the labels by heart.
+    """
+    stage_data = data.prepare("fit")
+    dataset = stage_data.dataset
+    if not dataset.task.is_classification:
+        return
+    cache = stage_data.feature_cache
+    features = cache.extract_features().of_every_depth()
+    fitted_on = dataset.train
+    only_judged = dataset.val  # a separate val is never trained on, here as elsewhere
+    if not data.sources.has("val"):
+        fitted_on = np.union1d(dataset.train, dataset.val)
+        only_judged = dataset.val[:0]
+
+    def write() -> None:
+        with torch.random.fork_rng(devices=[]):
+            probe = Head(HeadSettings(), cache.taps, len(dataset.classes), True, dataset.task)
+        probe_data = linear_probe.ProbeData(features.pooled, dataset.labels, dataset.groups, fitted_on, balanced=True)
+        out_of_fold = linear_probe.predict_out_of_fold(probe, probe_data, data.split_seed, also=only_judged)
+        issues = find_label_issues(dataset.task, dataset.classes, dataset.labels, out_of_fold)
+        rows = (
+            (str(dataset.images[index]), _format_label(dataset, index), label_text(suggestion), round(score, 6))
+            for index, suggestion, score in issues
+        )
+        files.write_csv(folder / run_folder.SUSPECTS, ["path", "given_label", "suggested_label", "score"], rows)
+
+    distributed.on_rank_zero(write)
+
+
+def copy_label_issues(folder: Path, earlier: Path) -> None:
+    """A run that goes on in a new folder no longer has the untouched backbone to find them with."""
+    if (earlier / run_folder.SUSPECTS).is_file() and not (folder / run_folder.SUSPECTS).exists():
+        files.copy(earlier / run_folder.SUSPECTS, folder / run_folder.SUSPECTS)
+
+
+def draw_training_batch(data: ImageDataModule) -> Image.Image:
+    """Draw a grid of training images as the model sees them in the first epoch."""
+    stage_data = data.prepare("fit")
+    order = np.random.default_rng(data.split_seed).permutation(stage_data.dataset.train)
+    chosen = order[:_BATCH_IMAGES_SHOWN]
+    draws = data.augmenter.draws(as_ids(stage_data.images.keys[chosen]), 0)
+    images = data.augmenter(stage_data.images.pixels(chosen), draws, data.epoch_plan.epoch(0).image_size)
+    settings = data.settings
+    if settings.mixes_images:
+        images, _ = mix(images, torch.zeros(len(images)), settings.mixup, settings.cutmix, [data.split_seed])
+
+    height, width = images.shape[2:]
+    columns = 8 if width < 1.6 * height else 4
+    cell_width = _BATCH_PICTURE_WIDTH // columns - _BATCH_PADDING
+    cell_height = max(1, round(cell_width * height / width))
+    cells = resize(images, (cell_height, cell_width))
+    grid = make_grid(cells[: 2 * columns], columns, padding=_BATCH_PADDING, pad_value=255)
+    return Image.fromarray(grid.permute(1, 2, 0).numpy())
+
+
+def write_report_files(folder: Path, network: Network, data: ImageDataModule, outputs: Mapping[str, Tensor]) -> None:
+    """Write `report.html` and the files behind it.
+
+    `outputs` holds, for val and test, what the model gave for the split's images before it was trained on any of them.
+    """
+    datasets = {"val": data.prepare("fit").dataset}
+    if "test" in outputs:
+        datasets["test"] = data.prepare("test").dataset
+    rows: list[ScoredRow] = []
+    for split, split_outputs in outputs.items():
+        rows += _list_scored_rows(network, datasets[split], split, split_outputs)
+    files.write_csv(folder / run_folder.SCORED, ScoredRow._fields, rows)
+    if rows and network.task.is_classification:
+        mistakes = [row for row in rows if row.label != row.predicted]
+        mistakes.sort(key=lambda row: -(row.confidence or 0))
+        files.write_csv(folder / run_folder.MISTAKES, ScoredRow._fields[:-1], [row[:-1] for row in mistakes])
+
+    with files.atomic_write(folder / run_folder.BATCH) as temporary:
+        draw_training_batch(data).save(temporary, "jpeg", quality=85)
+
+    def find_images(names: Iterable[str]) -> list[ImageRef]:
+        """An image inside a shard or a Dataset cannot be opened by its name alone."""
+        by_name: dict[str, ImageRef] = {name: name for name in names}
+        for dataset in datasets.values():
+            by_name.update({str(image): image for image in dataset.images if str(image) in by_name})
+        return [by_name[name] for name in names]
+
+    write_report(folder, network, find_images)
+
+
+def _list_scored_rows(network: Network, dataset: ImageDataset, split: str, outputs: Tensor) -> Iterator[ScoredRow]:
+    task = network.task
+    all_probabilities: list[Any] = network.probabilities(outputs).tolist()
+    for index, probabilities in zip(dataset.indices(split), all_probabilities, strict=True):
+        predicted, confidence = task.predict_label(probabilities, network.classes, network.architecture.thresholds)
+        per_class = ""
+        if task.has_thresholds:
+            per_class = json.dumps([float(f"{probability:.6g}") for probability in probabilities])
+        yield ScoredRow(
+            path=str(dataset.images[index]),
+            split=split,
+            label=_format_label(dataset, index),
+            predicted=label_text(predicted),
+            confidence=confidence and round(confidence, 6),
+            probabilities=per_class,
+        )
+
+
+def _format_label(dataset: ImageDataset, index: int) -> str:
+    return label_text(dataset.task.decode(dataset.labels[index], dataset.classes))

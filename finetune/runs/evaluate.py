@@ -1,0 +1,272 @@
+"""`validate` and `test`: scoring a run's saved model, or a checkpoint."""
+
+import copy
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ProgressBar
+
+from finetune import run_folder
+from finetune.config import instantiate
+from finetune.config.data import DataConfig
+from finetune.config.options import walk_options
+from finetune.config.run import RunConfig, flatten
+from finetune.config.serialize import find_values, holds_object, to_plain
+from finetune.data.listing import Listing
+from finetune.data.readers.shards import images_named
+from finetune.errors import InputError, join_names
+from finetune.inference.checkpoint import read_checkpoint, without_untrusted_code
+from finetune.inference.saved_model import SavedModel, restoring
+from finetune.model.network import Architecture, require_trust
+from finetune.runs import summary
+from finetune.runs.arguments import Arguments
+from finetune.runs.build import build_datamodule
+from finetune.runs.parser import FinetuneCLI
+from finetune.runs.resume import find_differences, read_stored_config
+from finetune.runs.trainer import has_instance, instantiate_arguments, new_trainer, quiet_lightning, translating_errors
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.evaluation import build_user_metrics
+from finetune.training.module import TransferLearningModel
+from finetune.utils.console import note, warn
+
+_TRAINING_ONLY_KEYS = {declared.key for declared in walk_options(RunConfig) if declared.info.training_only}
+
+
+@dataclass(frozen=True)
+class _TrainedModel:
+    """A model to score, and where it comes from."""
+
+    model: TransferLearningModel
+    options: dict[str, Any]  # the `model` section that it was trained with
+    folder: Path  # its run folder; that of a checkpoint may hold no run
+
+
+def evaluate(command: str, args: Sequence[str]) -> tuple[TransferLearningModel, dict[str, Any]]:
+    """Run `validate` or `test`. Return the model, and the split's entry as `summary.json` would have it."""
+    split = "val" if command == "validate" else "test"
+    with quiet_lightning(), translating_errors():
+        arguments = Arguments.read(args)
+        cli = FinetuneCLI(command, arguments)
+        config = cli.run_config
+        asked = cli.list_asked()
+        if len(arguments.positional) + bool(config.ckpt_path) != 1:
+            raise InputError(f"Say which model to score, in one way: `finetune {command} RUN`, or --ckpt_path FILE.")
+
+        trained = _load_run(arguments.positional[0], config) if arguments.positional else _load_checkpoint(config)
+        model = trained.model
+        _refuse_flags(arguments, _TRAINING_ONLY_KEYS, "only `finetune fit` uses that")
+        _refuse_contradictions(asked, trained.options)
+        _apply_scoring_options(trained, config, asked)
+
+        stored = read_stored_config(trained.folder).get("data", {})
+        is_held_out = split == "val" and not _is_source(config.data.val) and not _is_source(stored.get("val"))
+        is_held_out = is_held_out and "data" not in config.user_classes
+        if is_held_out and next(run_folder.listed_images(trained.folder, "val"), None):
+            _refuse_flags(arguments, {"data.train", "data.val", "data.seed"}, "the run's own held-out images are used")
+        if is_held_out and model.history.saw_validation:
+            return model, _read_earlier_validation(trained.folder)
+
+        data = _build_data(config, asked, trained, stored, split, is_held_out)
+        _run_trainer(config, command, model, data)
+
+    if split not in model.scores:
+        raise InputError(f"No batch was scored. Check trainer.limit_{split}_batches.")
+    if not isinstance(data, ImageDataModule):
+        return model, summary.describe_split(split, model.scores[split], summary.OWN_LOADER, 0)
+    seen = data.prepare(command).count_among(split, run_folder.trained_on(trained.folder, model.history.saw_validation))
+    method = summary.HELD_OUT if is_held_out else summary.SEPARATE
+    return model, summary.describe_split(split, model.scores[split], method, seen)
+
+
+# ---- The model
+
+
+def _load_run(path: str, config: RunConfig) -> _TrainedModel:
+    saved = SavedModel(path)
+    if saved.path.is_file():
+        return _load_checkpoint(replace(config, ckpt_path=path))
+    architecture = saved.architecture
+    _require_trust(config, architecture, saved.path)
+    if architecture.subclass:
+        model = saved.build_subclass()
+    else:
+        with restoring(architecture):
+            model = TransferLearningModel(saved.build_backbone(), architecture.classes, head=architecture.head)
+        saved.load_into(model.fc, saved.head_state)
+    model.history.saw_validation = run_folder.was_refitted_on_validation(saved.path)
+
+    options = dict(read_stored_config(saved.path).get("model", {}))
+    options.update(options.pop("init_args", {}))
+    options.update(backbone=options.get("backbone") or architecture.backbone.name, head=to_plain(architecture.head))
+    options.update(classes=architecture.classes, task=architecture.task)
+    return _TrainedModel(model, options, saved.path)
+
+
+def _load_checkpoint(config: RunConfig) -> _TrainedModel:
+    assert config.ckpt_path is not None
+    path = Path(config.ckpt_path).expanduser()
+    checkpoint, architecture = read_checkpoint(path)
+    _require_trust(config, architecture, path)
+    options = checkpoint["hyper_parameters"]
+    if architecture.subclass:
+        cls: Any = instantiate.import_class(architecture.subclass["class_path"], str(path))
+        model = cls.load_from_checkpoint(path, "cpu", trust_code=True)
+    else:
+        # Scoring needs no loss and no optimizer, so those of the user's own are not imported.
+        arguments = without_untrusted_code(options) | {"metrics": None}
+        model = TransferLearningModel.load_from_checkpoint(path, "cpu", trust_code=True, **arguments)
+    return _TrainedModel(model, options, path.parent.parent)
+
+
+def _require_trust(config: RunConfig, architecture: Architecture, where: Path) -> None:
+    """Code that the user's own flags or configs name is imported at their word."""
+    named = [*find_values(config.to_stored()["model"], "class_path"), config.model.backbone]
+    if not config.trust_code and any(path not in named for path in architecture.untrusted_class_paths):
+        require_trust(architecture.untrusted_class_paths, where)
+
+
+def _refuse_flags(arguments: Arguments, keys: set[str], reason: str) -> None:
+    found = sorted(arguments.flag_names & keys)
+    if found:
+        raise InputError(f"{join_names(found)} would have no effect: {reason}. Leave it out.")
+
+
+def _refuse_contradictions(asked: dict[str, Any], options: dict[str, Any]) -> None:
+    """The model is what it is, so a setting that asks for another cannot be honoured."""
+    fixed = {key: value for key, value in asked.items() if key.startswith("model.")}
+    fixed = {key: value for key, value in fixed.items() if not key.startswith(("model.metrics", "model.class_path"))}
+    changed = find_differences(fixed, flatten(options, "model"))
+    if changed:
+        raise InputError(f"The model was trained with another {join_names(changed)}, which is fixed now. Leave it out.")
+
+
+def _apply_scoring_options(trained: _TrainedModel, config: RunConfig, asked: dict[str, Any]) -> None:
+    """The cache and the extra metrics are those of the run, unless the user changes them."""
+    settings = trained.model.settings
+    for name in ("cache", "cache_limit"):
+        given = getattr(config.model, name)
+        setattr(settings, name, given if f"model.{name}" in asked else trained.options.get(name, given))
+
+    stored = {"metrics": trained.options.get("metrics")}
+    metrics = config.model.metrics or (stored if config.trust_code else without_untrusted_code(stored))["metrics"]
+    if holds_object(metrics):
+        warn("Some of the run's model.metrics are left out: they were Python objects, or need --trust_code.")
+    settings.metrics = None
+    trained.model.metrics = build_user_metrics(metrics)
+
+
+# ---- The data
+
+
+def _is_source(setting: Any) -> bool:
+    """Tell whether a setting names images, and is not a fraction or left alone."""
+    return isinstance(setting, str | dict) and setting != "auto"
+
+
+def _build_data(
+    config: RunConfig,
+    asked: dict[str, Any],
+    trained: _TrainedModel,
+    stored: dict[str, Any],
+    split: str,
+    is_held_out: bool,
+) -> pl.LightningDataModule:
+    """Build the DataModule that the user names, else one for the images that they name, else the run's own."""
+    given = getattr(config.data, split)
+    if "data" in config.user_classes:
+        return build_datamodule(config)
+    if "class_path" in stored and not _is_source(given):
+        if not config.trust_code:
+            require_trust([stored["class_path"]], trained.folder)
+        arguments = Arguments()
+        arguments.add_base_config({"data": stored, "seed_everything": False})
+        return build_datamodule(FinetuneCLI("fit", arguments).run_config)
+
+    settings = copy.copy(config.data)
+    settings.train = None
+    settings.val = 0
+    settings.test = None
+    held_out = _list_held_out_images(trained) if is_held_out else None
+    if _is_source(given):
+        setattr(settings, split, given)
+    elif _is_source(stored.get(split)):
+        if isinstance(stored[split], dict) and not config.trust_code:
+            raise InputError(f"The run's data.{split} is not a folder. Give --data.{split}, or add --trust_code.")
+        setattr(settings, split, stored[split])
+    elif held_out and held_out.images:
+        settings.val = held_out
+    else:  # the split is inside the training data that the user names, or is a fraction of it
+        settings.train = config.data.train
+        setattr(settings, split, given)
+    _read_labels_as_in_training(settings, asked, trained.model, stored, getattr(settings, split))
+
+    data = ImageDataModule(**vars(settings))
+    data.sources.caches_indexes = bool(trained.model.settings.cache)
+    can_hold_out = is_held_out and data.val_fraction and data.sources.has("train")
+    if not data.sources.has(split) and not can_hold_out:
+        raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")
+    return data
+
+
+def _read_labels_as_in_training(
+    settings: DataConfig, asked: dict[str, Any], model: TransferLearningModel, stored: dict[str, Any], source: Any
+) -> None:
+    """Fill in the run's own way of reading labels, wherever the user has not said otherwise."""
+    if settings.task == "auto":
+        settings.task = model.task.name
+    if "data.nested" not in asked:
+        settings.nested = stored.get("nested", settings.nested)
+
+    table = settings.table = copy.copy(settings.table)
+    is_the_runs_own = source in (stored.get("val"), stored.get("test"))
+    for name, value in stored.get("table", {}).items():
+        if getattr(table, name) is None and (name != "images" or is_the_runs_own):  # another table has its own images
+            setattr(table, name, value)
+    if table.label is None and not model.task.is_classification and len(model.classes) > 1:
+        table.label = list(model.classes)
+
+
+def _list_held_out_images(trained: _TrainedModel) -> Listing:
+    """List the very images that the run validated on, whatever has been added to the data since."""
+    task = trained.model.task
+    listing = Listing(task=task, columns=trained.model.classes)
+    rows = list(run_folder.listed_images(trained.folder, "val"))
+    for image, row in zip(images_named(row["path"] for row in rows), rows, strict=True):
+        label = task.parse_label(row["label"])
+        listing.add(image, tuple(label) if isinstance(label, list) else label)
+    return listing
+
+
+def _read_earlier_validation(folder: Path) -> dict[str, Any]:
+    reason = "The held-out images were used in the final fit of the linear probe, so they cannot be scored again."
+    entry = run_folder.read_summary(folder).get("val")
+    if not entry:
+        raise InputError(f"{reason} Give --data.val FOLDER.")
+    note(f"{reason}\nThese are the metrics from before that. To score other images, give --data.val FOLDER.")
+    return dict(entry)
+
+
+# ---- The Trainer
+
+
+def _run_trainer(config: RunConfig, command: str, model: TransferLearningModel, data: pl.LightningDataModule) -> None:
+    """Score on one device. Nothing is written, unless a logger is named."""
+    arguments = instantiate_arguments(config.trainer)
+    arguments["enable_progress_bar"] = has_instance(arguments["callbacks"], ProgressBar)
+    arguments["logger"] = arguments["logger"] or False
+    if isinstance(arguments["devices"], list):
+        arguments["devices"] = arguments["devices"][:1]
+    elif (arguments["devices"], arguments["num_nodes"]) != (1, 1):
+        note(f"`finetune {command}` uses one device.")
+        arguments["devices"] = 1
+    arguments["num_nodes"] = 1
+
+    with tempfile.TemporaryDirectory() as elsewhere:
+        arguments["default_root_dir"] = arguments["default_root_dir"] or elsewhere
+        trainer = new_trainer(arguments)
+        run = trainer.validate if command == "validate" else trainer.test
+        run(model, datamodule=data, verbose=False)

@@ -1,0 +1,208 @@
+"""The steps of a run, from a parsed config to a finished run folder. Every rank goes through all of them.
+
+What happens inside `trainer.fit` is the same as under a Trainer of your own. `TransferLearningModel` defines the step
+and lists its callbacks, and `ImageDataModule` makes the batches. The callbacks that are added here only look after the
+run: they choose the model to save, write the folder, and let training stop and resume.
+"""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+
+from finetune import run_folder
+from finetune.config.run import RunConfig
+from finetune.config.serialize import to_yaml
+from finetune.errors import TrainingError
+from finetune.run_folder import Run
+from finetune.runs import artifacts, build, finalize, folder
+from finetune.runs.auto_backbone import choose_backbone
+from finetune.runs.checkpointing import LastCheckpoint, SeededSteps, StopRequests
+from finetune.runs.loggers import MetricsCSV
+from finetune.runs.model_selection import ModelSelection
+from finetune.runs.progress import EpochProgress
+from finetune.runs.recorder import RunRecorder
+from finetune.runs.resume import Resumption
+from finetune.runs.time_budget import TimeBudget, check_time_budget
+from finetune.runs.trainer import build_fit_trainer
+from finetune.training import evaluation, lightning_compat
+from finetune.training.callbacks.monitor import NotFiniteError
+from finetune.training.datamodule import ImageDataModule, global_seed
+from finetune.training.module import TransferLearningModel
+from finetune.utils import distributed, launcher
+from finetune.utils.console import note
+from finetune.utils.signals import Stopped
+from finetune.utils.units import parse_seconds
+
+
+def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: StopRequests, started: float) -> Run:
+    """Train a model, and write its run folder.
+
+    Args:
+        config: What to do.
+        device: The device of this process.
+        changed: For a resumed run, the keys in which `config` differs from the stored one.
+        stops: The handler of SIGINT and SIGTERM.
+        started: The `time.perf_counter()` reading from which the run's time and its budget count.
+    """
+    with ExitStack() as stack:
+        # 1. Build the Trainer, and join the other ranks.
+        metrics_csv = MetricsCSV()
+        trainer = build_fit_trainer(config.trainer, device, metrics_csv)
+        if trainer.world_size > 1:
+            trainer.strategy.setup_environment()
+            stack.enter_context(launcher.together())
+
+        # 2. List the images, and claim the run folder. No image is read yet.
+        data = build.build_datamodule(config)
+        out = distributed.on_rank_zero(lambda: stack.enter_context(_open_folder(config, data)))
+        stack.enter_context(_saying_how_to_resume(out, config))
+        metrics_csv.folder = out
+
+        # 3. Build the model: a pretrained one, or an empty one for a checkpoint's weights.
+        resumption = Resumption.find(config, out, changed)
+        budget = None if config.time_budget is None else parse_seconds(config.time_budget, "time_budget")
+        if config.model.backbone == "auto" and resumption:
+            config.model.backbone = resumption.architecture.backbone.name
+        elif config.model.backbone == "auto":
+            config.model.backbone = choose_backbone(config.model, data, trainer, budget)
+            pl.seed_everything(verbose=False)  # as if the backbone had been named
+        model = resumption.build_model(data) if resumption else build.build_model(config, data)
+        _complete_trainer(trainer, config, model, data, out)
+
+        # 4. Add the run's callbacks. They come before the module's own.
+        recorder = RunRecorder(config, model, trainer, metrics_csv, resumption, started)
+        stack.enter_context(recorder.user_loggers.reporting_failure())
+        selection = ModelSelection(model, metrics_csv)
+        last_checkpoint = LastCheckpoint(model, out / run_folder.LAST, stops)
+        saves_checkpoints = config.trainer["enable_checkpointing"] is not False
+        shows_bars = config.trainer["enable_progress_bar"] is not False and trainer.progress_bar_callback is None
+        seed = data.split_seed if isinstance(data, ImageDataModule) else global_seed()
+        callbacks: list[pl.Callback] = [recorder, SeededSteps(seed), selection, EpochProgress(model, shows_bars)]
+        if saves_checkpoints:
+            callbacks.append(last_checkpoint)
+        if budget and config.data.epoch_batches:
+            note("time_budget: following its plan in data.epoch_batches. To plan anew, set that to null.")
+        elif budget:
+            check_time_budget(trainer, data)
+            assert isinstance(data, ImageDataModule)
+            data.has_time_budget = True
+            callbacks.append(TimeBudget(model, data, budget, started, config.report, recorder.update_config))
+        if resumption:
+            callbacks.insert(0, resumption)
+            resumption.announce(trainer)
+        lightning_compat.list_callbacks(trainer)[:0] = callbacks
+        recorder.timer.end_phase("starting")
+
+        # 5. Train. This decodes the images, fills the cache, fits the linear probe, and runs the epochs.
+        try:
+            trainer.fit(model, datamodule=data, ckpt_path=resumption.path if resumption else None, weights_only=True)
+        except NotFiniteError as error:
+            raise TrainingError(f"{error}\n{recorder.save_last_good_model(selection)}".strip()) from error
+        finally:
+            lightning_compat.stop_loader_workers(trainer)
+        model.to(trainer.strategy.root_device)  # Lightning has moved it to the CPU
+        recorder.record_start()  # for a run without epochs
+        if saves_checkpoints and not distributed.on_rank_zero(last_checkpoint.path.exists):
+            last_checkpoint.save()
+        recorder.timer.end_phase("epochs")
+
+        # 6. Choose the best weights on validation, and calibrate them.
+        best = selection.finish()
+        validation = evaluation.predict_validation(trainer, model)
+        finalize.finalize_model(model, best, validation)
+        if config.report and isinstance(data, ImageDataModule):
+            model.ood_detector = finalize.fit_ood_detector(model, data)
+
+        # 7. Save the model. The run is whole before any test image is touched.
+        recorder.save_model(best, selection.metric)
+        if saves_checkpoints:
+            trainer.save_checkpoint(out / run_folder.BEST, weights_only=True)
+        recorder.timer.end_phase("solving and saving")
+        recorder.summary.write(best, selection.initial, "testing")
+
+        # 8. Test.
+        if _has_test_images(data):
+            trainer.test(model, datamodule=data, verbose=False)
+            model.to(trainer.strategy.root_device)
+            recorder.timer.end_phase("testing")
+            recorder.summary.write(best, selection.initial, "testing")
+
+        # 9. Write the report.
+        if config.report and isinstance(data, ImageDataModule):
+            _write_report(out, model, data, validation, resumption)
+            recorder.timer.end_phase("the report")
+        elif config.report:
+            note(f"There is no report, as {type(data).__name__} does not say which images it serves.")
+        recorder.summary.mark_finished()
+        recorder.user_loggers.log_success(recorder.summary.content)
+        return Run(out, recorder.summary.content)
+
+
+@contextmanager
+def _open_folder(config: RunConfig, data: pl.LightningDataModule) -> Iterator[Path]:
+    if config.resume:
+        opened = folder.reopen(Path(config.resume).expanduser())
+    else:
+        config_text = to_yaml(config.to_stored())
+        train_source = data.sources.given["train"] if isinstance(data, ImageDataModule) else None
+        path = Path(config.out).expanduser() if config.out else folder.make_new(train_source)
+        opened = folder.claim(path, config_text)
+    with opened as out:
+        yield out
+
+
+@contextmanager
+def _saying_how_to_resume(out: Path, config: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except Stopped:
+        command = ["finetune", "fit", "--resume", str(out)]
+        if config.user_classes:
+            command.append("--trust_code")
+        note(f"Stopped. To resume: {shlex.join(command)}")
+        raise
+
+
+def _complete_trainer(
+    trainer: pl.Trainer, config: RunConfig, model: TransferLearningModel, data: pl.LightningDataModule, out: Path
+) -> None:
+    """Give the Trainer the settings that depend on the model and the folder."""
+    if config.trainer["max_epochs"] is None and trainer.max_steps == -1:  # `fast_dev_run` sets max_steps too
+        lightning_compat.set_max_epochs(trainer, build.choose_max_epochs(model, data, trainer))
+    if not config.trainer["default_root_dir"]:
+        lightning_compat.set_default_root_dir(trainer, str(out))
+    lightning_compat.disable_hyperparameter_logging(model)  # the loggers get the run's whole config instead
+
+
+def _has_test_images(data: pl.LightningDataModule) -> bool:
+    if isinstance(data, ImageDataModule):
+        return data.sources.has("test")
+    return lightning_compat.defines_hook(data, "test_dataloader")
+
+
+def _write_report(
+    out: Path,
+    model: TransferLearningModel,
+    data: ImageDataModule,
+    validation: evaluation.Predictions | None,
+    resumption: Resumption | None,
+) -> None:
+    predictions = {"val": validation}
+    test_data = data.prepared("test")
+    if test_data and model.scores.get("test", {}).get("images") == len(test_data.dataset.test):
+        predictions["test"] = evaluation.predict_split(model.trainer, model, test_data, "test")
+    outputs = {split: predicted.outputs for split, predicted in predictions.items() if predicted}
+    backbone_has_changed = model.freeze_plan.trains_backbone and model.trainer.global_step > 0
+    if not backbone_has_changed:  # otherwise `RunRecorder` has looked for them before the first epoch
+        artifacts.write_label_issues(out, data)
+
+    def write() -> None:
+        if resumption:
+            artifacts.copy_label_issues(out, resumption.path.parent.parent)
+        artifacts.write_report_files(out, model, data, outputs)
+
+    distributed.on_rank_zero(write)

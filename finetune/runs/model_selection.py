@@ -1,0 +1,252 @@
+"""Choosing, on the validation images, which model the run saves."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+from torch import Tensor
+
+from finetune import metrics
+from finetune.errors import join_names
+from finetune.model import linear_probe
+from finetune.model.linear_probe import ProbeHyperparameters
+from finetune.runs.loggers import MetricsCSV
+from finetune.training import evaluation, lightning_compat
+from finetune.training.callbacks.linear_probe import LinearProbe, fit_on_rank_zero
+from finetune.training.datamodule import ImageDataModule, find_datamodule
+from finetune.training.module import TransferLearningModel
+from finetune.utils.console import note, warn
+
+
+@dataclass
+class Candidate:
+    """A model that the run could save. Checkpoints store these fields by name."""
+
+    epoch: int | None  # None is the model before the first epoch
+    scores: dict[str, float] | None  # on the validation images, if there are any
+    tuning: dict[str, Any] | None = None  # the hyperparameters of its head, if that is a linear probe
+
+    @property
+    def probe_hyperparameters(self) -> ProbeHyperparameters | None:
+        return ProbeHyperparameters(**self.tuning) if self.tuning else None
+
+    @property
+    def description(self) -> str:
+        if self.epoch is None:
+            return "the linear probe" if self.tuning else "the initial model"
+        if self.tuning:
+            return f"epoch {self.epoch} with a refitted linear probe"
+        return f"epoch {self.epoch}"
+
+
+class ModelSelection(pl.Callback):
+    """Keeps a copy of the best weights so far.
+
+    The candidates are the initial model, each validated epoch, and the last epoch with a linear probe refitted on it.
+    A probe can afterwards be fitted on the held-out fraction too, and a head from gradient descent cannot. So such a
+    head wins only if it is ahead by more than the metric's standard error. Nothing below the initial model ever wins.
+    """
+
+    def __init__(self, model: TransferLearningModel, metrics_csv: MetricsCSV) -> None:
+        self.model = model
+        self.metrics_csv = metrics_csv
+        self.initial: Candidate | None = None
+        self.best: Candidate | None = None
+        self._best_weights: dict[str, Tensor] = {}
+        self._best_step: int | None = None
+        self._validated_step: int | None = None
+        self._last_epoch: int | None = None
+        self._head_is_inherited = False
+
+    @property
+    def metric(self) -> str:
+        return evaluation.selection_metric(self.model.trainer, self.model)
+
+    @property
+    def _data(self) -> ImageDataModule | None:
+        return find_datamodule(self.model.trainer)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._head_is_inherited = self.model.history.head_origin == "inherited"
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._consider_initial_model()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self._last_epoch = trainer.current_epoch
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        scores = self.model.scores.get("val")
+        if scores is None:
+            name = type(self.model).__name__
+            warn(
+                f"{name}.validation_step does not call its base class's, so only the last epoch can be saved.",
+                once=True,
+            )
+        elif self._covers_all_images(trainer, scores):
+            self._validated_step = trainer.global_step
+            self._consider(Candidate(trainer.current_epoch, scores))
+
+    def finish(self) -> Candidate:
+        """Consider the last candidates, load the best one's weights into the model, and return it."""
+        trainer = self.model.trainer
+        data = self._data
+        trains_backbone = self.model.freeze_plan.trains_backbone
+        self._consider_initial_model()  # for a run without epochs
+        if self._last_epoch is not None:
+            refits_probe = self.model.uses_probe and trains_backbone
+            if data and refits_probe:
+                data.prepare("fit").feature_cache.extract_features()  # one pass serves both candidates
+            if self._validated_step != trainer.global_step:
+                self._consider(self._score(self._last_epoch))
+            if data and refits_probe:
+                dataset = data.prepare("fit").dataset
+                hyperparameters = fit_probe(self.model, data, dataset.train, unseen=dataset.val)
+                self._consider(self._score(self._last_epoch, hyperparameters))
+        if self.best is None:
+            self._consider(self._score(None))
+
+        best = self.restore_best()
+        assert best is not None
+        if data and trains_backbone and self._best_step != trainer.global_step:
+            data.invalidate_features()
+        self._explain(best)
+        return best
+
+    def restore_best(self) -> Candidate | None:
+        self.model.load_state_dict(self._best_weights, strict=False)
+        return self.best
+
+    def _covers_all_images(self, trainer: pl.Trainer, scores: dict[str, float]) -> bool:
+        """A metric from only some of the images, as with `limit_val_batches`, does not compare with the others."""
+        if self._data:
+            return scores["images"] == len(self._data.prepare("fit").dataset.val)
+        return isinstance(trainer.limit_val_batches, float) and trainer.limit_val_batches == 1
+
+    def _consider_initial_model(self) -> None:
+        """A random head is no candidate. Nor is an inherited one that was trained on our validation images."""
+        if self.best is not None:
+            return
+        probe = lightning_compat.find_callback(self.model.trainer, LinearProbe)
+        hyperparameters = probe.hyperparameters if probe else None
+        if hyperparameters or (self._head_is_inherited and not self._has_inherited_validation_images()):
+            self.initial = self._score(None, hyperparameters)
+            self._consider(self.initial)
+
+    def _has_inherited_validation_images(self) -> bool:
+        if self._data is None:
+            return False
+        return self._data.prepare("fit").count_among("val", self.model.list_inherited_images()) > 0
+
+    def _score(self, epoch: int | None, hyperparameters: ProbeHyperparameters | None = None) -> Candidate:
+        """Make a candidate of the model as it is now."""
+        candidate = Candidate(epoch, None, asdict(hyperparameters) if hyperparameters else None)
+        predictions = evaluation.predict_validation(self.model.trainer, self.model)
+        if predictions is None:
+            return candidate
+        scores = candidate.scores = evaluation.score(self.model, predictions, self.model.metrics)
+        note(f"{candidate.description.capitalize()}: val {self.model.task.format_metrics(scores)}")
+        if epoch is None or hyperparameters is None:  # an epoch's row stays that of its own head
+            row = {f"val_{name}": value for name, value in scores.items() if name != "images"}
+            row["epoch"] = -1 if epoch is None else epoch
+            self.metrics_csv.log_metrics(row)
+            self.metrics_csv.save()
+        return candidate
+
+    def _consider(self, candidate: Candidate) -> None:
+        if self.best and self.best.scores and candidate.scores:
+            floor = -math.inf
+            if self.initial and self.initial.scores:
+                floor = self.initial.scores[self.metric]
+            # Written so that a NaN loses.
+            wins = candidate.scores[self.metric] >= floor and self._merit(candidate) >= self._merit(self.best)
+            if not wins:
+                return
+        self.best = candidate
+        self._best_step = self.model.trainer.global_step
+        self._best_weights = self._copy_weights()
+
+    def _merit(self, candidate: Candidate) -> float:
+        assert candidate.scores is not None
+        score = candidate.scores[self.metric]
+        if candidate.tuning and has_held_out_fraction(self._data):
+            return score + metrics.standard_error(score, int(candidate.scores["images"]))
+        return score
+
+    def _copy_weights(self) -> dict[str, Tensor]:
+        state = self.model.freeze_plan.trainable_state(self.model)
+        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+
+    def _explain(self, best: Candidate) -> None:
+        is_unbeaten = best.epoch is None and best.scores and self.model.trainer.global_step
+        if not is_unbeaten:
+            note(f"Keeping {best.description}.")
+            return
+        note(f"Keeping {best.description}, as no epoch was clearly better on validation.")
+        if not best.tuning or self.model.freeze_plan.trains_backbone:
+            return
+        # A user would expect these to shape the head, but the closed form does not see them.
+        settings = self.model.settings
+        data = self._data
+        given = {
+            "model.loss": settings.loss,
+            "model.label_smoothing": settings.label_smoothing,
+            "model.extra_losses": settings.extra_losses,
+            "model.distill": settings.distill.teacher,
+            "data.augment": data and (data.augmenter.is_random or data.settings.mixes_images),
+        }
+        unused = [key for key, value in given.items() if value]
+        if unused:
+            warn(
+                f"{join_names(unused)} shaped only the epochs, and not the linear probe that is saved. "
+                "To train the head with them, set model.head.solve: false."
+            )
+
+    @property
+    def state_key(self) -> str:
+        """Stored checkpoints hold this callback's state under this name, and under the keys of `state_dict`."""
+        return "Selection"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "start": asdict(self.initial) if self.initial else None,
+            "leader": asdict(self.best) if self.best else None,
+            "weights": self._best_weights,
+            "last_epoch": self._last_epoch,
+            "validated_step": self._validated_step,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._last_epoch = state_dict["last_epoch"]
+        self._validated_step = state_dict.get("validated_step")
+        if state_dict["start"]:
+            self.initial = Candidate(**state_dict["start"])
+        if state_dict["leader"]:
+            self.best = Candidate(**state_dict["leader"])
+            # A stage that was added since then has not changed its tensors yet.
+            self._best_weights = self._copy_weights() | state_dict["weights"]
+
+
+def has_held_out_fraction(data: ImageDataModule | None) -> bool:
+    """Tell whether the validation images were held out from `data.train`, so that they may be trained on in the end."""
+    return data is not None and data.val_fraction > 0 and len(data.prepare("fit").dataset.val) > 0
+
+
+def fit_probe(
+    model: TransferLearningModel,
+    data: ImageDataModule,
+    indices: np.ndarray,
+    hyperparameters: ProbeHyperparameters | None = None,
+    unseen: np.ndarray | None = None,
+) -> ProbeHyperparameters:
+    """Make the model's head a linear probe of these images. `unseen` are some that the backbone was not trained on."""
+    probe_data = data.prepare("fit").probe_data(indices, balanced=data.settings.balance != "none")
+
+    def fit() -> ProbeHyperparameters:
+        return linear_probe.fit_probe(model.fc, probe_data, data.split_seed, hyperparameters, unseen)
+
+    return fit_on_rank_zero(model.fc, fit)

@@ -1,0 +1,1 @@
+"""The callbacks that `TransferLearningModel` brings to any Trainer. Each keeps its own results."""

@@ -1,0 +1,39 @@
+"""Preparing the data at the first moment when that is possible: the model is on its device, with its weights."""
+
+from collections.abc import Callable
+
+import pytorch_lightning as pl
+import torch
+
+from finetune.training.datamodule import ImageDataModule, find_datamodule
+from finetune.training.history import TrainingHistory
+from finetune.training.losses import WeightedLoss
+from finetune.utils.console import warn
+
+
+class PrepareData(pl.Callback):
+    """Calls `ImageDataModule.prepare`, and then gives the loss its class weights, which depend on the split."""
+
+    def __init__(self, history: TrainingHistory, uses_probe: bool, get_loss: Callable[[], WeightedLoss]) -> None:
+        self.history = history
+        self.uses_probe = uses_probe
+        self.get_loss = get_loss  # the loss does not exist yet if the data is to name the classes
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        data = find_datamodule(trainer)
+        if data is None:
+            if isinstance(getattr(trainer, "datamodule", None), ImageDataModule):
+                name = type(pl_module).__name__
+                warn(f"{name}.setup does not call super().setup(stage), so the DataModule knows nothing of the model.")
+            return
+        will_fit_probe = self.uses_probe and self.history.head_origin != "trained"
+        dataset = data.prepare("fit", needs_features=will_fit_probe).dataset
+        if data.settings.balance == "weights":
+            loss = self.get_loss()
+            loss.weigh_classes(torch.from_numpy(dataset.counts(dataset.train)), len(dataset.train))
+            loss.to(pl_module.device)
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        data = find_datamodule(trainer)
+        if data and data.attached_model and data.attached_model.freeze_plan.trains_backbone:
+            data.invalidate_features()

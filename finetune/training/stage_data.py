@@ -1,0 +1,49 @@
+"""One stage's images, as the DataModule prepares them for its loaders, the callbacks and the run."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.cache.features import FeatureCache
+from finetune.cache.images import ImageCache
+from finetune.cache.keys import digest, hex_digest
+from finetune.data.dataset import ImageDataset
+from finetune.model.linear_probe import ProbeData
+
+
+@dataclass(frozen=True)
+class StageData:
+    """The same indices address an image in all three parts."""
+
+    dataset: ImageDataset  # paths, labels and the split
+    images: ImageCache  # content hashes and decoded pixels
+    features: FeatureCache | None  # None unless the model is a TransferLearningModel
+
+    @property
+    def feature_cache(self) -> FeatureCache:
+        assert self.features is not None
+        return self.features
+
+    def labels(self, indices: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.dataset.labels[indices])
+
+    def split_digest(self) -> str:
+        """Hash which images are for training and for validation, in which order and with which labels."""
+        hashes = []
+        for indices in (self.dataset.train, self.dataset.val):
+            for values in (self.images.keys, self.dataset.labels):
+                hashes.append(hashlib.sha256(values[indices].tobytes()).hexdigest())
+        return digest(hashes).hex()
+
+    def count_among(self, split: str, digests: set[str]) -> int:
+        """Count the split's images whose content has one of these digests."""
+        keys = self.images.keys[self.dataset.indices(split)]
+        return sum(hex_digest(key) in digests for key in keys)
+
+    def probe_data(self, indices: np.ndarray, balanced: bool) -> ProbeData:
+        """Gather what a linear probe is fitted on. Features that the cache lacks are computed now."""
+        features = self.feature_cache.extract_features()
+        return ProbeData(features.pooled, self.dataset.labels, self.dataset.groups, indices, balanced)
