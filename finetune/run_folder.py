@@ -29,12 +29,12 @@ IMAGES = "images.csv"
 SKIPPED = "skipped.csv"
 SCORED = "scored.csv"
 MISTAKES = "mistakes.csv"
-SUSPECTS = "suspect_labels.csv"
+LABEL_ISSUES = "suspect_labels.csv"
 BATCH = "training_batch.jpg"
 REPORT = "report.html"
 OWN_NAMES = (
     *(CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS),
-    *(SCORED, MISTAKES, SUSPECTS, BATCH, REPORT),
+    *(SCORED, MISTAKES, LABEL_ISSUES, BATCH, REPORT),
 )
 _DIGEST_LENGTH = 32
 _SHORTEST_STORED_DIGEST = 24  # a shorter one was cut off, as no digest is likely to end in five zero bytes

@@ -192,7 +192,7 @@ def test_eviction_passes_over_a_shard_that_another_run_has_mapped(temporary_fold
     fill(Store(tmp_path, 2500), [b"b"], "newer")
     fill(Store(tmp_path, 2500), [b"c"], "newest")
     assert len(list(tmp_path.glob("*/*.rows"))) == 2
-    assert fill(Store(tmp_path, 2500), [b"a"], "oldest").made == 0
+    assert fill(Store(tmp_path, 2500), [b"a"], "oldest").computed_count == 0
     assert in_use[np.arange(1)].all()
 
 

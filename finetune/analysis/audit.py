@@ -8,7 +8,7 @@ import numpy as np
 from finetune.cache.images import ImageCache
 from finetune.data.dataset import RARE, ImageDataset
 from finetune.data.decoding import PixelRange, Size, upright_size
-from finetune.data.descriptors import SIZE_FOR_SIGNATURES
+from finetune.data.descriptors import DESCRIPTOR_IMAGE_SIZE
 from finetune.data.listing import spelt_alike
 from finetune.data.refs import content
 from finetune.data.sources import SPLITS, Sources
@@ -64,7 +64,7 @@ class _Auditor:
 
         all_classes = [*self.train_classes, *self.unknown_classes]
         dataset = ImageDataset.from_listings(listings, all_classes, self.task)
-        self.image_cache = ImageCache(dataset.images, SIZE_FOR_SIGNATURES, pixel_range, None)
+        self.image_cache = ImageCache(dataset.images, DESCRIPTOR_IMAGE_SIZE, pixel_range, None)
         self.descriptors = self.image_cache.descriptors()
         self.dataset = dataset.without_unreadable(self.image_cache.problems)
 

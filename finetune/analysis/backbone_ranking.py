@@ -18,7 +18,7 @@ from finetune.cache.store import Store
 from finetune.config.model import HeadSettings
 from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
-from finetune.data.descriptors import SIZE_FOR_SIGNATURES
+from finetune.data.descriptors import DESCRIPTOR_IMAGE_SIZE
 from finetune.data.preprocessing import median_aspect
 from finetune.data.sources import Sources
 from finetune.errors import InputError, TrainingError, first_line
@@ -149,7 +149,9 @@ class _Candidate:
     def evaluate(self, sample: np.ndarray, seed: int) -> None:
         """Cross-validate a linear probe on the images with these indices."""
         dataset = self.dataset
-        features = self.frozen_part.stored(self.image_cache, self.store, self.entry.backbone, _BATCH_SIZE, sample)
+        features = self.frozen_part.load_or_compute(
+            self.image_cache, self.store, self.entry.backbone, _BATCH_SIZE, sample
+        )
         data = linear_probe.ProbeData(features.pooled, dataset.labels, dataset.groups, sample)
         batches = list(linear_probe.predict_out_of_fold(self.network.fc, data, seed))
         if not batches:
@@ -272,7 +274,7 @@ def _sample_dataset(sources: Sources, setting: Setting, store: Store, seed: int)
 
     sample = listing.only(chosen.tolist())
     dataset = ImageDataset.from_listings({"train": sample}, sources.classes, sources.task)
-    thumbnails = ImageCache(dataset.images, SIZE_FOR_SIGNATURES, setting.pixel_range, store)
+    thumbnails = ImageCache(dataset.images, DESCRIPTOR_IMAGE_SIZE, setting.pixel_range, store)
     descriptors = thumbnails.descriptors()
     # Nothing is held out. Splitting still drops unreadable images, and groups duplicates for cross-validation.
     return dataset.split(thumbnails.problems, descriptors, 0, seed)

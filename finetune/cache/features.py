@@ -1,7 +1,8 @@
 """The frozen part's output for every image, computed once and then read from the store.
 
-There are two kinds of output. *Pooled features* are what the head takes. They come from the whole backbone and from
-unaugmented images, and serve the linear probe, validation, and training while the whole backbone is frozen.
+`StoredOutputs` holds either of two kinds of output.
+*Pooled features* are what the head takes. They come from the whole backbone and from unaugmented images, and serve the
+linear probe, validation, and training while the whole backbone is frozen.
 *Activations* are the output of the last frozen block for one augmented view. They serve training when only the last
 blocks are trainable.
 """
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from finetune.cache.frozen_pass import Activations, FrozenPart, to_device
+from finetune.cache.frozen_pass import FrozenPart, StoredOutputs, to_device
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import as_ids, tensor_digest
 from finetune.cache.store import Store
@@ -38,17 +39,21 @@ class CachePlan:
     """Where training batches come from. There are three cases:
 
     - No `blocks`: batches are images, and `reason_uncached` says why.
-    - `blocks` but no `part`: the whole backbone is frozen and nothing is augmented, so batches are pooled features.
-    - Both: batches are what `part`, which runs the `blocks`, gave for one view of each image.
+    - `blocks` but no `frozen_part`: all is frozen and nothing is augmented, so batches are pooled features.
+    - Both: batches are what `frozen_part`, which runs the `blocks`, gave for one view of each image.
     """
 
     blocks: tuple[Block, ...] = ()
-    part: FrozenPart | None = None
+    frozen_part: FrozenPart | None = None
     reason_uncached: str | None = None
 
     @property
+    def serves_images(self) -> bool:
+        return not self.blocks
+
+    @property
     def serves_pooled_features(self) -> bool:
-        return bool(self.blocks) and self.part is None
+        return bool(self.blocks) and self.frozen_part is None
 
 
 class FeatureCache:
@@ -75,13 +80,16 @@ class FeatureCache:
         self.plan = CachePlan()
         self.seconds_per_view: list[float] = []  # what caching each view has taken so far
         self._scratch_store: Store | None = None
-        self._features: Activations | None = None
-        self._views: dict[int | None, Activations] = {}
+        self._features: StoredOutputs | None = None
+        self._views: dict[int | None, StoredOutputs] = {}
         self._reservation: tuple[int, int] | None = None
 
     @property
     def taps(self) -> list[Tap]:
-        """The taps whose features are stored: those of every depth, so that another head finds its own among them."""
+        """The layers whose pooled outputs are stored (see `pooling.Tap`).
+
+        All depths are stored, so that runs with `head.features: last` and `all` share the same rows.
+        """
         every_depth = self.freeze_plan.structure.taps
         used = self.network.fc.taps
         return every_depth if every_depth[-len(used) :] == used else used
@@ -90,7 +98,7 @@ class FeatureCache:
     def has_features(self) -> bool:
         return self._features is not None
 
-    def extract_features(self, indices: np.ndarray | None = None) -> Activations:
+    def extract_features(self, indices: np.ndarray | None = None) -> StoredOutputs:
         """Return the pooled features of the backbone as it is now, and compute those that the store lacks.
 
         With `indices`, only those images are sure to be there.
@@ -100,7 +108,7 @@ class FeatureCache:
         part = FrozenPart(self.network, self.taps, self.images.size, self.engine)
         count = len(self.images.keys if indices is None else indices)
         store = self._store_with_room(count, part.layout.bytes)
-        features = part.stored(self.images, store, "Extracting features", self.batch_size, indices)
+        features = part.load_or_compute(self.images, store, "Extracting features", self.batch_size, indices)
         if indices is None:
             self._features = features
         return features
@@ -134,9 +142,9 @@ class FeatureCache:
             self.plan = self._reserve_views(blocks, size, view_count)
         return self.plan
 
-    def extract_view(self, indices: np.ndarray, view: int, augmenter: Augmenter) -> Activations:
+    def extract_view(self, indices: np.ndarray, view: int, augmenter: Augmenter) -> StoredOutputs:
         """Return the frozen blocks' output for one augmented view of the training images."""
-        part = self.plan.part
+        part = self.plan.frozen_part
         assert part is not None
 
         def augment(batch_indices: np.ndarray, pixels: Tensor) -> Tensor:
@@ -148,17 +156,17 @@ class FeatureCache:
             self._cache_view(view, f"Caching view {view + 1}", indices, (identity, augment))
         return self._views[view]
 
-    def extract_unaugmented(self, indices: np.ndarray) -> Activations:
+    def extract_unaugmented(self, indices: np.ndarray) -> StoredOutputs:
         """Return the frozen blocks' output for the validation images."""
         if None not in self._views:
             self._cache_view(None, "Caching validation images", indices, None)
         return self._views[None]
 
     def _cache_view(self, view: int | None, title: str, indices: np.ndarray, augmentation: Any) -> None:
-        assert self.store is not None and self.plan.part is not None
+        assert self.store is not None and self.plan.frozen_part is not None
         started = time.perf_counter()
-        part = self.plan.part
-        self._views[view] = part.stored(self.images, self.store, title, self.batch_size, indices, augmentation)
+        part = self.plan.frozen_part
+        self._views[view] = part.load_or_compute(self.images, self.store, title, self.batch_size, indices, augmentation)
         self.seconds_per_view.append(time.perf_counter() - started)
 
     def _store_with_room(self, count: int, row_bytes: int) -> Store:

@@ -22,7 +22,7 @@ from finetune.errors import TrainingError, join_names
 from finetune.model.blocks import Block
 from finetune.model.engine import Engine
 from finetune.model.freezing import eval_mode
-from finetune.model.network import CachedFeatures, Network
+from finetune.model.network import CachedBatch, Network
 from finetune.model.pooling import Tap
 from finetune.model.tracing import noise_images
 
@@ -78,7 +78,7 @@ class RowLayout:
             return self.pooled_bytes
         return self.pooled_bytes + math.prod(self.shape) * self.dtype.itemsize
 
-    def pack(self, features: CachedFeatures) -> Tensor:
+    def pack(self, features: CachedBatch) -> Tensor:
         """Turn a batch of features into uint8 rows, on the same device."""
         parts = [features.pooled.float()]
         activation = features.activation
@@ -89,36 +89,36 @@ class RowLayout:
         byte_parts = [part.contiguous().view(torch.uint8) for part in parts if part.numel()]
         return torch.cat(byte_parts, dim=1)
 
-    def unpack(self, rows: np.ndarray) -> CachedFeatures:
+    def unpack(self, rows: np.ndarray) -> CachedBatch:
         """Turn uint8 rows back into a batch of features, with only the pooled features that the head uses."""
         pooled_end = self.pooled_bytes
         pooled_start = pooled_end - _FLOAT32_BYTES * self.used
         pooled_bytes = rows[:, pooled_start:pooled_end].copy()
         pooled = torch.from_numpy(pooled_bytes.view(np.float32))
         if self.cut is None:
-            return CachedFeatures(pooled)
+            return CachedBatch(pooled)
         activation_bytes = torch.from_numpy(rows[:, pooled_end:].copy())
         activation = activation_bytes.view(self.dtype).view(-1, *self.shape)
         if self.channels_last:
             activation = activation.permute(0, 3, 1, 2)
-        return CachedFeatures(pooled, activation, self.cut, self.size)
+        return CachedBatch(pooled, activation, self.cut, self.size)
 
 
 @dataclass(frozen=True)
-class Activations:
+class StoredOutputs:
     """The cached output of a frozen part for a list of images. Index it with an array of image indices."""
 
     rows: Rows
     layout: RowLayout
 
-    def __getitem__(self, indices: np.ndarray) -> CachedFeatures:
+    def __getitem__(self, indices: np.ndarray) -> CachedBatch:
         return self.layout.unpack(self.rows[indices])
 
     def pooled(self, indices: np.ndarray) -> Tensor:
         """Return only the pooled features of these images."""
         return self[indices].pooled
 
-    def of_every_depth(self) -> "Activations":
+    def of_every_depth(self) -> "StoredOutputs":
         """Return a view that gives all stored pooled features, including those that the head does not use."""
         layout = replace(self.layout, used=self.layout.pooled)
         return replace(self, layout=layout)
@@ -194,7 +194,7 @@ class FrozenPart:
         except (RuntimeError, TypeError, ValueError):
             return False
 
-    def stored(
+    def load_or_compute(
         self,
         images: ImageCache,
         store: Store,
@@ -202,7 +202,7 @@ class FrozenPart:
         batch_size: int,
         indices: np.ndarray | None = None,
         view: tuple[Any, Augment] | None = None,
-    ) -> Activations:
+    ) -> StoredOutputs:
         """Return this part's output for `images`, running it on those that the store lacks.
 
         On a GPU, other threads decode the next batches and write the earlier ones while the device works. This thread
@@ -232,7 +232,7 @@ class FrozenPart:
         layout = self.layout
         memory_format = [layout.shape, layout.channels_last, str(layout.dtype)]  # these can differ by device
         namespace = [self._make_cache_key(), memory_format, images.decode_settings, view_key]
-        return Activations(store.fill(namespace, images.keys, layout.bytes, compute), layout)
+        return StoredOutputs(store.fill(namespace, images.keys, layout.bytes, compute), layout)
 
     def _run_batches(
         self,
@@ -280,7 +280,7 @@ class FrozenPart:
             "Check its weights, lower the learning rate, or use a higher trainer.precision."
         )
 
-    def _run(self, images: Tensor) -> CachedFeatures:
+    def _run(self, images: Tensor) -> CachedBatch:
         return self.engine.run(self.network, images.to(self.device), self.taps, self.cut)
 
     def _make_cache_key(self) -> list[Any]:

@@ -83,7 +83,7 @@ class ImageCache:
 
         This decodes every image that nothing has decoded yet, so `problems` is complete afterwards, on every rank.
         """
-        namespace = ["signatures", self.decode_settings]
+        namespace = ["signatures", self.decode_settings]  # existing caches hold the descriptors under this name
         rows = self._metadata_store.fill(namespace, self.keys, DESCRIPTOR_BYTES, self._compute_descriptors)
         if self._recorder:
             self._recorder.close()

@@ -49,12 +49,12 @@ class Rows:
 
     Attributes:
         width: The bytes in a row.
-        made: How many rows had to be computed, because they were not in the cache.
+        computed_count: How many rows had to be computed, because they were not in the cache.
     """
 
     def __init__(self, count: int, width: int) -> None:
         self.width = width
-        self.made = 0
+        self.computed_count = 0
         self._shards: list[tuple[Path, mmap.mmap]] = []
         self._shard_ids = np.full(count, -1, dtype=np.int32)  # -1 marks a missing row
         self._shard_rows = np.zeros(count, dtype=np.int32)
@@ -121,6 +121,7 @@ class Store:
     def __init__(self, folder: Path, limit: float) -> None:
         self.folder = folder
         self.limit = limit
+        self._is_temporary = False
         self._shards_in_use: set[Path] = set()  # verified, and safe from eviction by this run
         self._reserved_bytes = 0
         self._open_rows: WeakSet[Rows] = WeakSet()
@@ -143,6 +144,7 @@ class Store:
         """Create a temporary store that is deleted when the process ends."""
         folder = Path(tempfile.mkdtemp(prefix="finetune-"))
         store = cls(folder, limit)
+        store._is_temporary = True
         atexit.register(store._delete)
         return store
 
@@ -200,13 +202,13 @@ class Store:
 
     def _collect_from_other_ranks(self, folder: Path, keys: np.ndarray, rows: Rows) -> None:
         """Add the rows that other ranks computed: from the folder where it is shared, else over the network."""
-        total_computed = sum(distributed.all_gather(rows.made))
+        total_computed = sum(distributed.all_gather(rows.computed_count))
         self._attach_shards(folder, keys, rows)
         received = exchange_rows(rows.present, rows.__getitem__, rows.width, folder)
         self._write_shards(folder, keys, received, rows, expected_count=0)
         distributed.barrier()  # until every folder has been written
         self._attach_shards(folder, keys, rows)
-        rows.made = total_computed
+        rows.computed_count = total_computed
 
     def _attach_shards(self, folder: Path, keys: np.ndarray, rows: Rows) -> None:
         for path in sorted(folder.glob("*.rows")):
@@ -254,9 +256,11 @@ class Store:
                 "Run the command again, or continue with `finetune fit --resume`."
             ) from error
         except OSError as error:
+            advice = "Free some space, point FINETUNE_CACHE elsewhere, or lower model.cache_limit."
+            if self._is_temporary:
+                advice = "That is a temporary folder. Free some space, or point TMPDIR elsewhere."
             raise TrainingError(
-                f"Could not write to the cache in {self.folder}: {error.strerror}.\n"
-                "Free some space, point FINETUNE_CACHE elsewhere, or lower model.cache_limit."
+                f"Could not write to the cache in {self.folder}: {error.strerror}.\n{advice}"
             ) from error
 
     def _write_shard(self, folder: Path, keys: np.ndarray, batches: Iterator[RowBatch], rows: Rows) -> bool:
@@ -275,7 +279,7 @@ class Store:
                 path = folder / f"{secrets.token_hex(8)}-{checksum:08x}.rows"
                 temporary.replace(path)
                 rows.attach(path, indices, np.arange(count))
-                rows.made += count
+                rows.computed_count += count
                 self._shards_in_use.add(path)
         finally:
             temporary.unlink(missing_ok=True)

@@ -61,12 +61,14 @@ def _make_parser() -> PlainParser:
 
 def _format_report(report: dict[str, Any]) -> str:
     """Summarise an audit as text: the images, the classes or targets, the sizes, and then the findings."""
+    from finetune.tasks import TASKS  # it imports torch, for which `--help` should not wait
+
     image_counts = ", ".join(f"{count:,} in {split}" for split, count in report["images"].items())
     sections = [f"Images: {image_counts}. Task: {report['task']}."]
-    if report["task"] == "regression":
-        sections.append(_format_target_table(report))
-    else:
+    if TASKS[report["task"]].is_classification:
         sections.append(_format_class_table(report))
+    else:
+        sections.append(_format_target_table(report))
     if report["sizes"]:
         sections.append(_format_sizes(report["sizes"]))
 

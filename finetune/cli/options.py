@@ -38,8 +38,9 @@ def add_data_options(parser: PlainParser) -> None:
     parser.add_argument("--data.test", type=str | None, help="Test images, if DATA does not hold them.")
     parser.add_argument(
         "--data.task",
-        type=Literal["auto", "multiclass", "multilabel", "regression"],
+        type=str,
         default="auto",
+        help="multiclass, multilabel or regression. auto tells the first two apart by the labels.",
     )
     parser.add_argument(
         "--data.nested",

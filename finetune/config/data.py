@@ -124,7 +124,8 @@ class DataConfig:
     views: int | Literal["auto"] | None = option(
         "auto",
         help="How many augmented views of each image the epochs cycle through, so that the frozen blocks can be "
-        "cached. null makes new ones every epoch. auto is 4 when at most the last half of the blocks are trainable.",
+        "cached. null makes new ones every epoch. auto is 4 when some blocks but at most the last half are "
+        "trainable, for more than 4 epochs, with no progressive resizing and no time budget. Otherwise it is null.",
         training_only=True,
     )
     mixup: float = option(0.0, help="The alpha of mixup, such as 0.2.", training_only=True)

@@ -33,7 +33,7 @@ class FreezeSettings:
     )
     frozen: list[str] = option([], help="Exceptions, such as [layer4.0]. The longest matching prefix wins.")
     last_blocks: int | float = option(
-        0, help="How many of the last blocks are trainable. A fraction such as 0.5 is a share of the blocks."
+        0, help="How many of the last blocks are trainable. A fraction below 1, such as 0.5, is a share of them."
     )
     stages: list[Stage] = option(
         [], help="More to unfreeze later, such as [{epoch: 5, trainable: [layer3]}].", may_change_on_resume=True
@@ -61,7 +61,7 @@ class HeadSettings:
     features: Literal["auto", "last", "all"] = option(
         "auto",
         help="last is the backbone's output, and all is pooled features from every depth. auto is all for a linear "
-        "probe and for hidden layers on a frozen backbone, and else last.",
+        "probe and for a built-in head on a frozen backbone, and else last.",
     )
     solve: bool | Literal["auto"] = option(
         "auto",
@@ -172,7 +172,9 @@ class ModelConfig:
     freeze: FreezeSettings = option(FreezeSettings(), help="Which parts of the backbone are trainable.")
     head: HeadSettings = option(HeadSettings(), help="The fully connected head.")
     cache: bool | Literal["auto"] = option(
-        "auto", help="Keep decoded images and the frozen layers' outputs on disk, under $FINETUNE_CACHE."
+        "auto",
+        help="Keep decoded images and the frozen layers' outputs on disk, under $FINETUNE_CACHE. auto is true. With "
+        "false, only pooled features are stored, in a temporary folder that lasts for the run.",
     )
     cache_limit: str | int = option("20GB", help="The cache's largest size. The least recently used files go first.")
     loss: Spec | Any = option(

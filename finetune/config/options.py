@@ -2,6 +2,9 @@
 
 An option is a dataclass field made with `option()`. The command line, the help text, the constructors of the
 LightningModule and the DataModule, and the rules for resuming a run are all derived from these fields.
+
+An option that changes pixels or features must also go into a cache key: `ImageCache.decode_settings` or
+`FrozenPart._make_cache_key`. If it has an `auto`, `runs.build.resolve_config` must record what that became.
 """
 
 import copy

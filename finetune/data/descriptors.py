@@ -10,7 +10,7 @@ from finetune.data.duplicates import THUMBNAIL_BYTES, compute_thumbnails, duplic
 from finetune.data.scene_groups import HISTOGRAM_BINS, compute_colour_histograms, find_scene_groups
 
 DESCRIPTOR_BYTES = HISTOGRAM_BINS + THUMBNAIL_BYTES
-SIZE_FOR_SIGNATURES = (64, 64)  # the size to decode at when only the descriptors are needed
+DESCRIPTOR_IMAGE_SIZE = (64, 64)  # the size to decode at when only the descriptors are needed
 
 
 def compute_descriptors(images: Tensor) -> np.ndarray:

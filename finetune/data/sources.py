@@ -42,6 +42,8 @@ class Sources:
         table: TableSettings,
         nested: str,
     ) -> None:
+        if task not in ("auto", *TASKS):
+            raise InputError(f"data.task: {task!r} is not known. Use auto, {', '.join(TASKS)}.")
         self.given = dict(given)
         self.table = table
         self.nested = nested

@@ -23,7 +23,7 @@ from finetune.data.refs import ShardItem, content, safe_threads
 from finetune.errors import InputError
 from finetune.inference.saved_model import SavedModel
 from finetune.model.freezing import eval_mode
-from finetune.model.network import CachedFeatures, Network, require_trust
+from finetune.model.network import CachedBatch, Network, require_trust
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class _SubclassClassifier(Classifier):
     def has_custom_forward(self) -> bool:
         return self.module.has_custom_forward
 
-    def forward(self, images: Tensor | CachedFeatures) -> Tensor:
+    def forward(self, images: Tensor | CachedBatch) -> Tensor:
         logits: Tensor = self.module(images)
         return logits
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from finetune.model.freezing import eval_mode
-from finetune.model.network import CachedFeatures, Network
+from finetune.model.network import CachedBatch, Network
 from finetune.model.pooling import Tap
 
 
@@ -21,7 +21,7 @@ class Engine:
     name: str
     context: Callable[[], AbstractContextManager[Any]]
 
-    def run(self, network: Network, images: Tensor, taps: Sequence[Tap], stop: str | None = None) -> CachedFeatures:
+    def run(self, network: Network, images: Tensor, taps: Sequence[Tap], stop: str | None = None) -> CachedBatch:
         """Run the backbone without gradients, as far as the module named `stop`, and pool `taps` on the way."""
         with eval_mode(network), torch.no_grad(), self.context():
             return network.run_backbone(images, taps, stop=stop)

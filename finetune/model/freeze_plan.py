@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from finetune.config.model import FreezeSettings, Stage
 from finetune.errors import InputError
 from finetune.model.blocks import STEM, Block
-from finetune.model.freezing import eval_mode, frozen, has_batch_norm, learning_tensors, prefix_rules, set_trainable
+from finetune.model.freezing import (
+    eval_mode,
+    frozen,
+    has_batch_norm,
+    list_trainable_tensors,
+    prefix_rules,
+    set_trainable,
+)
 from finetune.model.names import check_prefixes, match_prefix
 from finetune.model.network import Network
 from finetune.model.structure import Structure
@@ -139,7 +146,7 @@ class FreezePlan:
         for epoch in sorted({stage.epoch for stage in stages}):
             begun = [stage for stage in stages if stage.epoch <= epoch]
             selected = self._select(begun, settings.frozen)
-            names = learning_tensors(backbone, selected.__contains__, self.train_bn, settings.bn_stats)
+            names = list_trainable_tensors(backbone, selected.__contains__, self.train_bn, settings.bn_stats)
             timeline[epoch] = frozenset(names)
         return timeline
 
@@ -170,4 +177,6 @@ class FreezePlan:
                 f"{len(self.blocks)} blocks with its stem.\n"
                 "Give a count up to that, a fraction below 1, or `trainable: all`."
             )
+        if isinstance(last_blocks, float) and last_blocks == 1:
+            warn("model.freeze.last_blocks: 1.0 is one block. For the whole backbone, use `trainable: all`.", once=True)
         return int(last_blocks)

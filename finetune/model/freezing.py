@@ -46,7 +46,7 @@ def freeze(
     def is_trainable(name: str) -> bool:
         return match_prefix(name, rules, is_trainable_by_default)
 
-    set_trainable(net, learning_tensors(net, is_trainable, train_bn, bn_stats))
+    set_trainable(net, list_trainable_tensors(net, is_trainable, train_bn, bn_stats))
     return net
 
 
@@ -106,7 +106,7 @@ def prefix_rules(trainable: Sequence[str], frozen: Sequence[str]) -> dict[str, b
     return dict.fromkeys(trainable, True) | dict.fromkeys(frozen, False)
 
 
-def learning_tensors(
+def list_trainable_tensors(
     net: nn.Module,
     is_trainable: Callable[[str], bool],
     train_bn: bool,

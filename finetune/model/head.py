@@ -49,7 +49,7 @@ class Standardize(nn.Module):
     Attributes:
         uses_batch_statistics: In training mode, use each batch's own statistics, as BatchNorm does. This is for
             fine-tuning, where the features drift and small augmented views shift them further.
-        portion: In distributed training, this rank's fraction of the global batch, and the size of that batch.
+        batch_share: In distributed training, this rank's fraction of the global batch, and the size of that batch.
         rooted: A mask of the features whose square root is taken.
         floor: Added to the variance, so that a feature which hardly varied is not blown up when it does.
     """
@@ -63,7 +63,7 @@ class Standardize(nn.Module):
     def __init__(self, taps: list[Tap]) -> None:
         super().__init__()
         self.uses_batch_statistics = False
-        self.portion: tuple[float, int] | None = None
+        self.batch_share: tuple[float, int] | None = None
         rooted = torch.cat([torch.full((tap.width,), tap.non_negative) for tap in taps])
         width = len(rooted)
         self.register_buffer("rooted", rooted)
@@ -82,7 +82,7 @@ class Standardize(nn.Module):
         features = self.root(features.to(self.mean.dtype))
         mean = self.mean
         variance = self.variance
-        fraction, batch_size = self.portion or (1.0, features.shape[0])
+        fraction, batch_size = self.batch_share or (1.0, features.shape[0])
         if self.training and self.uses_batch_statistics and batch_size >= _MIN_BATCH_FOR_STATISTICS:
             mean = self._average_over_batch(features, fraction)
             variance = self._average_over_batch((features - mean).square(), fraction)
@@ -94,7 +94,7 @@ class Standardize(nn.Module):
     def _average_over_batch(self, values: Tensor, fraction: float) -> Tensor:
         """Return the mean over the global batch, of which this rank holds `fraction`."""
         contribution = values.mean(dim=0) * fraction
-        if self.portion:
+        if self.batch_share:
             return distributed.all_reduce_sum(contribution)
         return contribution
 

@@ -111,8 +111,8 @@ def predict_out_of_fold(
     data: ProbeData,
     seed: int,
     hyperparameters: ProbeHyperparameters | None = None,
-    everything: bool = True,
-    also: np.ndarray | None = None,
+    predict_all: bool = True,
+    extra_indices: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Yield batches of indices, each with the outputs of a linear probe that was not fitted on those images.
 
@@ -121,8 +121,8 @@ def predict_out_of_fold(
         data: The images to cross-validate on.
         seed: The seed of the folds.
         hyperparameters: By default they are tuned by cross-validation first.
-        everything: Predict every image. Otherwise stop once there are enough to judge the probe by.
-        also: The indices of more images to predict, which no probe is fitted on.
+        predict_all: Predict every image. Otherwise stop once there are enough to judge the probe by.
+        extra_indices: The indices of more images to predict, which no probe is fitted on.
     """
     head = copy.deepcopy(head).float().cpu()
     if head.scale:
@@ -131,10 +131,10 @@ def predict_out_of_fold(
     if hyperparameters is None:
         hyperparameters = fitter.tune(fitter.cross_validate(seed))
 
-    for form, held_out in fitter.cross_validate(seed, everything):
-        if also is not None:  # the first fold's probe predicts them
-            held_out = np.concatenate([held_out, also])
-            also = None
+    for form, held_out in fitter.cross_validate(seed, predict_all):
+        if extra_indices is not None:  # the first fold's probe predicts them
+            held_out = np.concatenate([held_out, extra_indices])
+            extra_indices = None
         weight, bias = head.task.solve_probe(form, hyperparameters)
         for batch in batched(held_out):
             outputs = functional.linear(fitter.read_features(batch), weight, bias)
@@ -212,16 +212,16 @@ class _ProbeFitter:
             balanced=self.data.balanced,
         )
 
-    def cross_validate(self, seed: int, everything: bool = False) -> Iterator[_Fold]:
-        """Yield folds until enough images have been held out, or with `everything`, until all have."""
+    def cross_validate(self, seed: int, predict_all: bool = False) -> Iterator[_Fold]:
+        """Yield folds until enough images have been held out, or with `predict_all`, until all have."""
         indices = self.data.indices
         strata = self.head.task.strata(self.data.labels[indices])
-        fold_count = _choose_fold_count(len(indices), everything)
+        fold_count = _choose_fold_count(len(indices), predict_all)
         fold_of_image = folds(self.data.groups[indices], strata, fold_count, seed)
 
         held_out_count = 0
         for fold in np.unique(fold_of_image):
-            if held_out_count >= _ENOUGH_HELD_OUT and not everything:
+            if held_out_count >= _ENOUGH_HELD_OUT and not predict_all:
                 return
             is_held_out = fold_of_image == fold
             held_out_count += is_held_out.sum()
@@ -254,9 +254,9 @@ class _ProbeFitter:
         return self.head.task.tune_probe(held_out, self.data.balanced)
 
 
-def _choose_fold_count(image_count: int, everything: bool) -> int:
+def _choose_fold_count(image_count: int, predict_all: bool) -> int:
     """Choose the number of folds so as to need few fits, since each one reads all of its training features."""
-    if not everything:
+    if not predict_all:
         return max(_FOLD_COUNT, image_count // _ENOUGH_HELD_OUT)
     if image_count >= _LARGE_DATASET:
         return 2  # half of that many images is plenty to fit on

@@ -117,7 +117,7 @@ def _to_pair(values: Any) -> Any:
     return (values[0], values[1]) if values else None
 
 
-class CachedFeatures(NamedTuple):
+class CachedBatch(NamedTuple):
     """A batch that has already been through the frozen blocks. It takes the place of a batch of images.
 
     If the whole backbone is frozen, `pooled` is the head's input, and the other fields are None.
@@ -169,7 +169,7 @@ class Network(nn.Module):
         """Whether a subclass computes its outputs in its own way, so that `fc(features)` is no substitute for them."""
         return type(self).forward is not Network.forward or type(self).features is not Network.features
 
-    def forward(self, images: Tensor | CachedFeatures) -> Tensor:
+    def forward(self, images: Tensor | CachedBatch) -> Tensor:
         """Return logits, or a regression's values. uint8 images are normalised here, and float ones are not."""
         features = self.features(images)
         logits: Tensor = self.fc(features)
@@ -181,11 +181,11 @@ class Network(nn.Module):
 
     answers = probabilities  # the name under which it was released
 
-    def features(self, images: Tensor | CachedFeatures) -> Tensor:
+    def features(self, images: Tensor | CachedBatch) -> Tensor:
         """Return the pooled features that `fc` takes."""
         if not self.classes:
             raise InputError("This model has no head yet. Give it `classes`, or fit it on a DataModule that has them.")
-        if not isinstance(images, CachedFeatures):
+        if not isinstance(images, CachedBatch):
             return self.run_backbone(images, self.fc.taps).pooled
         dtype = self.normalize.mean.dtype
         if images.cut is None:
@@ -194,20 +194,20 @@ class Network(nn.Module):
         # takes its place.
         assert images.size is not None
         blank = images.pooled.new_zeros((1, 3, *images.size), dtype=dtype)
-        return self.run_backbone(blank, self.fc.taps, resume=images).pooled
+        return self.run_backbone(blank, self.fc.taps, cached=images).pooled
 
     def run_backbone(
-        self, images: Tensor, taps: Sequence[Tap], stop: str | None = None, resume: CachedFeatures | None = None
-    ) -> CachedFeatures:
+        self, images: Tensor, taps: Sequence[Tap], stop: str | None = None, cached: CachedBatch | None = None
+    ) -> CachedBatch:
         """Run the backbone, and pool the output of each tap through a forward hook.
 
         With `stop`, the pass ends after the module of that name.
-        With `resume`, the cached activation replaces the output of the module at which it was cut.
+        With `cached`, its activation replaces the output of the module at which it was cut.
         """
         backbone = self.feature_extractor
         thread = threading.get_ident()
         tap_by_module = {tap.module: tap for tap in taps}
-        cut = resume.cut if resume else stop
+        cut = cached.cut if cached else stop
         pooled: list[Tensor] = []
         activation: Tensor | None = None
 
@@ -221,13 +221,14 @@ class Network(nn.Module):
                 pooled.append(tap_by_module[name].pool(tensor))
             if name != cut:
                 return None
-            if resume is None:
+            if cached is None:
                 activation = tensor
                 raise _ReachedCutError
-            pooled[:] = [resume.pooled.to(tensor.dtype)]
+            # What was pooled so far is the blank image's. The cached batch brings its own.
+            pooled[:] = [cached.pooled.to(tensor.dtype)]
             if isinstance(output, tuple):
-                return (resume.activation, *output[1:])
-            return resume.activation
+                return (cached.activation, *output[1:])
+            return cached.activation
 
         inputs = self.normalize(images)
         hooked_modules = {*tap_by_module, cut or OUTPUT} - {OUTPUT}
@@ -243,8 +244,8 @@ class Network(nn.Module):
 
         features = torch.cat(pooled, dim=1) if pooled else inputs.new_zeros(len(images), 0)
         if activation is None:
-            return CachedFeatures(features)
-        return CachedFeatures(features, activation, stop, size=(images.shape[2], images.shape[3]))
+            return CachedBatch(features)
+        return CachedBatch(features, activation, stop, size=(images.shape[2], images.shape[3]))
 
     def backbone_state(self) -> dict[str, Tensor]:
         """Return the backbone's state dict, with any LoRA updates merged in."""

@@ -55,7 +55,7 @@ class Structure:
     def fitted_size(self, net: nn.Module, requested: Size, key: str) -> Size:
         """Round a size to whole patches and check that the backbone accepts it. `key` names the setting in errors."""
         size = rounded(requested, self.patch)
-        reason = self.failure(net, size)
+        reason = self.explain_refusal(net, size)
         if reason:
             raise InputError(
                 f"{key}: {self.info.name} does not take images of {_format_size(size)} ({reason}).\n"
@@ -68,12 +68,12 @@ class Structure:
         pixel_count = math.prod(self.native_size) * scale**2
         for multiple in (self.step, 32):
             size = shaped(pixel_count, aspect, multiple)
-            if not self.failure(net, size):
+            if not self.explain_refusal(net, size):
                 return size
         note(f"{self.info.name} takes only its own size, so images are resized to {_format_size(self.native_size)}.")
         return self.native_size
 
-    def failure(self, net: nn.Module, size: Size) -> str | None:
+    def explain_refusal(self, net: nn.Module, size: Size) -> str | None:
         """Return why the backbone does not accept images of this size, or None if it does."""
         if size == self.native_size:
             return None

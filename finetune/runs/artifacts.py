@@ -82,7 +82,7 @@ def write_label_issues(folder: Path, data: ImageDataModule) -> None:
 
     It uses the backbone as it is, so it must come before the backbone has learnt the labels by heart.
     """
-    stage_data = data.prepare("fit")
+    stage_data = data.fit_data
     dataset = stage_data.dataset
     if not dataset.task.is_classification:
         return
@@ -98,26 +98,26 @@ def write_label_issues(folder: Path, data: ImageDataModule) -> None:
         with torch.random.fork_rng(devices=[]):
             probe = Head(HeadSettings(), cache.taps, len(dataset.classes), True, dataset.task)
         probe_data = linear_probe.ProbeData(features.pooled, dataset.labels, dataset.groups, fitted_on, balanced=True)
-        out_of_fold = linear_probe.predict_out_of_fold(probe, probe_data, data.split_seed, also=only_judged)
+        out_of_fold = linear_probe.predict_out_of_fold(probe, probe_data, data.split_seed, extra_indices=only_judged)
         issues = find_label_issues(dataset.task, dataset.classes, dataset.labels, out_of_fold)
         rows = (
             (str(dataset.images[index]), _format_label(dataset, index), label_text(suggestion), round(score, 6))
             for index, suggestion, score in issues
         )
-        files.write_csv(folder / run_folder.SUSPECTS, ["path", "given_label", "suggested_label", "score"], rows)
+        files.write_csv(folder / run_folder.LABEL_ISSUES, ["path", "given_label", "suggested_label", "score"], rows)
 
     distributed.on_rank_zero(write)
 
 
 def copy_label_issues(folder: Path, earlier: Path) -> None:
     """A run that goes on in a new folder no longer has the untouched backbone to find them with."""
-    if (earlier / run_folder.SUSPECTS).is_file() and not (folder / run_folder.SUSPECTS).exists():
-        files.copy(earlier / run_folder.SUSPECTS, folder / run_folder.SUSPECTS)
+    if (earlier / run_folder.LABEL_ISSUES).is_file() and not (folder / run_folder.LABEL_ISSUES).exists():
+        files.copy(earlier / run_folder.LABEL_ISSUES, folder / run_folder.LABEL_ISSUES)
 
 
 def draw_training_batch(data: ImageDataModule) -> Image.Image:
     """Draw a grid of training images as the model sees them in the first epoch."""
-    stage_data = data.prepare("fit")
+    stage_data = data.fit_data
     order = np.random.default_rng(data.split_seed).permutation(stage_data.dataset.train)
     chosen = order[:_BATCH_IMAGES_SHOWN]
     draws = data.augmenter.draws(as_ids(stage_data.images.keys[chosen]), 0)
@@ -140,7 +140,7 @@ def write_report_files(folder: Path, network: Network, data: ImageDataModule, ou
 
     `outputs` holds, for val and test, what the model gave for the split's images before it was trained on any of them.
     """
-    datasets = {"val": data.prepare("fit").dataset}
+    datasets = {"val": data.fit_data.dataset}
     if "test" in outputs:
         datasets["test"] = data.prepare("test").dataset
     rows: list[ScoredRow] = []

@@ -38,6 +38,8 @@ def build_model(config: RunConfig, data: pl.LightningDataModule) -> TransferLear
     """Build the LightningModule, with the data's classes if the config names none."""
     settings = copy.copy(config.model)
     settings.classes = settings.classes or getattr(data, "classes", None) or getattr(data, "num_classes", None)
+    if config.model.classes and settings.task == "auto" and isinstance(data, ImageDataModule):
+        settings.task = data.task  # only the data's own list of classes carries it
     user_class = config.user_classes.get("model")
     if user_class is None:
         return TransferLearningModel(**vars(settings))
@@ -75,7 +77,7 @@ def choose_max_epochs(model: TransferLearningModel, data: pl.LightningDataModule
 
 
 def resolve_config(config: RunConfig, model: TransferLearningModel, trainer: pl.Trainer) -> RunConfig:
-    """Return the config with what each `auto` became, so that it repeats the run. The fit must have started."""
+    """Return the config with what each `auto` became, so that it repeats the run. The fit must be planned."""
     resolved = copy.copy(config)
     resolved.trainer = dict(config.trainer)
     resolved.trainer["max_epochs"] = trainer.max_epochs
@@ -89,8 +91,6 @@ def resolve_config(config: RunConfig, model: TransferLearningModel, trainer: pl.
 
     data = find_datamodule(trainer)
     if data:
-        if not data.prepared("fit"):
-            data.plan_cache(lightning_compat.first_epoch(trainer))  # which decides `views`
         plan = data.epoch_plan
         settings = resolved.data = copy.copy(config.data)
         for split, source in data.sources.given.items():

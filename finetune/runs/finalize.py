@@ -9,7 +9,7 @@ from finetune.cache.keys import as_ids
 from finetune.model import linear_probe
 from finetune.model.network import Network
 from finetune.model.ood import OODDetector
-from finetune.runs.model_selection import Candidate, fit_probe, has_held_out_fraction
+from finetune.runs.model_selection import Candidate, has_held_out_fraction, refit_head_as_probe
 from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.evaluation import Predictions, Scores
 from finetune.training.module import TransferLearningModel
@@ -34,9 +34,9 @@ def finalize_model(model: TransferLearningModel, best: Candidate, validation: Pr
     if model.task.has_thresholds and validation:
         architecture.thresholds, scores = tune_thresholds(model, validation)
         best.scores = (best.scores or {}) | scores
-    if data and best.tuning and has_held_out_fraction(data):
-        dataset = data.prepare("fit").dataset
-        fit_probe(model, data, np.union1d(dataset.train, dataset.val), best.probe_hyperparameters)
+    if data and best.is_linear_probe and has_held_out_fraction(data):
+        dataset = data.fit_data.dataset
+        refit_head_as_probe(model, data, np.union1d(dataset.train, dataset.val), best.probe_hyperparameters)
         model.history.saw_validation = True
 
 
@@ -45,14 +45,14 @@ def _choose_temperature(
 ) -> float:
     probe_data = None
     if data and _can_calibrate_out_of_fold(model, data, best):
-        stage_data = data.prepare("fit")
+        stage_data = data.fit_data
         probe_data = stage_data.probe_data(stage_data.dataset.train, balanced=data.settings.balance != "none")
 
     def choose() -> float:
         held_out = [validation] if validation else []
         if data and probe_data:
             folds = linear_probe.predict_out_of_fold(
-                model.fc, probe_data, data.split_seed, best.probe_hyperparameters, everything=False
+                model.fc, probe_data, data.split_seed, best.probe_hyperparameters, predict_all=False
             )
             held_out += [Predictions(logits, stage_data.labels(indices)) for indices, logits in folds]
         if not held_out:
@@ -69,9 +69,13 @@ def _can_calibrate_out_of_fold(model: TransferLearningModel, data: ImageDataModu
 
     That fails where classes are so small that a fold takes much of one away, which makes its probes too unsure.
     """
-    stage_data = data.prepare("fit")
+    stage_data = data.fit_data
     dataset = stage_data.dataset
-    if not best.tuning or best.epoch is not None or stage_data.count_among("train", model.list_inherited_images()):
+    if (
+        not best.is_linear_probe
+        or best.epoch is not None
+        or stage_data.count_among("train", model.list_inherited_images())
+    ):
         return False
     has_small_classes = np.median(dataset.counts(dataset.train)) < _SMALL_CLASS
     return not (has_small_classes and len(dataset.val) >= _ENOUGH_TO_CALIBRATE)
@@ -100,7 +104,7 @@ def tune_thresholds(network: Network, predictions: Predictions) -> tuple[list[fl
 
 def fit_ood_detector(model: TransferLearningModel, data: ImageDataModule) -> OODDetector:
     """Keep the features of some training images, by which `predict --unknown` tells how unusual an image is."""
-    stage_data = data.prepare("fit")
+    stage_data = data.fit_data
     cache = stage_data.feature_cache
     is_costly = model.freeze_plan.trains_backbone and not cache.has_features
     count = OOD_EXAMPLES_IF_COSTLY if is_costly else _OOD_EXAMPLES

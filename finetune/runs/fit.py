@@ -1,5 +1,8 @@
 """The steps of a run, from a parsed config to a finished run folder. Every rank goes through all of them.
 
+By default the backbone is frozen and runs once for each image. The head is fitted in closed form on those features,
+as a linear probe, and a few epochs of gradient descent then try to improve on it.
+
 What happens inside `trainer.fit` is the same as under a Trainer of your own. `TransferLearningModel` defines the step
 and lists its callbacks, and `ImageDataModule` makes the batches. The callbacks that are added here only look after the
 run: they choose the model to save, write the folder, and let training stop and resume.
@@ -25,7 +28,7 @@ from finetune.runs.loggers import MetricsCSV
 from finetune.runs.model_selection import ModelSelection
 from finetune.runs.progress import EpochProgress
 from finetune.runs.recorder import RunRecorder
-from finetune.runs.resume import Resumption
+from finetune.runs.resume import ResumeState
 from finetune.runs.time_budget import TimeBudget, check_time_budget
 from finetune.runs.trainer import build_fit_trainer
 from finetune.training import evaluation, lightning_compat
@@ -63,18 +66,19 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         metrics_csv.folder = out
 
         # 3. Build the model: a pretrained one, or an empty one for a checkpoint's weights.
-        resumption = Resumption.find(config, out, changed)
+        resume_state = ResumeState.find(config, out, changed)
         budget = None if config.time_budget is None else parse_seconds(config.time_budget, "time_budget")
-        if config.model.backbone == "auto" and resumption:
-            config.model.backbone = resumption.architecture.backbone.name
+        if config.model.backbone == "auto" and resume_state:
+            config.model.backbone = resume_state.architecture.backbone.name
         elif config.model.backbone == "auto":
             config.model.backbone = choose_backbone(config.model, data, trainer, budget)
-            pl.seed_everything(verbose=False)  # as if the backbone had been named
-        model = resumption.build_model(data) if resumption else build.build_model(config, data)
+            pl.seed_everything(verbose=False)  # back to the run's seed, as if the backbone had been named
+        model = resume_state.build_model(data) if resume_state else build.build_model(config, data)
         _complete_trainer(trainer, config, model, data, out)
 
-        # 4. Add the run's callbacks. They come before the module's own.
-        recorder = RunRecorder(config, model, trainer, metrics_csv, resumption, started)
+        # 4. Add the run's callbacks. They come before the module's own, so that `ModelSelection` scores the probe
+        # before `LinearProbe` rescales it, and copies the averaged weights before `EMA` swaps them out again.
+        recorder = RunRecorder(config, out, model, trainer, metrics_csv, resume_state, started)
         stack.enter_context(recorder.user_loggers.reporting_failure())
         selection = ModelSelection(model, metrics_csv)
         last_checkpoint = LastCheckpoint(model, out / run_folder.LAST, stops)
@@ -91,15 +95,17 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
             assert isinstance(data, ImageDataModule)
             data.has_time_budget = True
             callbacks.append(TimeBudget(model, data, budget, started, config.report, recorder.update_config))
-        if resumption:
-            callbacks.insert(0, resumption)
-            resumption.announce(trainer)
-        lightning_compat.list_callbacks(trainer)[:0] = callbacks
+        if resume_state:
+            callbacks.insert(0, resume_state)
+            resume_state.announce(trainer)
+        lightning_compat.prepend_callbacks(trainer, callbacks)
         recorder.timer.end_phase("starting")
 
         # 5. Train. This decodes the images, fills the cache, fits the linear probe, and runs the epochs.
         try:
-            trainer.fit(model, datamodule=data, ckpt_path=resumption.path if resumption else None, weights_only=True)
+            trainer.fit(
+                model, datamodule=data, ckpt_path=resume_state.path if resume_state else None, weights_only=True
+            )
         except NotFiniteError as error:
             raise TrainingError(f"{error}\n{recorder.save_last_good_model(selection)}".strip()) from error
         finally:
@@ -110,11 +116,12 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
             last_checkpoint.save()
         recorder.timer.end_phase("epochs")
 
-        # 6. Choose the best weights on validation, and calibrate them.
+        # 6. Choose the best weights on validation, and calibrate them. A linear probe is then refitted with the
+        # held-out images included, so its validation metrics are from before that.
         best = selection.finish()
         validation = evaluation.predict_validation(trainer, model)
         finalize.finalize_model(model, best, validation)
-        if config.report and isinstance(data, ImageDataModule):
+        if config.report and isinstance(data, ImageDataModule):  # `report: false` also leaves out `predict --unknown`
             model.ood_detector = finalize.fit_ood_detector(model, data)
 
         # 7. Save the model. The run is whole before any test image is touched.
@@ -133,7 +140,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
 
         # 9. Write the report.
         if config.report and isinstance(data, ImageDataModule):
-            _write_report(out, model, data, validation, resumption)
+            _write_report(out, model, data, validation, resume_state)
             recorder.timer.end_phase("the report")
         elif config.report:
             note(f"There is no report, as {type(data).__name__} does not say which images it serves.")
@@ -189,7 +196,7 @@ def _write_report(
     model: TransferLearningModel,
     data: ImageDataModule,
     validation: evaluation.Predictions | None,
-    resumption: Resumption | None,
+    resume_state: ResumeState | None,
 ) -> None:
     predictions = {"val": validation}
     test_data = data.prepared("test")
@@ -201,8 +208,8 @@ def _write_report(
         artifacts.write_label_issues(out, data)
 
     def write() -> None:
-        if resumption:
-            artifacts.copy_label_issues(out, resumption.path.parent.parent)
+        if resume_state:
+            artifacts.copy_label_issues(out, resume_state.path.parent.parent)
         artifacts.write_report_files(out, model, data, outputs)
 
     distributed.on_rank_zero(write)

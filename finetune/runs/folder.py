@@ -21,7 +21,7 @@ _WRITTEN_BEFORE_TRAINING = (
     run_folder.METRICS,
     run_folder.IMAGES,
     run_folder.SKIPPED,
-    run_folder.SUSPECTS,
+    run_folder.LABEL_ISSUES,
 )
 
 

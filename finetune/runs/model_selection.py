@@ -29,14 +29,18 @@ class Candidate:
     tuning: dict[str, Any] | None = None  # the hyperparameters of its head, if that is a linear probe
 
     @property
+    def is_linear_probe(self) -> bool:
+        return bool(self.tuning)
+
+    @property
     def probe_hyperparameters(self) -> ProbeHyperparameters | None:
         return ProbeHyperparameters(**self.tuning) if self.tuning else None
 
     @property
     def description(self) -> str:
         if self.epoch is None:
-            return "the linear probe" if self.tuning else "the initial model"
-        if self.tuning:
+            return "the linear probe" if self.is_linear_probe else "the initial model"
+        if self.is_linear_probe:
             return f"epoch {self.epoch} with a refitted linear probe"
         return f"epoch {self.epoch}"
 
@@ -45,8 +49,11 @@ class ModelSelection(pl.Callback):
     """Keeps a copy of the best weights so far.
 
     The candidates are the initial model, each validated epoch, and the last epoch with a linear probe refitted on it.
-    A probe can afterwards be fitted on the held-out fraction too, and a head from gradient descent cannot. So such a
-    head wins only if it is ahead by more than the metric's standard error. Nothing below the initial model ever wins.
+    The best validation metric wins, and a tie goes to the later candidate. Without validation images, the last wins.
+    Nothing below the initial model ever wins.
+
+    If validation is a held-out fraction of the training data, a probe gets a bonus of one standard error. That is
+    because a probe can afterwards be refitted on that fraction too, and a head from gradient descent cannot.
     """
 
     def __init__(self, model: TransferLearningModel, metrics_csv: MetricsCSV) -> None:
@@ -100,12 +107,12 @@ class ModelSelection(pl.Callback):
         if self._last_epoch is not None:
             refits_probe = self.model.uses_probe and trains_backbone
             if data and refits_probe:
-                data.prepare("fit").feature_cache.extract_features()  # one pass serves both candidates
+                data.fit_data.feature_cache.extract_features()  # one pass serves both candidates
             if self._validated_step != trainer.global_step:
                 self._consider(self._score(self._last_epoch))
             if data and refits_probe:
-                dataset = data.prepare("fit").dataset
-                hyperparameters = fit_probe(self.model, data, dataset.train, unseen=dataset.val)
+                dataset = data.fit_data.dataset
+                hyperparameters = refit_head_as_probe(self.model, data, dataset.train, tuning_indices=dataset.val)
                 self._consider(self._score(self._last_epoch, hyperparameters))
         if self.best is None:
             self._consider(self._score(None))
@@ -124,7 +131,7 @@ class ModelSelection(pl.Callback):
     def _covers_all_images(self, trainer: pl.Trainer, scores: dict[str, float]) -> bool:
         """A metric from only some of the images, as with `limit_val_batches`, does not compare with the others."""
         if self._data:
-            return scores["images"] == len(self._data.prepare("fit").dataset.val)
+            return scores["images"] == len(self._data.fit_data.dataset.val)
         return isinstance(trainer.limit_val_batches, float) and trainer.limit_val_batches == 1
 
     def _consider_initial_model(self) -> None:
@@ -140,7 +147,7 @@ class ModelSelection(pl.Callback):
     def _has_inherited_validation_images(self) -> bool:
         if self._data is None:
             return False
-        return self._data.prepare("fit").count_among("val", self.model.list_inherited_images()) > 0
+        return self._data.fit_data.count_among("val", self.model.list_inherited_images()) > 0
 
     def _score(self, epoch: int | None, hyperparameters: ProbeHyperparameters | None = None) -> Candidate:
         """Make a candidate of the model as it is now."""
@@ -163,17 +170,18 @@ class ModelSelection(pl.Callback):
             if self.initial and self.initial.scores:
                 floor = self.initial.scores[self.metric]
             # Written so that a NaN loses.
-            wins = candidate.scores[self.metric] >= floor and self._merit(candidate) >= self._merit(self.best)
-            if not wins:
+            reaches_floor = candidate.scores[self.metric] >= floor
+            reaches_best = self._score_with_probe_bonus(candidate) >= self._score_with_probe_bonus(self.best)
+            if not (reaches_floor and reaches_best):
                 return
         self.best = candidate
         self._best_step = self.model.trainer.global_step
         self._best_weights = self._copy_weights()
 
-    def _merit(self, candidate: Candidate) -> float:
+    def _score_with_probe_bonus(self, candidate: Candidate) -> float:
         assert candidate.scores is not None
         score = candidate.scores[self.metric]
-        if candidate.tuning and has_held_out_fraction(self._data):
+        if candidate.is_linear_probe and has_held_out_fraction(self._data):
             return score + metrics.standard_error(score, int(candidate.scores["images"]))
         return score
 
@@ -187,7 +195,7 @@ class ModelSelection(pl.Callback):
             note(f"Keeping {best.description}.")
             return
         note(f"Keeping {best.description}, as no epoch was clearly better on validation.")
-        if not best.tuning or self.model.freeze_plan.trains_backbone:
+        if not best.is_linear_probe or self.model.freeze_plan.trains_backbone:
             return
         # A user would expect these to shape the head, but the closed form does not see them.
         settings = self.model.settings
@@ -233,20 +241,23 @@ class ModelSelection(pl.Callback):
 
 def has_held_out_fraction(data: ImageDataModule | None) -> bool:
     """Tell whether the validation images were held out from `data.train`, so that they may be trained on in the end."""
-    return data is not None and data.val_fraction > 0 and len(data.prepare("fit").dataset.val) > 0
+    return data is not None and data.val_fraction > 0 and len(data.fit_data.dataset.val) > 0
 
 
-def fit_probe(
+def refit_head_as_probe(
     model: TransferLearningModel,
     data: ImageDataModule,
     indices: np.ndarray,
     hyperparameters: ProbeHyperparameters | None = None,
-    unseen: np.ndarray | None = None,
+    tuning_indices: np.ndarray | None = None,
 ) -> ProbeHyperparameters:
-    """Make the model's head a linear probe of these images. `unseen` are some that the backbone was not trained on."""
-    probe_data = data.prepare("fit").probe_data(indices, balanced=data.settings.balance != "none")
+    """Make the model's head a linear probe of these images.
+
+    Unless `hyperparameters` are given, they are tuned on `tuning_indices`, which the backbone was not trained on.
+    """
+    probe_data = data.fit_data.probe_data(indices, balanced=data.settings.balance != "none")
 
     def fit() -> ProbeHyperparameters:
-        return linear_probe.fit_probe(model.fc, probe_data, data.split_seed, hyperparameters, unseen)
+        return linear_probe.fit_probe(model.fc, probe_data, data.split_seed, hyperparameters, tuning_indices)
 
     return fit_on_rank_zero(model.fc, fit)

@@ -30,20 +30,21 @@ class RunRecorder(pl.Callback):
     def __init__(
         self,
         config: RunConfig,
+        folder: Path,
         model: TransferLearningModel,
         trainer: pl.Trainer,
         metrics_csv: MetricsCSV,
-        resumption: resume.Resumption | None,
+        resume_state: resume.ResumeState | None,
         started: float,
     ) -> None:
         self.config = config
         self.model = model
         self.trainer = trainer
         self.metrics_csv = metrics_csv
-        self.folder: Path = metrics_csv.folder
-        self.is_resumed = resumption is not None
+        self.folder = folder
+        self.is_resumed = resume_state is not None
 
-        run_state = resumption.run_state if resumption else {}
+        run_state = resume_state.run_state if resume_state else {}
         metrics_csv.rows = run_state.get("curves", {})
         self.timer = PhaseTimer(started, run_state.get("seconds", 0))
         self.summary = Summary(model, self.folder, self.timer)
@@ -80,6 +81,9 @@ class RunRecorder(pl.Callback):
 
     def write_config(self) -> dict[str, Any]:
         """Write `config.yaml` with what each `auto` has become, and return its content."""
+        data = find_datamodule(self.trainer)
+        if data:
+            data.plan_fit()  # the config is written before `PrepareData` runs, so that a stop during that can resume
         stored = resolve_config(self.config, self.model, self.trainer).to_stored()
         distributed.on_rank_zero(partial(files.write_text, self.folder / run_folder.CONFIG, to_yaml(stored)))
         return stored

@@ -151,7 +151,7 @@ def describe_epoch(trainer: pl.Trainer) -> list[int] | None:
 # ---- The checkpoint that a fit continues from
 
 
-class Resumption(pl.Callback):
+class ResumeState(pl.Callback):
     """Checks that the model and the data are those of the checkpoint, and adapts it to what was allowed to change.
 
     `changed` lists the keys in which the config differs from the one that the run stored.
@@ -179,7 +179,7 @@ class Resumption(pl.Callback):
         _refuse_fixed_keys(changed)
 
     @classmethod
-    def find(cls, config: RunConfig, folder: Path, changed: Sequence[str]) -> "Resumption | None":
+    def find(cls, config: RunConfig, folder: Path, changed: Sequence[str]) -> "ResumeState | None":
         """Continue from the folder's own last checkpoint if it has one, else from `ckpt_path`, else not at all."""
         last = folder / run_folder.LAST
         if distributed.on_rank_zero(last.is_file):

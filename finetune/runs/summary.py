@@ -128,7 +128,7 @@ class Summary:
         return content | _describe_environment(trainer) | self.timer.describe()
 
     def _describe_data(self, data: ImageDataModule, saved: Candidate, inherited: set[str]) -> dict[str, Any]:
-        fit_data = data.prepare("fit")
+        fit_data = data.fit_data
         test_data = data.prepared("test")
         was_refitted = self.model.history.saw_validation
         content: dict[str, Any] = {

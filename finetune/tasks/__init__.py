@@ -2,6 +2,8 @@
 
 To add a task, subclass `Task` in a new file, create its one instance there, and list that in `TASKS`.
 The instance's variable must be the task's `name` in upper case, since it is pickled by that name.
+Code elsewhere never asks which task it has, but only for its attributes, such as `is_classification`. The readers know
+three kinds of raw label: a name, a set of names and a row of numbers. Another kind needs a case in them too.
 """
 
 from finetune.tasks.base import Task

@@ -1,6 +1,6 @@
 """The LightningDataModule.
 
-A stage (fit, validate, test or predict) goes through three steps:
+Each of Lightning's stages (fit, validate, test or predict) goes through three steps:
 
 1. `_open` lists its images and hashes them. For a fit it also makes the `EpochPlan`.
 2. `prepare` decodes every image once, runs the frozen pass if that is needed, and splits the dataset.
@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from finetune.cache.features import CachePlan, FeatureCache, augment_sample
-from finetune.cache.frozen_pass import Activations
+from finetune.cache.frozen_pass import StoredOutputs
 from finetune.cache.images import ImageCache
 from finetune.cache.store import Store
 from finetune.config.data import DataConfig
@@ -26,14 +26,12 @@ from finetune.data.augment import Augmenter, mix
 from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.sources import Sources
-from finetune.errors import InputError
 from finetune.model.engine import Engine
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Network
-from finetune.tasks import TASKS
 from finetune.training import devices, lightning_compat, loaders, preprocessing
 from finetune.training.epoch_plan import EpochPlan, ResizeStep, automatic_view_count, plan_resize_steps
-from finetune.training.loaders import AugmentedBatches, OnDeviceFeatures, OnDeviceRows, PlainBatches, UnaugmentedImages
+from finetune.training.loaders import AugmentedBatches, ImagesToAugment, OnDeviceFeatures, OnDeviceRows, PlainBatches
 from finetune.training.samplers import TrainBatchSampler, evaluation_batches
 from finetune.training.stage_data import StageData
 from finetune.training.subclassing import BATCH_HOOKS, describe_override
@@ -62,8 +60,6 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         super().__init__()
         settings = DataConfig(*args, **options)
         settings.validate()
-        if settings.task not in ("auto", *TASKS):
-            raise InputError(f"data.task: {settings.task!r} is not known. Use auto, {', '.join(TASKS)}.")
         if settings.augment != "auto":
             Augmenter(settings.augment, settings.flip, 0)  # refuses a misspelt preset or transform now
         self.settings = settings
@@ -162,13 +158,19 @@ class ImageDataModule(lightning_compat.LightningDataModule):
 
     def finish_inputs(self, inputs: Any) -> Any:
         """Turn what a loader sent to the device into what the model takes."""
-        if isinstance(inputs, UnaugmentedImages):
+        if isinstance(inputs, ImagesToAugment):
             return self.augmenter(inputs.images, inputs.draws, inputs.size)
         if isinstance(inputs, OnDeviceRows):
             return self._on_device.look_up(inputs)
         return inputs
 
     # ---- Step 1: listing and planning
+
+    def plan_fit(self) -> None:
+        """Decide every `auto` of the data. This hashes the files and reserves disk space, but decodes no image."""
+        assert self.trainer is not None
+        if not self.prepared("fit"):
+            self.plan_cache(lightning_compat.first_epoch(self.trainer))
 
     def choose_preprocessing(self, stage: str) -> tuple[Size, PixelRange | None]:
         """Decide the image size and the pixel range. A trained model keeps its own."""
@@ -257,7 +259,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         return automatic_view_count(model.freeze_plan, self._max_epochs)
 
     def _find_batch_size(self, size: Size, image_count: int) -> int:
-        """Decide `batch_size: auto` by trying the run's largest step: at full size, with every stage unfrozen."""
+        """Decide `batch_size: auto` by trying the run's largest step: at full size, after the last unfreezing."""
         model = self.attached_model
         if model is None:
             return devices.USUAL_BATCH_SIZE
@@ -275,7 +277,10 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         return batch_size
 
     def plan_cache(self, epoch: int) -> CachePlan:
-        """Make the cache's plan fit this epoch. It changes when a stage unfreezes more, or the image size changes."""
+        """Make the cache's plan fit this epoch. It changes when more is unfrozen, or the image size changes.
+
+        If the first plan cannot cache, `views: auto` is turned off in the `EpochPlan`, so each epoch augments anew.
+        """
         features = self._open("fit").features
         if features is None:
             return CachePlan()
@@ -312,29 +317,41 @@ class ImageDataModule(lightning_compat.LightningDataModule):
     # ---- Step 2: decoding, the frozen pass and the split
 
     def prepare(self, stage: str, needs_features: bool = False) -> StageData:
-        """Read every image once, leave out the unreadable ones, and split. A later call returns the same result.
+        """Decode every image, run the backbone over them if needed, leave out the unreadable ones, and split.
 
+        This is the long step of a default fit. A later call returns the same result.
         `needs_features` says that the caller will use the pooled features, as the linear probe does.
         """
         data = self._open(stage)
         if data.dataset.is_split:
             return data
-        # A pass that is needed anyway comes first. It finds the unreadable files, so no other pass has to.
-        if data.features and stage == "fit":
-            assert self.trainer is not None
-            plan = self.plan_cache(lightning_compat.first_epoch(self.trainer))
-            if data.features.freeze_plan.trains_backbone or not plan.serves_pooled_features:
-                _store_decoded_images(data.images, data.features.store)
-            needs_features = needs_features or plan.serves_pooled_features
-        elif not self._override:
-            needs_features = True
-        if data.features and needs_features:
-            self._report_cache_hits(data.features.extract_features())
-
+        if data.features:
+            self._fill_cache(stage, data.features, needs_features)
         descriptors = data.images.descriptors()
         dataset = data.dataset.split(data.images.problems, descriptors, self.val_fraction, self.split_seed)
         self._stages[stage] = replace(data, dataset=dataset)
         return self._stages[stage]
+
+    def _fill_cache(self, stage: str, cache: FeatureCache, needs_features: bool) -> None:
+        """Make the passes that are needed anyway. They find the unreadable files, so that no other pass has to."""
+        if stage == "fit":
+            assert self.trainer is not None
+            plan = self.plan_cache(lightning_compat.first_epoch(self.trainer))
+            serves_features = plan.serves_pooled_features
+            rereads_pixels = cache.freeze_plan.trains_backbone or not serves_features
+            if rereads_pixels:
+                _store_decoded_images(cache.images, cache.store)
+        else:
+            serves_features = not self._override
+        if needs_features or serves_features:
+            self._report_cache_hits(cache.extract_features())
+
+    @property
+    def fit_data(self) -> StageData:
+        """The training and validation images. `prepare("fit")` must have been called."""
+        data = self.prepared("fit")
+        assert data is not None
+        return data
 
     def prepared(self, stage: str) -> StageData | None:
         """Return a stage's data if `prepare` has been called for it."""
@@ -348,8 +365,8 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             features.invalidate_features()
         self._on_device.clear()
 
-    def _report_cache_hits(self, features: Activations) -> None:
-        computed = features.rows.made
+    def _report_cache_hits(self, features: StoredOutputs) -> None:
+        computed = features.rows.computed_count
         hits = int(features.rows.present.sum()) - computed
         if hits > 0 and self.trainer and not self.trainer.global_step:
             note(f"Features: {hits:,} from the cache, {computed:,} computed.")
@@ -368,7 +385,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         train = data.dataset.train
 
         batches: PlainBatches | AugmentedBatches
-        if data.features is None or not cache_plan.blocks:
+        if data.features is None or cache_plan.serves_images:
             # A user's hook could come before our own, or replace it, so then nothing is left to do on the device.
             on_device = self.trainer is not None and not self.find_batch_hook(self.trainer.lightning_module)
             view_count = self.epoch_plan.view_count
@@ -401,7 +418,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         batches, unpadded_count = evaluation_batches(data.dataset.indices(split), batch_size)
         return self._make_loader(dataset, batches, batch_size, unpadded_count)
 
-    def _cached_for_evaluation(self, stage: str, data: StageData) -> Activations | None:
+    def _cached_for_evaluation(self, stage: str, data: StageData) -> StoredOutputs | None:
         """Return as much of the backbone's work on the unaugmented images as can be cached."""
         features = data.features
         if features is None or self._override:
@@ -411,11 +428,11 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         plan = self.plan_cache(self._epoch)
         if features.store and features.freeze_plan.is_fully_frozen(self._epoch):
             return features.extract_features()
-        if plan.part and plan.part.size == data.images.size:
+        if plan.frozen_part and plan.frozen_part.size == data.images.size:
             return features.extract_unaugmented(data.dataset.val)
         return None
 
-    def _cached_batches(self, cached: Activations, labels: np.ndarray) -> PlainBatches:
+    def _cached_batches(self, cached: StoredOutputs, labels: np.ndarray) -> PlainBatches:
         if cached.layout.cut:
             return PlainBatches(cached.__getitem__, labels, cached.layout.bytes)
         return PlainBatches(self._on_device.make_fetcher(cached, self._device), labels)

@@ -69,7 +69,7 @@ def plan_resize_steps(
         if step.scale != 1:
             scaled = rounded([side * step.scale for side in size], structure.step)
         # A smaller size is only there to save time, so a backbone that cannot take it trains at the full one.
-        if scaled != size and structure.failure(network.feature_extractor, scaled):
+        if scaled != size and structure.explain_refusal(network.feature_extractor, scaled):
             warn(f"data.progressive: the backbone does not take {list(scaled)}, so that step trains at {list(size)}.")
             scaled = size
         steps.append(ResizeStep(first_epoch, scaled, step.batch_size))

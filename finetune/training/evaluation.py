@@ -14,7 +14,7 @@ from finetune.config.serialize import OBJECT_KEY
 from finetune.data.augment import Mixed
 from finetune.errors import InputError, first_line
 from finetune.model.freezing import eval_mode
-from finetune.model.network import CachedFeatures, Network
+from finetune.model.network import CachedBatch, Network
 from finetune.training import lightning_compat
 from finetune.training.datamodule import find_datamodule
 from finetune.training.stage_data import StageData
@@ -36,7 +36,7 @@ class Predictions:
     labels: Tensor
 
 
-def unpack_batch(network: Network, batch: Any) -> tuple[Tensor | CachedFeatures, Tensor, Mixed | None]:
+def unpack_batch(network: Network, batch: Any) -> tuple[Tensor | CachedBatch, Tensor, Mixed | None]:
     """Split a batch into inputs, labels in the form that the loss takes, and what mixup or cutmix has added."""
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError(f"A batch must be (images, labels), but the loader gave a {type(batch).__name__}.")
@@ -104,7 +104,7 @@ def predict_validation(trainer: pl.Trainer, network: Network) -> Predictions | N
     """Predict all the validation images of a fit, outside Lightning's loop. None if there are none."""
     data = find_datamodule(trainer)
     if data:
-        return predict_split(trainer, network, data.prepare("fit"), "val")
+        return predict_split(trainer, network, data.fit_data, "val")
     datamodule = getattr(trainer, "datamodule", None)
     if datamodule is None or not lightning_compat.defines_hook(datamodule, "val_dataloader"):
         return None

@@ -157,6 +157,11 @@ def list_callbacks(trainer: pl.Trainer) -> list[pl.Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
+def prepend_callbacks(trainer: pl.Trainer, callbacks: list[pl.Callback]) -> None:
+    """Have these callbacks called before the user's and the module's."""
+    list_callbacks(trainer)[:0] = callbacks
+
+
 def find_callback(trainer: pl.Trainer | None, callback_class: type[Found]) -> Found | None:
     for callback in list_callbacks(trainer) if trainer else []:
         if isinstance(callback, callback_class):

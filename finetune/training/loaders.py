@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
-from finetune.cache.frozen_pass import Activations
+from finetune.cache.frozen_pass import StoredOutputs
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import as_ids
 from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
-from finetune.model.network import CachedFeatures
+from finetune.model.network import CachedBatch
 from finetune.training import devices
 from finetune.training.samplers import IndexBatch
 from finetune.training.workers import WorkerLoader, workers_pay_off
@@ -26,7 +26,7 @@ _MOST_WORKERS_TO_DECODE = 12
 _MOST_WORKERS_TO_COPY = 4
 
 
-class UnaugmentedImages(NamedTuple):
+class ImagesToAugment(NamedTuple):
     """uint8 images, with the random numbers by which they are augmented once they are on the device."""
 
     images: Tensor
@@ -45,9 +45,9 @@ class OnDeviceFeatures:
     """Pooled features that are kept in a GPU's memory, so that a step of the head copies only row numbers there."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, tuple[Activations, Tensor]] = {}
+        self._tables: dict[int, tuple[StoredOutputs, Tensor]] = {}
 
-    def make_fetcher(self, features: Activations, device: torch.device) -> Callable[[np.ndarray], Any]:
+    def make_fetcher(self, features: StoredOutputs, device: torch.device) -> Callable[[np.ndarray], Any]:
         """Return the function by which a loader fetches rows. If the device has no room, it reads the store."""
         key = id(features)
         if key not in self._tables:
@@ -61,9 +61,9 @@ class OnDeviceFeatures:
             self._tables[key] = (features, table)  # holding the features keeps their id from being used again
         return partial(_to_row_numbers, key)
 
-    def look_up(self, rows: OnDeviceRows) -> CachedFeatures:
+    def look_up(self, rows: OnDeviceRows) -> CachedBatch:
         _, table = self._tables[rows.table]
-        return CachedFeatures(table[rows.indices])
+        return CachedBatch(table[rows.indices])
 
     def clear(self) -> None:
         self._tables.clear()
@@ -119,7 +119,7 @@ class AugmentedBatches(Dataset[Any]):
         labels = torch.from_numpy(self.labels[batch.indices])
         draws = self.augmenter.draws(as_ids(self.images.keys[batch.indices]), view)
         if self.on_device and self.augmenter.transforms is None:
-            return UnaugmentedImages(pixels, draws, self.size), labels
+            return ImagesToAugment(pixels, draws, self.size), labels
         return self.augmenter(pixels, draws, self.size), labels
 
 

@@ -58,6 +58,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
     overridden `forward` or step is given uint8 images.
     """
 
+    objective: WeightedLoss  # the loss; like `fc`, it exists once the classes are known
     learning_rate: float | None = None  # if set, as `Tuner.lr_find` does, it replaces the optimizer's own
 
     @takes_options_of(ModelConfig)
@@ -66,8 +67,8 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         settings = ModelConfig(*args, **options)
         settings.validate()
         backbone_as_given = settings.backbone
-        restored = architecture_being_restored()
-        earlier = None
+        restored = architecture_being_restored()  # a checkpoint's, if `rebuild_module` is calling us
+        earlier = None  # the model behind `init_from`
         if settings.init_from and not restored:
             earlier = SavedModel(settings.init_from, "model.init_from")
         task = warm_start.resolve_task(settings.task, settings.classes, restored)
@@ -110,7 +111,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         self.history = TrainingHistory("trained" if restored else "new")
         self.scores: dict[str, evaluation.Scores] = {}  # of the latest "val" and "test" epoch
         if classes:
-            self._finish_head(earlier)
+            self._build_loss_and_inherit_head(earlier)
         freeze_plan.apply(self, epoch=0)
         self._record_arguments(backbone_as_given)
         if self._find_override(_METHODS_WITH_IMAGES):
@@ -131,7 +132,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         world_size = distributed.world_size()
         share, image_count = batch_share(self.trainer, batch, batch_idx)
         if self.fc.standardize:
-            self.fc.standardize.portion = (share, image_count) if world_size > 1 else None
+            self.fc.standardize.batch_share = (share, image_count) if world_size > 1 else None
         losses = self.compute_losses(batch)
         # DDP takes the plain mean of the ranks' gradients, but the last batch does not divide evenly among them.
         if share * world_size != 1:
@@ -252,12 +253,19 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         plan = self.freeze_plan
         settings = self.settings
         callbacks: list[pl.Callback] = [
+            # Set up the device's fast paths, and torch.compile.
             Acceleration(self, plan, compile_blocks=settings.compile),
+            # On resuming, apply learning rates that differ from the checkpoint's.
             Reschedule(self._describe_schedule),
+            # Print what is frozen and what is cached, before any long work.
             BlockSummary(self, plan, self.uses_probe),
+            # Decode the images, fill the cache, and split. The probe needs all three.
             PrepareData(self.history, self.uses_probe, lambda: self.objective),
+            # Fit the head in closed form.
             LinearProbe(self, plan, self.history, self.uses_probe, self.list_inherited_images),
+            # Unfreeze what is due in each epoch.
             FreezeSchedule(self, plan),
+            # Set the learning rates for each step.
             LearningRateSchedule(settings.rates.warmup, cosine=settings.scheduler == "cosine"),
         ]
         if settings.ema:
@@ -323,13 +331,13 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             architecture.classes = warm_start.resolve_classes(classes, architecture.task, None)
             self.build_head()
             init_from = self.settings.init_from
-            self._finish_head(SavedModel(init_from, "model.init_from") if init_from else None)
+            self._build_loss_and_inherit_head(SavedModel(init_from, "model.init_from") if init_from else None)
             self.fc.to(self.normalize.mean)
         elif self.classes == [str(index) for index in range(len(classes))] and set(classes) != set(self.classes):
             architecture.classes = list(classes)
         self.hparams.update(classes=self.classes, task=architecture.task)
 
-    def _finish_head(self, earlier: SavedModel | None) -> None:
+    def _build_loss_and_inherit_head(self, earlier: SavedModel | None) -> None:
         """Build the loss for a new head, and give the head what fits of an `earlier` run's."""
         self.objective = WeightedLoss(self.settings, self.fc)
         self.history.initial_head_digest = tensor_digest(self.fc.parameters())

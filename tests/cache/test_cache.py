@@ -1,5 +1,6 @@
 """The cache gives what the backbone would, is keyed on all that matters, and keeps to its limit."""
 
+import errno
 import os
 import pickle
 import shutil
@@ -17,7 +18,7 @@ from finetune.cache import images as image_cache
 from finetune.cache.keys import KEY, digest
 from finetune.cache.store import Store
 from finetune.data.decoding import decode
-from finetune.model.network import CachedFeatures
+from finetune.model.network import CachedBatch
 
 
 def keys(*names):
@@ -73,7 +74,11 @@ def test_what_was_used_longest_ago_goes_first(tmp_path):
     for way in ("first", "third"):
         fill(Store(tmp_path, 2500), way, keys("a"))
     assert size_of(tmp_path) <= 2500
-    assert [fill(Store(tmp_path, 1e9), way, keys("a")).made for way in ("first", "third", "second")] == [0, 0, 1]
+    assert [fill(Store(tmp_path, 1e9), way, keys("a")).computed_count for way in ("first", "third", "second")] == [
+        0,
+        0,
+        1,
+    ]
 
 
 def images_through_backbone(photos, net=None, model=None, data=None, **options):
@@ -161,7 +166,7 @@ def test_gradients_are_equal_with_and_without_the_cache(backbone, learning, phot
         trainer(max_epochs=3, callbacks=[gradients]).fit(
             tiny_model(backbone, cache=cache, **settings), tiny_data(photos, views=2, image_size=64)
         )
-    assert (seen[True].inputs, seen[False].inputs) == ({CachedFeatures}, {torch.Tensor})
+    assert (seen[True].inputs, seen[False].inputs) == ({CachedBatch}, {torch.Tensor})
     for cached, uncached in zip(seen[True].steps, seen[False].steps, strict=True):
         assert any(not name.startswith("fc.") and each.any() for name, each in cached.items())
         assert cached.keys() == uncached.keys()
@@ -182,7 +187,7 @@ def test_the_cache_moves_and_then_drops_as_stages_unfreeze(photos, capsys):
         {"epoch": 2, "trainable": ["layer3"]},
         {"epoch": 3, "trainable": "all"},
     ]
-    watch = Watch(lambda _trainer, _model, batch: batch[0].cut if isinstance(batch[0], CachedFeatures) else "images")
+    watch = Watch(lambda _trainer, _model, batch: batch[0].cut if isinstance(batch[0], CachedBatch) else "images")
     trainer(max_epochs=4, callbacks=[watch]).fit(tiny_model(freeze={"stages": stages}), tiny_data(photos, views=2))
     assert watch.seen[::3] == [None, "layer3.0", "layer2.0", "images"]
     assert "Not cached from here on" in capsys.readouterr().err
@@ -245,3 +250,13 @@ def test_an_unusable_cache_folder_is_a_warning(fit, tmp_path):
 def test_fresh_views_are_given_up_only_for_a_cache_that_is_used(limit, views, fit):
     assert fit("--model.freeze.last_blocks=1", "--trainer.max_epochs=5", "--model.cache_limit", limit).status == 0
     assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["views"] == views
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_caches_settings():
+    def fail(_missing):
+        raise OSError(errno.ENOSPC, "No space left on device")
+        yield
+
+    keys = np.zeros(1, KEY)
+    with pytest.raises(finetune.TrainingError, match="point TMPDIR elsewhere"):
+        Store.scratch().fill("features", keys, 4, fail)

@@ -222,3 +222,11 @@ def test_a_weight_cache_that_cannot_be_written_is_not_blamed_on_the_connection(m
     monkeypatch.setattr(timm.models._builder, "load_pretrained", denied)
     with pytest.raises(finetune.InputError, match=r"stored in /cache/huggingface/hub: Permission denied.\nSet XDG"):
         finetune.TransferLearningModel("test_resnet", 3)
+
+
+def test_last_blocks_of_one_point_zero_says_that_it_is_one_block(capsys):
+    as_count = tiny_model(freeze={"last_blocks": 1})
+    assert "is one block" not in capsys.readouterr().err
+    as_float = tiny_model(freeze={"last_blocks": 1.0})
+    assert "1.0 is one block" in capsys.readouterr().err
+    assert as_float.freeze_plan.trainable_names(0) == as_count.freeze_plan.trainable_names(0)

@@ -20,11 +20,10 @@ from kit import TINY, Watch, assert_same_ending, ending, own_loader, rows, summa
 from torch import nn
 
 import finetune
-from finetune.utils import files
-from finetune.utils import signals
 from finetune.cache import store
 from finetune.cli.main import main
 from finetune.runs import checkpointing, folder
+from finetune.utils import files, signals
 
 # Everything that has state or draws random numbers. An epoch is 5 steps and 2 validation batches.
 BUSY = {

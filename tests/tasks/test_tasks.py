@@ -16,7 +16,7 @@ from finetune.model import linear_probe
 from finetune.model.head import Head
 from finetune.model.pooling import Tap
 from finetune.runs.finalize import tune_thresholds
-from finetune.tasks import MULTILABEL, REGRESSION
+from finetune.tasks import MULTILABEL, REGRESSION, TASKS
 from finetune.training.evaluation import Predictions
 
 WAYS = {
@@ -94,6 +94,29 @@ def test_a_stock_trainer_takes_the_task_from_the_classes_and_a_count_must_name_i
     assert fitted.callback_metrics["val_mean_average_precision"] > 0.9
     with pytest.raises(finetune.InputError, match="is for multilabel, but the model is for multiclass"):
         trainer().fit(tiny_model(classes=2), data)
+
+
+@pytest.mark.parametrize(("task", "names"), [("multilabel", FLAGS), ("regression", TARGETS)])
+def test_a_run_takes_the_task_from_the_data_although_the_classes_are_named(task, names, fit, table):
+    done = fit("--data.train", table, "--data.table.label", names, "--data.task", task, "--model.classes", names)
+    assert done.status == 0, done.err
+    assert summary()["task"] == task
+
+
+def test_an_added_task_is_checked_and_trained_from_a_table(fit, cli, table, monkeypatch):
+    class Robust(type(REGRESSION)):
+        name = "robust"
+
+        def default_loss(self, smoothing):
+            return torch.nn.L1Loss()
+
+    monkeypatch.setitem(TASKS, "robust", Robust())
+    flags = ["--data.table.label", TARGETS, "--data.task=robust"]
+    assert "Task: robust" in cli("check", table, *flags).out
+    done = fit("--data.train", table, *flags)
+    assert done.status == 0, done.err
+    assert summary()["task"] == "robust"
+    assert "Use auto, multiclass" in cli("check", table, "--data.task=robsut").err
 
 
 def test_regression_from_the_users_own_loader():

@@ -23,7 +23,7 @@ from kit import (
 from torchvision.models.resnet import BasicBlock, ResNet
 
 import finetune
-from finetune.model.network import CachedFeatures
+from finetune.model.network import CachedBatch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda", "_offline")]
 
@@ -182,7 +182,7 @@ def test_the_head_gives_the_same_logits_under_autocast(run):
     classifier = finetune.load(run.path, device="cuda")
     features = classifier.features(torch.randint(256, (8, 3, 32, 32), dtype=torch.uint8).to("cuda"))
     with torch.autocast("cuda", torch.bfloat16):
-        under_autocast = classifier(CachedFeatures(features))
+        under_autocast = classifier(CachedBatch(features))
     torch.testing.assert_close(under_autocast.cpu(), classifier.fc(features).cpu(), atol=0, rtol=0)
 
 

@@ -21,11 +21,11 @@ from finetune.cache.frozen_pass import FrozenPart
 from finetune.cache.images import ImageCache
 from finetune.data.augment import Augmenter, mix
 from finetune.model.engine import default_engine
-from finetune.model.network import CachedFeatures
+from finetune.model.network import CachedBatch
 from finetune.runs.trainer import choose_device_defaults
 from finetune.training import devices
 from finetune.training.evaluation import MetricAccumulator
-from finetune.training.loaders import OnDeviceRows, UnaugmentedImages
+from finetune.training.loaders import ImagesToAugment, OnDeviceRows
 
 BUSY = {"freeze": {"last_blocks": 2}, "ema": 0.9, "rates": {"warmup": 0.1}, "label_smoothing": 0.1}
 
@@ -98,7 +98,9 @@ def frozen_pass(photos, device, batch_size):
     model = tiny_model().to(device)
     images = ImageCache(sorted(map(str, photos.glob("*/*"))), (32, 32), None, None)
     part = FrozenPart(model, model.fc.taps, (32, 32), default_engine(torch.device("cpu")))
-    return lambda: part.stored(images, store.Store.scratch(), "", batch_size).pooled(np.arange(len(images.keys)))
+    return lambda: part.load_or_compute(images, store.Store.scratch(), "", batch_size).pooled(
+        np.arange(len(images.keys))
+    )
 
 
 def test_the_frozen_pass_waits_for_the_device_once_in_32_batches(photos, tmp_path):
@@ -180,7 +182,7 @@ def test_uint8_travels_and_is_augmented_where_it_lands(photos):
     watch = Watch(lambda _trainer, _model, batch: batch[0])
     trainer(max_epochs=1, limit_val_batches=0, callbacks=[watch]).fit(tiny_model(train_bn=True), data)
     sent, _ = next(iter(data.train_dataloader()))
-    assert isinstance(sent, UnaugmentedImages)
+    assert isinstance(sent, ImagesToAugment)
     assert sent.images.dtype == torch.uint8
     assert {images.dtype for images in watch.seen} == {torch.uint8}
 
@@ -194,7 +196,7 @@ def test_features_stay_on_a_device_that_has_room_and_give_the_same_model(data, p
         datamodule = tiny_data(photos, **data)
         trainer().fit(models[-1], datamodule)
         sent.append(type(next(iter(datamodule.train_dataloader()))[0]))
-    assert (sent, changed(models[0], models[1].state_dict())) == ([CachedFeatures, OnDeviceRows], set())
+    assert (sent, changed(models[0], models[1].state_dict())) == ([CachedBatch, OnDeviceRows], set())
 
 
 def test_an_automatic_batch_size_fits_the_memory_and_leaves_enough_steps():

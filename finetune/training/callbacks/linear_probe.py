@@ -30,6 +30,7 @@ _IMAGES_TO_STANDARDIZE = 512  # from a user's loader; enough for a mean and a de
 class LinearProbe(pl.Callback):
     """Fits the head in closed form on the frozen backbone's features. The epochs then start from there.
 
+    When the backbone starts to train, this callback also adapts the head to that.
     A head that is no probe only has its input standardised. `hyperparameters` is set if a probe was fitted and kept.
     """
 
@@ -54,16 +55,20 @@ class LinearProbe(pl.Callback):
         if needs_initialising and not trainer.ckpt_path:
             self._initialise_head(trainer)
         if lightning_compat.find_tuners(trainer):  # their search runs without our other hooks
-            self._prepare_for_epoch(0)
+            self._adapt_head_to_finetuning(0)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._prepare_for_epoch(trainer.current_epoch)  # a run that resumes within an epoch gets no epoch start
+        self._adapt_head_to_finetuning(trainer.current_epoch)  # a run that resumes within an epoch gets no epoch start
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._prepare_for_epoch(trainer.current_epoch)
+        self._adapt_head_to_finetuning(trainer.current_epoch)
 
-    def _prepare_for_epoch(self, epoch: int) -> None:
-        """Once the backbone trains, its features drift, and a confident probe would send it almost no gradient."""
+    def _adapt_head_to_finetuning(self, epoch: int) -> None:
+        """Once the backbone trains, standardise by batch statistics and scale the probe's logits down.
+
+        The features then drift, and a confident probe would send the backbone almost no gradient. Only the first call
+        of `rescale_logits` changes anything.
+        """
         head = self.network.fc
         if head.standardize is None:
             return
@@ -78,7 +83,7 @@ class LinearProbe(pl.Callback):
         scales_targets = head.scale is not None and self.history.head_origin == "new"
         probe_data: ProbeData | None = None
         if data:
-            stage_data = data.prepare("fit")
+            stage_data = data.fit_data
             train = stage_data.dataset.train
             if head.scale and scales_targets:
                 head.scale.fit(stage_data.labels(train))
@@ -121,7 +126,7 @@ class LinearProbe(pl.Callback):
         data = find_datamodule(trainer)
         if data is None:
             return False
-        stage_data = data.prepare("fit")
+        stage_data = data.fit_data
         return len(stage_data.dataset.val) > 0 and not stage_data.count_among("val", self.list_inherited_images())
 
     def _validate(self, trainer: pl.Trainer) -> float:

@@ -58,6 +58,13 @@ def read_labels(
     so they are never detected as labels.
     """
     columns = _select_label_columns(table, settings, task, reserved)
+    labels = _parse_label_columns(table, columns, settings, task)
+    if task is not None:
+        labels.task = task  # it may be another task than the built-in one with this kind of label
+    return labels
+
+
+def _parse_label_columns(table: Table, columns: list[int], settings: TableSettings, task: Task | None) -> Labels:
     first_cells = table.columns[columns[0]]
     has_several_columns = len(columns) > 1
     if _is_regression(task):
