@@ -66,6 +66,10 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         self.batch_size = settings.batch_size  # `Tuner.scale_batch_size` sets this
         given = {"train": settings.train, "val": settings.val, "test": settings.test}
         self.sources = Sources(given, settings.task, settings.table, settings.nested)
+        # What each split became, as a folder may hold all three.
+        self.train = self.sources.given["train"]
+        self.val = self.sources.given["val"]
+        self.test = self.sources.given["test"]
         self.has_time_budget = False  # if so, the number of batches in an epoch is not known beforehand
 
         self._attached: AttachedModel | None = None

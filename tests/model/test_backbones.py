@@ -72,7 +72,7 @@ def test_contract(name, tmp_path, monkeypatch):
         [name for name, _ in (*net.named_parameters(), *net.named_buffers())]
     )
 
-    size = model.architecture.image_size = model.structure.automatic_size(net, aspect=1.5, scale=0.45)
+    size = model.architecture.image_size = model.freeze_plan.structure.automatic_size(net, aspect=1.5, scale=0.45)
     prefix = model.freeze_plan.frozen_blocks(0)
     taps = model.fc.taps
     assert FrozenPart(model, taps, size, Engine("32", torch.enable_grad), prefix).resumes_exactly()

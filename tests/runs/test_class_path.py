@@ -58,8 +58,7 @@ def test_a_subclass_predicts_tests_and_exports_once_it_is_trusted(fit, cli, phot
     # The shift makes the first class win for every image.
     assert {row["label"] for row in rows("out.csv")} == {"blue"}
     session = onnxruntime.InferenceSession("model.onnx")
-    images = np.full((1, 3, 32, 32), 60, np.uint8)
-    images[:, 0] = 190
+    images = np.full((1, 32, 32, 3), (190, 60, 60), np.uint8)
     assert session.run(None, {session.get_inputs()[0].name: images})[0].argmax() == 0
 
 
@@ -88,7 +87,7 @@ def test_a_subclass_keeps_its_own_defaults_and_takes_a_module(cli, photos):
     flags = ["fit", photos, "--model", model, "--data.image_size=32", "--trainer.max_epochs=1"]
     done = cli(*flags, "--out=run")
     assert done.status == 0, done.err
-    assert stored_config()["model"]["init_args"]["ema"] == 0.5
+    assert stored_config()["model"]["ema"] == 0.5
     loaded = finetune.load("run", trust_code=True)
     assert any(isinstance(module, torch.nn.Tanh) for module in loaded.modules())
 
@@ -119,7 +118,7 @@ def test_any_datamodule_trains_resumes_and_predicts(cli, photos):
 
     resumed = cli("fit", "--resume=run", "--trust_code", "--trainer.max_epochs=2")
     assert resumed.status == 0, resumed.err
-    assert rows("run/metrics.csv")[-1]["epoch"] == "2"
+    assert rows("run/metrics.csv")[-1]["epoch"] == "1"
     assert finetune.load("run").classes == ["red", "green", "blue"]
     assert cli("predict", "run", photos).status == 0
 
@@ -130,7 +129,7 @@ def test_any_datamodule_trains_resumes_and_predicts(cli, photos):
         (["--model.class_path=torch.nn.Linear"], "is not a subclass of finetune.TransferLearningModel"),
         (["--data.class_path=torch.nn.Linear"], "is not a subclass of LightningDataModule"),
         (["--model.class_path=own_classes.Scald"], "own_classes.Scald"),
-        (["--model=own_classes.Scaled", "--model.shif=1"], "Did you mean 'model.shift'"),
+        (["--model=own_classes.Scaled", "--model.shiftt=1"], "Did you mean 'model.shift'"),
         (["--model=own_classes.Scaled", "--model.shift=far"], "model.shift"),
         (["--model", {**SCALED, "shift": 1}], "model.shift is given twice"),
     ],

@@ -36,7 +36,8 @@ def test_tensorboard_gets_the_curves_the_resolved_config_and_a_batch(fit, other_
 
     logger = {"class_path": "TensorBoardLogger", "init_args": {"save_dir": "boards"}}
     done = fit(from_yaml(logger), *LEARNING, f"--data.test={other_photos}")
-    assert (done.status, "arning" in done.err) == (0, False), done.err
+    assert done.status == 0, done.err
+    assert "warning" not in done.err.lower()
     (folder,) = Path("boards/lightning_logs").iterdir()
     events = EventAccumulator(str(folder)).Reload()
     losses = [float(row["train_loss"]) for row in rows("run/metrics.csv")]
@@ -53,7 +54,8 @@ def test_mlflow_gets_them_on_a_local_store_and_the_report_too(fit, other_photos)
     from mlflow import MlflowClient
 
     done = fit(from_yaml(MLFLOW), *LEARNING, f"--data.test={other_photos}")
-    assert (done.status, "arning" in done.err) == (0, False), done.err
+    assert done.status == 0, done.err
+    assert "warning" not in done.err.lower()
     client = MlflowClient("sqlite:///mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("pets").experiment_id])
     assert (run.info.status, run.data.params["data.image_size"]) == ("FINISHED", "[32, 32]")
