@@ -143,7 +143,10 @@ def _find_annotation(factory: Callable[..., Any], name: str) -> Any:
     """Return the type of a parameter, or `Any`. A class's `**kwargs` are followed into its base classes."""
     candidates = [factory]
     if isinstance(factory, type):
-        candidates += [base for base in factory.__mro__[1:] if inspect.isfunction(vars(base).get("__init__"))]
+        for base in factory.__mro__[1:]:
+            own_constructor = vars(base).get("__init__")
+            if inspect.isfunction(own_constructor):
+                candidates.append(base)
     for candidate in candidates:
         parameters = arguments_of(candidate)
         if name in parameters:

@@ -263,7 +263,9 @@ class ModelConfig:
         if head.solve is True and (head.hidden or head.class_path):
             yield "model.head.solve: a linear probe has no hidden layers and no class_path. Set it to auto."
         layer_options = ("hidden", "activation", "dropout", "norm")
-        if head.class_path and any(getattr(head, name) != getattr(HeadSettings(), name) for name in layer_options):
+        default_head = HeadSettings()
+        sets_layers = any(getattr(head, name) != getattr(default_head, name) for name in layer_options)
+        if head.class_path and sets_layers:
             yield "model.head: a class_path replaces hidden, activation, dropout and norm. Put them in its init_args."
         if head.init_args and not head.class_path:
             yield "model.head.init_args needs model.head.class_path."
@@ -283,7 +285,8 @@ class ModelConfig:
             yield "model.distill.temperature must be above 0."
 
         names = ["labels", "distill"] + [term.name for term in self.extra_losses]
-        if len(set(names)) < len(names) or not all(name.isidentifier() for name in names):
+        has_repeats = len(set(names)) < len(names)
+        if has_repeats or not all(name.isidentifier() for name in names):
             yield "model.extra_losses: each name must be a different word, and neither labels nor distill."
         weights = [self.loss_weight] + [term.weight for term in self.extra_losses]
         if self.distill.teacher:

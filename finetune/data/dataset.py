@@ -90,7 +90,9 @@ class ImageDataset:
 
     def without_unreadable(self, problems: Mapping[int, str]) -> Self:
         """Return the dataset in which each source's readable images form its split. `problems` is by index."""
-        skipped: Skipped = defaultdict(list, {reason: list(entries) for reason, entries in self.skipped.items()})
+        skipped: Skipped = defaultdict(list)
+        for reason, entries in self.skipped.items():
+            skipped[reason] = list(entries)
         for index, why in sorted(problems.items()):
             skipped["unreadable"].append((str(self.images[index]), why))
         splits: dict[str, Any] = {}
@@ -141,7 +143,10 @@ class ImageDataset:
             warn(f"{leaked:,} val images have a copy, or their group, in train. `finetune check` lists them.")
 
         # Those who name their groups know better than a guess from colours.
-        related = named[:train_count] if any(self.named_groups) else descriptors.scenes(train, self.strata[train])
+        if any(self.named_groups):
+            related = named[:train_count]
+        else:
+            related = descriptors.scenes(train, self.strata[train])
         groups = descriptors.ids.copy()
         groups[train] = joined(descriptors.ids[train], duplicates[:train_count], related)
         return replace(self, groups=groups, leaked=leaked)

@@ -67,8 +67,10 @@ class Arguments:
         """Return what Python or a flag gives for a top-level option, before any parsing. None if neither does."""
         if self.overrides.get(key):
             return self.overrides[key]
-        values = [True if value is None else value for name, value in self.flags if name == f"--{key}"]
-        return values[-1] if values else None
+        values = [value for name, value in self.flags if name == f"--{key}"]
+        if not values:
+            return None
+        return True if values[-1] is None else values[-1]
 
     def add_base_config(self, content: Mapping[str, Any]) -> None:
         """Put settings under all the others."""
@@ -78,7 +80,8 @@ class Arguments:
 
     def to_args(self) -> list[str]:
         args = [f"--config={config}" for config in self.configs]
-        args += [name if value is None else f"{name}={value}" for name, value in self.flags]
+        for name, value in self.flags:
+            args.append(name if value is None else f"{name}={value}")
         if self.overrides:
             args.append(f"--config={to_yaml(self.overrides)}")
         return args

@@ -124,7 +124,8 @@ def draw_training_batch(data: ImageDataModule) -> Image.Image:
     images = data.augmenter(stage_data.images.pixels(chosen), draws, data.epoch_plan.epoch(0).image_size)
     settings = data.settings
     if settings.mixes_images:
-        images, _ = mix(images, torch.zeros(len(images)), settings.mixup, settings.cutmix, [data.split_seed])
+        unused_labels = torch.zeros(len(images))
+        images, _ = mix(images, unused_labels, settings.mixup, settings.cutmix, [data.split_seed])
 
     height, width = images.shape[2:]
     columns = 8 if width < 1.6 * height else 4

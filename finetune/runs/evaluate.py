@@ -63,7 +63,8 @@ def evaluate(command: str, args: Sequence[str]) -> tuple[TransferLearningModel, 
         _apply_scoring_options(trained, config, asked)
 
         stored = read_stored_config(trained.folder).get("data", {})
-        is_held_out = split == "val" and not _is_source(config.data.val) and not _is_source(stored.get("val"))
+        has_val_source = _is_source(config.data.val) or _is_source(stored.get("val"))
+        is_held_out = split == "val" and not has_val_source
         is_held_out = is_held_out and "data" not in config.user_classes
         if is_held_out and next(run_folder.listed_images(trained.folder, "val"), None):
             _refuse_flags(arguments, {"data.train", "data.val", "data.seed"}, "the run's own held-out images are used")
@@ -148,8 +149,10 @@ def _apply_scoring_options(trained: _TrainedModel, config: RunConfig, asked: dic
     """The cache and the extra metrics are those of the run, unless the user changes them."""
     settings = trained.model.settings
     for name in ("cache", "cache_limit"):
-        given = getattr(config.model, name)
-        setattr(settings, name, given if f"model.{name}" in asked else trained.options.get(name, given))
+        value = getattr(config.model, name)
+        if f"model.{name}" not in asked:
+            value = trained.options.get(name, value)
+        setattr(settings, name, value)
 
     stored = {"metrics": trained.options.get("metrics")}
     metrics = config.model.metrics or (stored if config.trust_code else without_untrusted_code(stored))["metrics"]

@@ -200,7 +200,8 @@ def _write_report(
 ) -> None:
     predictions = {"val": validation}
     test_data = data.prepared("test")
-    if test_data and model.scores.get("test", {}).get("images") == len(test_data.dataset.test):
+    scored_count = model.scores.get("test", {}).get("images")
+    if test_data and scored_count == len(test_data.dataset.test):
         predictions["test"] = evaluation.predict_split(model.trainer, model, test_data, "test")
     outputs = {split: predicted.outputs for split, predicted in predictions.items() if predicted}
     backbone_has_changed = model.freeze_plan.trains_backbone and model.trainer.global_step > 0

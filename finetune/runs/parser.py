@@ -123,7 +123,10 @@ class FinetuneCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         class_defaults = {section: signature.defaults for section, signature in self._signatures.items()}
-        first = [f"--config={json.dumps({section: values})}" for section, values in class_defaults.items() if values]
+        first = []
+        for section, values in class_defaults.items():
+            if values:
+                first.append(f"--config={json.dumps({section: values})}")
 
         # Parsing starts from the default optimizer without its own arguments, or SGD would inherit AdamW's decay.
         start = parser.get_defaults()

@@ -213,7 +213,10 @@ class ResumeState(pl.Callback):
     def _check_options(self, options: dict[str, Any]) -> None:
         stored = self._hyperparameters
         given = {name: value for name, value in options.items() if name != "classes"}
-        objects = [f"model.{name}" for name in given if holds_object(given[name]) or holds_object(stored.get(name))]
+        objects = []
+        for name, value in given.items():
+            if holds_object(value) or holds_object(stored.get(name)):
+                objects.append(f"model.{name}")
         differing = find_differences(flatten(given, "model"), flatten(stored, "model"))
         _refuse_fixed_keys([key for key in differing if not _is_under(key, objects) and OBJECT_KEY not in key])
 

@@ -167,7 +167,8 @@ def _hash_tables(data: ImageDataModule) -> dict[str, str]:
     """By these, a table of labels is still known after it has moved, and is not overwritten with predictions."""
     digests = {}
     for split, source in data.sources.given.items():
-        if isinstance(source, str) and Path(source).suffix.lower() in TABLE_SUFFIXES and Path(source).is_file():
+        is_table = isinstance(source, str) and Path(source).suffix.lower() in TABLE_SUFFIXES
+        if is_table and Path(source).is_file():
             digests[split] = run_folder.table_digest(Path(source))
     return digests
 

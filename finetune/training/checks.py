@@ -100,7 +100,8 @@ def _find_averaging_problems(trainer: pl.Trainer, network: Network, freeze_plan:
         yield f"{type(callback).__name__} cannot average the head's buffers. {advice}"
         return
     for name, tensor in network.feature_extractor.state_dict().items():
-        if name not in freeze_plan.trainable_names(0) and not tensor.equal(averaged[f"feature_extractor.{name}"]):
+        is_frozen = name not in freeze_plan.trainable_names(0)
+        if is_frozen and not tensor.equal(averaged[f"feature_extractor.{name}"]):
             yield f"{type(callback).__name__} would change frozen weights. {advice}"
             return
 

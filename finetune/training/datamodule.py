@@ -156,8 +156,9 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         inputs = self.finish_inputs(batch[0])
         if not (self.trainer and self.trainer.training and self.settings.mixes_images):
             return inputs, *batch[1:]
-        seed = [self.split_seed, self._shuffle_epoch(self._epoch), lightning_compat.batch_number(self.trainer)]
-        images, mixed = mix(inputs, batch[1], self.settings.mixup, self.settings.cutmix, [*seed, distributed.rank()])
+        batch_number = lightning_compat.batch_number(self.trainer)
+        seed = [self.split_seed, self._shuffle_epoch(self._epoch), batch_number, distributed.rank()]
+        images, mixed = mix(inputs, batch[1], self.settings.mixup, self.settings.cutmix, seed)
         return images, batch[1], mixed
 
     def finish_inputs(self, inputs: Any) -> Any:
@@ -519,7 +520,10 @@ def batch_share(trainer: pl.Trainer, batch: Any, batch_index: int) -> tuple[floa
     data = find_datamodule(trainer)
     if data and data.train_sampler:
         return data.train_sampler.batch_share(batch_index)
-    size = len(batch[1]) if isinstance(batch, tuple | list) else pl.utilities.data.extract_batch_size(batch)
+    if isinstance(batch, tuple | list):
+        size = len(batch[1])
+    else:
+        size = pl.utilities.data.extract_batch_size(batch)
     return 1 / distributed.world_size(), size * distributed.world_size()
 
 

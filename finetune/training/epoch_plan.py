@@ -60,7 +60,9 @@ def plan_resize_steps(
     structure = freeze_plan.structure
     steps = []
     for step in settings.progressive:
-        first_epoch = int(step.epoch * max_epochs + 1e-9) if step.epoch < 1 else int(step.epoch)
+        first_epoch = int(step.epoch)
+        if step.epoch < 1:  # a share of the epochs
+            first_epoch = int(step.epoch * max_epochs + 1e-9)
         if first_epoch >= max_epochs > 0:
             warn(
                 f"data.progressive: epoch {first_epoch} never comes, as epochs count from 0 and there are {max_epochs}."

@@ -68,7 +68,10 @@ class MetricAccumulator:
 
     def gather(self, unpadded_count: int | None) -> None:
         """Take in every rank's rows. Those of this rank beyond `unpadded_count` only padded its batches."""
-        own = {name: torch.cat(parts)[:unpadded_count].cpu() for name, parts in self._columns.items() if parts}
+        own = {}
+        for name, parts in self._columns.items():
+            if parts:
+                own[name] = torch.cat(parts)[:unpadded_count].cpu()
         everyones = distributed.all_gather(own)
         for name in self._columns:
             self._columns[name] = [columns[name] for columns in everyones if len(columns.get(name, ()))]

@@ -52,7 +52,8 @@ class WeightedLoss(nn.Module):
     def total(self, losses: dict[str, Tensor]) -> Tensor:
         """Add up the terms with their weights."""
         self.last_terms = {name: loss.detach() for name, loss in losses.items()}
-        return torch.stack([self.weights[name] * loss for name, loss in losses.items()]).sum()
+        weighted = [self.weights[name] * loss for name, loss in losses.items()]
+        return torch.stack(weighted).sum()
 
     @property
     def can_weigh_classes(self) -> bool:

@@ -333,7 +333,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             init_from = self.settings.init_from
             self._build_loss_and_inherit_head(SavedModel(init_from, "model.init_from") if init_from else None)
             self.fc.to(self.normalize.mean)
-        elif self.classes == [str(index) for index in range(len(classes))] and set(classes) != set(self.classes):
+        elif _are_placeholders(self.classes, classes):
             architecture.classes = list(classes)
         self.hparams.update(classes=self.classes, task=architecture.task)
 
@@ -457,6 +457,12 @@ def _stored_arguments(cls: type, hyperparameters: dict[str, Any], architecture: 
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return hyperparameters
     return {name: value for name, value in hyperparameters.items() if name in parameters}
+
+
+def _are_placeholders(own: list[str], names: Any) -> bool:
+    """Tell whether `own` are only the numbers that stand in for a count of classes, and `names` are their names."""
+    numbers = [str(index) for index in range(len(names))]
+    return own == numbers and set(names) != set(own)
 
 
 def _is_ours(callback: pl.Callback) -> bool:

@@ -67,7 +67,8 @@ def parameter_groups(network: Network, freeze_plan: FreezePlan, rates: RateSetti
     depth_of = {name: depth for depth, block in enumerate(freeze_plan.blocks) for name in block.tensors}
     for name, parameter, first_epoch in _list_backbone_parameters(network, freeze_plan):
         depth = depth_of[name]
-        multiple = float(rates.backbone) * rates.layer_decay ** (len(freeze_plan.blocks) - 1 - depth)
+        later_blocks = len(freeze_plan.blocks) - 1 - depth
+        multiple = float(rates.backbone) * rates.layer_decay**later_blocks
         multiple *= match_prefix(name, rates.multipliers, 1.0)
         has_weight_decay = _has_weight_decay(backbone, name, parameter)
         members[_GroupKey(freeze_plan.blocks[depth].name, multiple, has_weight_decay, first_epoch)].append(parameter)

@@ -35,7 +35,7 @@ def choose_size(
         )
     if size != given:
         note(f"data.image_size: using {list(size)}, as the backbone takes patches of {structure.patch} pixels.")
-    if settings.image_scale != 1:
+    if settings.image_scale != 1 and (is_fitting or not trained_size):
         note("data.image_scale is not used, as data.image_size is given.")
     return size
 

@@ -187,7 +187,10 @@ def _report_class_changes(old_classes: list[str], classes: list[str]) -> None:
 def _load_what_fits(module: nn.Module, state: Mapping[str, Tensor], part: str) -> bool:
     """Load the tensors whose name and shape match, and say which did not. Returns whether any weight did."""
     own = module.state_dict()
-    fitting = {name: tensor for name, tensor in state.items() if name in own and own[name].shape == tensor.shape}
+    fitting = {}
+    for name, tensor in state.items():
+        if name in own and own[name].shape == tensor.shape:
+            fitting[name] = tensor
     module.load_state_dict(fitting, strict=False)
     missing = [name for name in own if name not in fitting]
     unused = [name for name in state if name not in own]

@@ -31,7 +31,9 @@ class EMA(pl.Callback):
         state = self.freeze_plan.trainable_state(self.network)
         self._in_model = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
         restored = self._aside
-        self._aside = {name: restored.get(name, own).to(own, copy=True) for name, own in self._in_model.items()}
+        self._aside = {}
+        for name, own in self._in_model.items():
+            self._aside[name] = restored.get(name, own).to(own, copy=True)
         self._last_step = trainer.global_step
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

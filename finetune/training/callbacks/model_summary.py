@@ -77,7 +77,9 @@ class BlockSummary(pl.Callback):
             row_blocks = [list(alike) for _, alike in groupby(blocks, describe)]
         rows = []
         for alike in row_blocks:
-            name = alike[0].name if len(alike) == 1 else f"{alike[0].name} .. {alike[-1].name}"
+            name = alike[0].name
+            if len(alike) > 1:
+                name += f" .. {alike[-1].name}"
             count = sum(sizes.get(tensor, 0) for block in alike for tensor in block.tensors)
             rows.append(Row(name, f"{count:,}", *describe(alike[0])))
         return rows
