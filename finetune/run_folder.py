@@ -54,6 +54,16 @@ def run_folder_of(path: str | os.PathLike[str]) -> Path:
     return given.parent if given.name in (DESCRIPTION, WEIGHTS) else given
 
 
+def run_behind(path: str | os.PathLike[str]) -> Path:
+    """Return the folder of the run that a model or a checkpoint belongs to. A bare checkpoint is returned as it is."""
+    given = run_folder_of(path)
+    folder = given.absolute().parent.parent
+    # LightningCLI also writes `checkpoints/` and a `config.yaml`.
+    if given.is_file() and given.absolute().parent.name == CHECKPOINTS and "format_version" in read_config(folder):
+        return folder
+    return given
+
+
 def is_run_file(path: Path) -> bool:
     """Tell whether a path is that of a file that a run has written, or may write when it is resumed."""
     marks = [(DESCRIPTION, WEIGHTS), (CONFIG, IMAGES), (LAST,)]
@@ -102,7 +112,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
     """Read `summary.json`. It is empty for a run that did not finish."""
     try:
         summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError) as error:
         raise damaged(folder / SUMMARY, "it is not whole JSON") from error

@@ -1,5 +1,6 @@
 """Subclasses as users write them, to be reached by class_path."""
 
+from pathlib import Path
 from typing import ClassVar
 
 import lightning
@@ -47,6 +48,31 @@ class FixedBackbone(TransferLearningModel):
         return self.fc(self.activation(self.feature_extractor(images)))
 
 
+class Boosted(TransferLearningModel):
+    """Arguments without annotations, whose defaults a file cannot hold."""
+
+    def __init__(self, boost={0: 1e4}, activation=nn.Tanh, **options):  # noqa: B006
+        super().__init__(**options)
+        self.boost = boost
+        self.activation = activation()
+
+    def forward(self, images):
+        logits = self.activation(super().forward(images))
+        return logits + torch.tensor([self.boost.get(index, 0.0) for index in range(logits.shape[1])])
+
+
+class TestsOnBlack(TransferLearningModel):
+    """Only its scoring differs."""
+
+    def test_step(self, batch, batch_idx):
+        super().test_step((torch.zeros_like(batch[0]), batch[1]), batch_idx)
+
+
+class OwnValidation(ImageDataModule):
+    def val_dataloader(self):
+        return own_loader()
+
+
 class Inverted(ImageDataModule):
     def __init__(self, white: int = 255, **options):
         super().__init__(**options)
@@ -74,4 +100,8 @@ class Tensors(lightning.LightningDataModule):
         return self.loaders[0]
 
     def val_dataloader(self):
-        return self.loaders[1]
+        return [self.loaders[1]]
+
+    def teardown(self, stage):
+        Path("torn down").touch()
+        self.loaders = None

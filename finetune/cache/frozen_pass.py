@@ -1,6 +1,7 @@
 """Running the frozen part of a network once per image, and caching its output."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from finetune.model.tracing import noise_images
 # Turns a batch's image indices and pixels into an augmented view of them.
 Augment = Callable[[np.ndarray, Tensor], Tensor]
 
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in the repr of a function, and different in each process
 _FLOAT32_BYTES = 4
 # On a CPU, small batches stay in the processor's cache.
 _CPU_PIXELS_PER_BATCH = 8 * 224 * 224
@@ -293,6 +295,7 @@ class FrozenPart:
             self.size,
             self.engine.name,
             self._identify_code(),
+            self._describe_layers(),
         ]
 
     def _hash_weights(self) -> str:
@@ -304,14 +307,20 @@ class FrozenPart:
             tensors += [state[name] for name in block.tensors if name in state]
         return tensor_digest(tensors)
 
+    def _describe_layers(self) -> list[str]:
+        """A user may replace a layer or change the normalisation, and leave the weights as they are."""
+        layers = _ADDRESS.sub("", repr(self.network.feature_extractor))
+        return [layers, tensor_digest(self.network.normalize.buffers())]
+
     def _identify_code(self) -> str:
         """Return the version of the backbone's library or, for the user's own code, a hash of what it computes.
 
-        The user's code has no version, and can change while its weights stay the same.
+        The user's code has no version, and can change while its weights stay the same. That includes whatever a
+        subclass does to a library's backbone.
         """
-        backbone = self.network.architecture.backbone
-        if not backbone.is_own_code:
-            return version(backbone.library)
+        architecture = self.network.architecture
+        if not architecture.backbone.is_own_code and not architecture.subclass:
+            return version(architecture.backbone.library)
         features = self._run(noise_images(1, self.size))
         outputs = [features.pooled]
         if features.activation is not None:

@@ -20,6 +20,7 @@ import torch
 from jsonargparse import ArgumentError, ArgumentParser
 from jsonargparse.typing import get_registered_type, register_type
 
+from finetune.config.serialize import OBJECT_KEY, holds_object, is_plain, is_same, to_plain
 from finetune.errors import InputError, did_you_mean, first_line
 
 
@@ -133,6 +134,17 @@ def convert_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any],
             raise InputError(message.strip())
         converted[name] = _convert_value(value, _find_annotation(factory, name))
     return converted
+
+
+def to_storable(factory: Callable[..., Any], name: str, value: Any) -> Any:
+    """Return an argument as a plain value, or marked as an object if `convert_arguments` would not bring it back."""
+    plain = to_plain(value)
+    if holds_object(plain) or is_plain(value):
+        return plain
+    restored = _convert_value(plain, _find_annotation(factory, name))
+    if is_same(restored, value):
+        return plain
+    return {OBJECT_KEY: to_plain(type(value))}
 
 
 def _has_var_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
 from finetune.config.options import convert_groups, option, raise_problems
@@ -311,3 +311,6 @@ class ModelConfig:
             yield "model.lora: rank and alpha must be above 0."
         if not self.lora.targets and self.lora != LoraSettings():
             yield "model.lora needs targets: name prefixes, or all."
+
+
+MODEL_OPTIONS = frozenset(field.name for field in fields(ModelConfig))

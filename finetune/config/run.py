@@ -26,6 +26,7 @@ class UserClass:
     class_path: str
     options: frozenset[str]  # those of the section's usual options that its constructor takes
     init_args: dict[str, Any] = field(default_factory=dict)  # the values of its other arguments
+    stored_args: dict[str, Any] = field(default_factory=dict)  # the same, as a config can hold them
 
 
 @dataclass
@@ -65,7 +66,7 @@ class RunConfig:
             _make_absolute(stored, key)
         for section, user_class in self.user_classes.items():
             options = {name: value for name, value in stored[section].items() if name in user_class.options}
-            named = {"class_path": user_class.class_path, "init_args": to_plain(user_class.init_args)}
+            named = {"class_path": user_class.class_path, "init_args": dict(user_class.stored_args)}
             stored[section] = named | options
         return stored
 

@@ -6,6 +6,7 @@ decimal number if the option is one.
 """
 
 import dataclasses
+import numbers
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -65,6 +66,23 @@ def find_values(value: Any, key: str) -> list[Any]:
 def holds_object(value: Any) -> bool:
     """Tell whether a value is, or contains, a Python object that no file can store."""
     return bool(find_values(to_plain(value), OBJECT_KEY))
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Compare values with their types, at any depth. A list counts as the same as a tuple, and 1 as 1.0."""
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return list(one) == list(other) and all(map(is_same, one.values(), other.values()))
+    if isinstance(one, numbers.Real) and isinstance(other, numbers.Real):
+        return bool(one == other)
+    has_same_dtype = getattr(one, "dtype", None) == getattr(other, "dtype", None)
+    return type(one) is type(other) and has_same_dtype and bool(to_plain(one) == to_plain(other))
+
+
+def is_plain(value: Any) -> bool:
+    """Tell whether a value comes back from a file as it is, without the help of a type annotation."""
+    return is_same(to_plain(value), value)
 
 
 def from_yaml(text: str) -> Any:

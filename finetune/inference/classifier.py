@@ -204,6 +204,9 @@ class _SubclassClassifier(Classifier):
         logits: Tensor = self.module(images)
         return logits
 
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return self.module.probabilities(outputs)
+
 
 def each_image(images: Any) -> Iterator[Any]:
     """Yield one image or many, with each folder or shard replaced by the images in it."""

@@ -17,8 +17,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from finetune.config import instantiate
-from finetune.config.model import LoraSettings, ModelConfig
-from finetune.config.options import list_options
+from finetune.config.model import MODEL_OPTIONS, LoraSettings
 from finetune.config.serialize import holds_object
 from finetune.errors import InputError, first_line, join_names
 from finetune.inference.checkpoint import read_checkpoint
@@ -60,8 +59,7 @@ def architecture_being_restored() -> Architecture | None:
 
 def rebuild_module(cls: Any, architecture: Architecture, stored: dict[str, Any], given: dict[str, Any]) -> Any:
     """Build `TransferLearningModel` or a subclass from its `stored` arguments, of which `given` replaces some."""
-    options = {declared.name for declared in list_options(ModelConfig)}
-    own = {name: value for name, value in stored.items() if name not in options and name not in given}
+    own = {name: value for name, value in stored.items() if name not in MODEL_OPTIONS and name not in given}
     objects = [name for name, value in own.items() if holds_object(value)]
     if objects:
         raise InputError(
@@ -121,6 +119,11 @@ class SavedModel:
         return self._state_under(_HEAD)
 
     @property
+    def added_state(self) -> dict[str, Tensor]:
+        """The tensors that a subclass added."""
+        return added_state(self._state) if self._is_checkpoint else self._state_under(_ADDED)
+
+    @property
     def ood_detector(self) -> OODDetector | None:
         state = self._state_under(_OOD_DETECTOR)
         return OODDetector(**state) if state else None
@@ -159,10 +162,13 @@ class SavedModel:
             self._merge_adapters(module.feature_extractor)
         module.adapters = None
         self.load_into(module.fc, self.head_state)
-        added = added_state(self._state) if self._is_checkpoint else self._state_under(_ADDED)
+        added = self.added_state
         differing = added.keys() ^ added_state(module.state_dict()).keys()
         if differing:
-            raise InputError(f"The weights in {self.path} do not fit {cls.__name__}: {join_names(sorted(differing))}.")
+            raise InputError(
+                f"The weights in {self.path} do not fit {cls.__name__}: {join_names(sorted(differing))}.\n"
+                "Its __init__ must create the same layers as when it was trained."
+            )
         self.load_into(module, added, strict=False)
         return module
 

@@ -93,7 +93,7 @@ class FreezePlan:
         """Set `requires_grad` and the train or eval mode throughout the network, as they are for this epoch."""
         frozen_modules = {module for block in self.frozen_blocks(epoch) for module in block.modules}
         set_trainable(network.feature_extractor, self.trainable_names(epoch), frozen_modules)
-        network.train()
+        network.enter_train_mode()
 
     def matches(self, backbone: nn.Module) -> bool:
         """Tell whether the backbone's `requires_grad` flags are those of some epoch, and so were not set by hand."""

@@ -155,6 +155,13 @@ class Head(nn.Module):
         return (values - mean) / deviation
 
     @property
+    def is_linear(self) -> bool:
+        """Whether `layers` is one linear layer with a bias, apart from dropout, as a linear probe needs."""
+        leaves = [module for module in self.layers.modules() if not any(module.children())]
+        computing = [module for module in leaves if not isinstance(module, nn.Dropout | nn.Identity)]
+        return len(computing) == 1 and type(computing[0]) is nn.Linear and computing[0].bias is not None
+
+    @property
     def last_linear(self) -> nn.Linear | None:
         """The last linear layer, which a custom head may lack."""
         for module in reversed(list(self.layers.modules())):

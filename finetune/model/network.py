@@ -247,6 +247,17 @@ class Network(nn.Module):
             return CachedBatch(features)
         return CachedBatch(features, activation, stop, size=(images.shape[2], images.shape[3]))
 
+    def enter_train_mode(self) -> None:
+        """Call `train()`, but leave in eval mode whatever a subclass has added and put there, such as a teacher."""
+        left_in_eval = []
+        if self.training:
+            for name, module in self.named_modules():
+                if not module.training and not f"{name}.".startswith(_STANDARD_PARTS):
+                    left_in_eval.append(module)
+        self.train()
+        for module in left_in_eval:
+            module.training = False
+
     def backbone_state(self) -> dict[str, Tensor]:
         """Return the backbone's state dict, with any LoRA updates merged in."""
         state = self.feature_extractor.state_dict()

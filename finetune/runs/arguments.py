@@ -14,12 +14,14 @@ from typing import Any
 
 import yaml
 
-from finetune.config.run import SECTIONS, check_version, flatten
+from finetune.config.options import walk_options
+from finetune.config.run import SECTIONS, RunConfig, check_version, flatten
 from finetune.config.serialize import (
     RepeatedKeyError,
     describe_error,
     from_yaml,
     holds_object,
+    is_plain,
     require_utf_8,
     to_plain,
     to_yaml,
@@ -108,6 +110,8 @@ class Arguments:
         section, _, key = name.removeprefix("--").partition(".")
         if section not in CLASS_SECTIONS or value is None:
             self.flags.append((name, value))
+        elif key == "help":
+            raise InputError(f"To list that class's arguments, use `--{section} {value} --print_config`.")
         elif key == "class_path" or (not key and _IMPORT_PATH.fullmatch(value) and not _is_file(value)):
             self.classes[section] = value
             self.flags.append((f"--{section}.class_path", value))
@@ -126,13 +130,22 @@ class Arguments:
             if not isinstance(values.get(section), Mapping):
                 continue
             given = values[section]
-            objects = {name: value for name, value in given.items() if holds_object(value)}
+            objects = {name: value for name, value in given.items() if self._is_object(section, name, value)}
             if objects:
                 self.objects[section] = objects
             values[section] = {name: value for name, value in given.items() if name not in objects}
         self.overrides = to_plain(values)
         for value in flatten(self.overrides).values():
             require_utf_8(str(value))
+
+    def _is_object(self, section: str, name: str, value: Any) -> bool:
+        """Tell whether a value must go round the parser. A user's class gets its own arguments exactly as given."""
+        if holds_object(value):
+            return True
+        if section not in self.classes or name == "class_path" or "." in name:
+            return False
+        usual = {declared.key for declared in walk_options(RunConfig)}
+        return f"{section}.{name}" not in usual and not is_plain(value)
 
     def _to_plain_form(self, content: Mapping[str, Any]) -> dict[str, Any]:
         plain_form: dict[str, Any] = {}

@@ -10,9 +10,11 @@ from finetune.config.options import list_options
 from finetune.config.run import RunConfig, UserClass
 from finetune.config.serialize import holds_object, to_plain
 from finetune.data.dataset import ImageDataset
+from finetune.errors import InputError
 from finetune.training import lightning_compat
 from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.module import TransferLearningModel
+from finetune.training.subclassing import describe_override
 
 _EPOCHS_AFTER_A_PROBE = 3
 _EPOCHS_FOR_A_HEAD = 20
@@ -25,6 +27,12 @@ def build_datamodule(config: RunConfig) -> pl.LightningDataModule:
     data = _build_user_class(user_class, config.data, "data") if user_class else ImageDataModule(**vars(config.data))
     if not isinstance(data, ImageDataModule):
         return lightning_compat.adapt_datamodule(data)
+    override = describe_override(type(data), ImageDataModule, ("val_dataloader", "test_dataloader"))
+    if override:
+        raise InputError(
+            f"{override} is overridden, but a run scores and reports on the images of data.val and data.test.\n"
+            "Subclass LightningDataModule instead, or change the batches in on_after_batch_transfer."
+        )
     sources = data.sources
     sources.caches_indexes = bool(config.model.cache)
     classes = data.classes
@@ -47,8 +55,8 @@ def build_model(config: RunConfig, data: pl.LightningDataModule) -> TransferLear
     model: TransferLearningModel = _build_user_class(user_class, settings, "model")
     if model.architecture.subclass:
         # The module saw only the objects that were built from these, and could not store those.
-        specs = {name: value for name, value in user_class.init_args.items() if not holds_object(value)}
-        model.architecture.subclass["init_args"].update(to_plain(specs))
+        specs = {name: value for name, value in user_class.stored_args.items() if not holds_object(value)}
+        model.architecture.subclass["init_args"].update(specs)
     return model
 
 

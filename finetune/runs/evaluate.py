@@ -42,7 +42,7 @@ class _TrainedModel:
 
     model: TransferLearningModel
     options: dict[str, Any]  # the `model` section that it was trained with
-    folder: Path  # its run folder; that of a checkpoint may hold no run
+    folder: Path  # its run folder, or the file itself for a checkpoint without a run
 
 
 def evaluate(command: str, args: Sequence[str]) -> tuple[TransferLearningModel, dict[str, Any]]:
@@ -92,19 +92,33 @@ def _load_run(path: str, config: RunConfig) -> _TrainedModel:
         return _load_checkpoint(replace(config, ckpt_path=path))
     architecture = saved.architecture
     _require_trust(config, architecture, saved.path)
+    options = dict(read_stored_config(saved.path).get("model", {}))
     if architecture.subclass:
         model = saved.build_subclass()
     else:
+        cls = _find_scoring_class(options.get("class_path"), config)
         with restoring(architecture):
-            model = TransferLearningModel(saved.build_backbone(), architecture.classes, head=architecture.head)
+            model = cls(saved.build_backbone(), architecture.classes, head=architecture.head)
         saved.load_into(model.fc, saved.head_state)
     model.history.saw_validation = run_folder.was_refitted_on_validation(saved.path)
 
-    options = dict(read_stored_config(saved.path).get("model", {}))
     options.update(options.pop("init_args", {}))
     options.update(backbone=options.get("backbone") or architecture.backbone.name, head=to_plain(architecture.head))
     options.update(classes=architecture.classes, task=architecture.task)
     return _TrainedModel(model, options, saved.path)
+
+
+def _find_scoring_class(class_path: str | None, config: RunConfig) -> Any:
+    """A subclass that predictions do not depend on may still have its own `test_step` or `validation_step`."""
+    if class_path is None:
+        return TransferLearningModel
+    named = config.user_classes.get("model")
+    if config.trust_code or (named and named.class_path == class_path):
+        return instantiate.import_class(class_path, "model.class_path")
+    warn(
+        f"The run trained a {class_path}, and is scored without that class's own steps. To use them, add --trust_code."
+    )
+    return TransferLearningModel
 
 
 def _load_checkpoint(config: RunConfig) -> _TrainedModel:
@@ -120,7 +134,7 @@ def _load_checkpoint(config: RunConfig) -> _TrainedModel:
         # Scoring needs no loss and no optimizer, so those of the user's own are not imported.
         arguments = without_untrusted_code(options) | {"metrics": None}
         model = TransferLearningModel.load_from_checkpoint(path, "cpu", trust_code=True, **arguments)
-    return _TrainedModel(model, options, path.parent.parent)
+    return _TrainedModel(model, options, run_folder.run_behind(path))
 
 
 def _require_trust(config: RunConfig, architecture: Architecture, where: Path) -> None:

@@ -102,6 +102,9 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         recorder.timer.end_phase("starting")
 
         # 5. Train. This decodes the images, fills the cache, fits the linear probe, and runs the epochs.
+        open_loaders = stack.enter_context(ExitStack())
+        if not isinstance(data, ImageDataModule):
+            open_loaders.enter_context(lightning_compat.delaying_teardown(data))
         try:
             trainer.fit(
                 model, datamodule=data, ckpt_path=resume_state.path if resume_state else None, weights_only=True
@@ -120,6 +123,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         # held-out images included, so its validation metrics are from before that.
         best = selection.finish()
         validation = evaluation.predict_validation(trainer, model)
+        open_loaders.close()
         finalize.finalize_model(model, best, validation)
         if config.report and isinstance(data, ImageDataModule):  # `report: false` also leaves out `predict --unknown`
             model.ood_detector = finalize.fit_ood_detector(model, data)

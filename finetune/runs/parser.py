@@ -19,7 +19,7 @@ from finetune.config.data import DataConfig
 from finetune.config.model import DEFAULT_OPTIMIZER, ModelConfig
 from finetune.config.options import add_trust_option, format_parser_error, list_options, walk_options
 from finetune.config.run import SECTIONS, RunConfig, UserClass, check_version, flatten
-from finetune.config.serialize import PARSER_MODE, holds_object, to_plain
+from finetune.config.serialize import PARSER_MODE, holds_object, is_same, to_plain
 from finetune.errors import InputError, did_you_mean
 from finetune.runs.arguments import Arguments
 from finetune.training import lightning_compat
@@ -150,12 +150,30 @@ class FinetuneCLI(LightningCLI):
             given = values[section]
             signature = self._signatures.get(section)
             if signature:
-                class_path = given.pop("class_path")
-                init_args = {name: given.pop(name) for name in list(given) if name not in signature.options}
-                user_classes[section] = UserClass(signature.cls, class_path, signature.options, init_args)
+                user_classes[section] = self._take_user_class(section, given)
             self._refuse_unknown_objects(section, given)
             values[section] = config_class(**given)
         self.run_config = RunConfig(**values, user_classes=user_classes)
+
+    def _take_user_class(self, section: str, given: dict[str, Any]) -> UserClass:
+        """Remove a class's own arguments from its section's values, and return them with the class."""
+        signature = self._signatures[section]
+        user_class = UserClass(signature.cls, given.pop("class_path"), signature.options)
+        objects = self.arguments.objects.get(section, {})
+        for name in [name for name in given if name not in signature.options]:
+            value = given.pop(name)
+            key = f"{section}.{name}"
+            parsed = objects.get(name, self.config.get(key))
+            stored = to_plain(value)
+            # The dump has made text of a class or of a dict's keys, and without an annotation that cannot be undone.
+            if not holds_object(parsed) and holds_object(instantiate.to_storable(signature.cls, name, parsed)):
+                if name not in objects and is_same(parsed, self.parser.get_default(key)):
+                    continue  # the constructor has it
+                value = parsed
+                stored = instantiate.to_storable(signature.cls, name, parsed)
+            user_class.init_args[name] = value
+            user_class.stored_args[name] = stored
+        return user_class
 
     def list_asked(self) -> dict[str, Any]:
         """Return, by dotted key, the values that a flag names or that are not the default."""
@@ -184,7 +202,10 @@ class FinetuneCLI(LightningCLI):
         if section in self._signatures:
             usual = [declared.name for declared in list_options(_CONFIG_CLASSES[section])]
             if name.partition(".")[0] in set(usual) - self._signatures[section].options:
-                return f"{key} is set, but {self._signatures[section].cls.__name__} does not take that argument."
+                return (
+                    f"{key} is set, but {self._signatures[section].cls.__name__} does not take that argument.\n"
+                    "If a recipe sets it, copy the recipe's other keys into a config of your own."
+                )
 
         known = [action.dest for action in _list_actions(self.parser)]
         same_ending = [repr(other) for other in known if other.endswith(f".{key}")]

@@ -10,11 +10,27 @@ from finetune.config.options import raise_problems
 from finetune.errors import InputError
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.head import Head
-from finetune.model.network import Network
+from finetune.model.network import Architecture, Network
 from finetune.training import lightning_compat
 from finetune.training.datamodule import find_datamodule
+from finetune.training.history import TrainingHistory
 from finetune.training.losses import WeightedLoss
 from finetune.utils.console import warn
+
+
+def check_attributes(module: pl.LightningModule) -> None:
+    """Refuse a subclass that uses one of the base class's attributes for something else."""
+    types = {
+        "settings": ModelConfig,
+        "architecture": Architecture,
+        "freeze_plan": FreezePlan,
+        "history": TrainingHistory,
+        "scores": dict,
+        "objective": WeightedLoss,
+    }
+    for name, expected in types.items():
+        if hasattr(module, name) and not isinstance(getattr(module, name), expected):
+            raise InputError(f"{type(module).__name__} replaces self.{name}, which its base class needs. Rename yours.")
 
 
 def check_strategy(trainer: pl.Trainer) -> None:

@@ -39,6 +39,8 @@ from finetune.utils import distributed
 from finetune.utils.console import note, warn
 from finetune.utils.units import format_bytes
 
+_LOADER_HOOKS = ("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
+
 
 @dataclass(frozen=True)
 class AttachedModel:
@@ -464,11 +466,11 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         """A method of the user's, on the model or here, that must be given images and not cached features."""
         if self.attached_model and self.attached_model.override:
             return self.attached_model.override
-        return describe_override(type(self), ImageDataModule, BATCH_HOOKS)
+        return describe_override(type(self), ImageDataModule, (*BATCH_HOOKS, *_LOADER_HOOKS))
 
     def find_batch_hook(self, module: Any) -> str | None:
-        """Name a hook of the user's, here or on the module, that changes each batch on its way to the step."""
-        own_hook = describe_override(type(self), ImageDataModule, BATCH_HOOKS)
+        """Name a hook of the user's, here or on the module, that can change the training batches."""
+        own_hook = describe_override(type(self), ImageDataModule, (*BATCH_HOOKS, "train_dataloader"))
         if own_hook or module is None:
             return own_hook
         package = pl if isinstance(module, pl.LightningModule) else lightning_compat.package_of(self.trainer)

@@ -111,7 +111,12 @@ def predict_validation(trainer: pl.Trainer, network: Network) -> Predictions | N
     datamodule = getattr(trainer, "datamodule", None)
     if datamodule is None or not lightning_compat.defines_hook(datamodule, "val_dataloader"):
         return None
-    return _predict_batches(trainer, network, datamodule.val_dataloader())
+    loaders = datamodule.val_dataloader()
+    if not isinstance(loaders, list | tuple):
+        loaders = [loaders]
+    if len(loaders) > 1:
+        raise InputError(f"A run selects its model on one validation loader, but val_dataloader gave {len(loaders)}.")
+    return _predict_batches(trainer, network, loaders[0]) if loaders else None
 
 
 def predict_split(trainer: pl.Trainer, network: Network, stage_data: StageData, split: str) -> Predictions | None:

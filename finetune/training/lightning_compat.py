@@ -6,8 +6,8 @@ Lightning's upper bound.
 
 import copy
 import inspect
-from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -304,6 +304,21 @@ def rewind_epoch(checkpoint: Checkpoint) -> None:
 
 def reload_dataloaders_every_epoch(trainer: pl.Trainer) -> None:
     trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+
+
+@contextmanager
+def delaying_teardown(datamodule: pl.LightningDataModule) -> Iterator[None]:
+    """Hold back a DataModule's `teardown("fit")` until the block ends, so that its loaders outlast `trainer.fit`."""
+    datamodule.teardown = _skip_teardown  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del datamodule.teardown
+    datamodule.teardown("fit")
+
+
+def _skip_teardown(stage: str) -> None:
+    """Do nothing. It is no lambda, since a DataModule may be pickled for its loader's workers."""
 
 
 def request_train_dataloader(trainer: pl.Trainer) -> Any:

@@ -36,10 +36,12 @@ class WeightedLoss(nn.Module):
                 self.weights[term.name] = term.weight
         self.modules_of_terms = nn.ModuleList(term for term in self.terms.values() if isinstance(term, nn.Module))
         self.teacher: Teacher | None = None
+        self.has_been_used_in_training = False  # a subclass's own training_step may never call it
         self.last_terms: dict[str, Tensor] = {}  # what the latest total was made of, for the logs
 
     def forward(self, logits: Tensor, labels: Tensor, mixed: Mixed | None = None) -> dict[str, Tensor]:
         """Compute each term that is based on the labels, without its weight."""
+        self.has_been_used_in_training |= logits.requires_grad
         logits = self._to_standard_units(logits)
         labels = self._to_standard_units(labels)
         losses = {name: term(logits, labels) for name, term in self.terms.items()}
@@ -50,9 +52,9 @@ class WeightedLoss(nn.Module):
         return losses
 
     def total(self, losses: dict[str, Tensor]) -> Tensor:
-        """Add up the terms with their weights."""
+        """Add up the terms with their weights. One that a subclass has added has a weight of 1."""
         self.last_terms = {name: loss.detach() for name, loss in losses.items()}
-        weighted = [self.weights[name] * loss for name, loss in losses.items()]
+        weighted = [self.weights.get(name, 1.0) * loss for name, loss in losses.items()]
         return torch.stack(weighted).sum()
 
     @property

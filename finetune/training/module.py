@@ -1,6 +1,7 @@
 """The LightningModule: the forward pass, the loss, the metrics and the optimizer.
 
 Everything else that happens during a fit is a callback, and `configure_callbacks` lists them in their order.
+A hook that is marked `@essential` also runs if a subclass overrides it without calling `super()`.
 """
 
 import inspect
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 
 from finetune import run_folder
 from finetune.cache.keys import tensor_digest
-from finetune.config.model import ModelConfig
+from finetune.config.model import MODEL_OPTIONS, ModelConfig
 from finetune.config.options import takes_options_of
-from finetune.config.serialize import OBJECT_KEY, find_values, to_plain
+from finetune.config.serialize import OBJECT_KEY, find_values, holds_object, to_plain
 from finetune.errors import InputError
 from finetune.inference.checkpoint import ARCHITECTURE_KEY, read_checkpoint, without_untrusted_code
 from finetune.inference.saved_model import SavedModel, architecture_being_restored, rebuild_module
@@ -32,13 +33,20 @@ from finetune.training.callbacks.linear_probe import LinearProbe
 from finetune.training.callbacks.lr_schedule import LearningRateSchedule, remove_warmup
 from finetune.training.callbacks.model_summary import BlockSummary
 from finetune.training.callbacks.monitor import TrainingMonitor
+from finetune.training.callbacks.override_checks import OverrideChecks
 from finetune.training.callbacks.prepare_data import PrepareData
 from finetune.training.callbacks.reschedule import Reschedule
 from finetune.training.datamodule import AttachedModel, ImageDataModule, batch_share, find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.training.loaders import count_unpadded
 from finetune.training.losses import MAIN_TERM, WeightedLoss
-from finetune.training.subclassing import BATCH_HOOKS, RecordsArguments, describe_override
+from finetune.training.subclassing import (
+    BATCH_HOOKS,
+    RecordsArguments,
+    describe_override,
+    essential,
+    keep_essential_hooks,
+)
 from finetune.utils import distributed
 from finetune.utils.console import note, warn
 from finetune.utils.units import parse_bytes
@@ -48,7 +56,7 @@ _TRAINING_METHODS = ("forward", "features", "training_step", "compute_losses")
 # If it overrides one of these, it must be given images, and never cached features.
 _METHODS_WITH_IMAGES = (*_TRAINING_METHODS, "validation_step", "test_step", "predict_step", *BATCH_HOOKS)
 # If it overrides one of these, its predictions cannot be made without its code.
-_PREDICTING_METHODS = ("__init__", "forward", "features")
+_PREDICTING_METHODS = ("__init__", "forward", "features", "probabilities")
 
 
 class TransferLearningModel(RecordsArguments, Network, lightning_compat.LightningModule):
@@ -60,6 +68,10 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
 
     objective: WeightedLoss  # the loss; like `fc`, it exists once the classes are known
     learning_rate: float | None = None  # if set, as `Tuner.lr_find` does, it replaces the optimizer's own
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        keep_essential_hooks(cls, TransferLearningModel)
 
     @takes_options_of(ModelConfig)
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -110,6 +122,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         self.metrics = evaluation.build_user_metrics(settings.metrics)
         self.history = TrainingHistory("trained" if restored else "new")
         self.scores: dict[str, evaluation.Scores] = {}  # of the latest "val" and "test" epoch
+        self._inherited_layers = earlier.added_state if earlier else {}  # a subclass has yet to create its own
         if classes:
             self._build_loss_and_inherit_head(earlier)
         freeze_plan.apply(self, epoch=0)
@@ -140,6 +153,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         self._note_training_batch(batch)
         return self.objective.total(losses)
 
+    @essential
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._note_training_batch(batch)  # for a subclass that has a training_step of its own
 
@@ -150,6 +164,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
 
     # ---- Metrics
 
+    @essential
     def on_validation_start(self) -> None:
         data = find_datamodule(self.trainer)
         if self.trainer.state.fn == "validate" and data and data.val_fraction:
@@ -159,9 +174,11 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._accumulate(batch)
 
+    @essential
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val", self.trainer.val_dataloaders)
 
+    @essential
     def on_test_start(self) -> None:
         if not self.classes or tensor_digest(self.fc.parameters()) == self.history.initial_head_digest:
             raise InputError("This model's head has never been trained. Fit it first, or give test() a ckpt_path.")
@@ -170,6 +187,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self._accumulate(batch)
 
+    @essential
     def on_test_epoch_end(self) -> None:
         self._log_scores("test", self.trainer.test_dataloaders)
 
@@ -224,14 +242,21 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         return bool(self.settings.head.solve) and not self.find_probe_obstacle(data)
 
     def find_probe_obstacle(self, data: Any) -> str | None:
-        """Name an overridden method, of this model or of `data`, that a linear probe would bypass."""
+        """Name the user's code, in this model or in `data`, that a linear probe would bypass."""
         override = self._find_override(_TRAINING_METHODS)
+        if not override and self.classes and self.settings.head.solve and not self.fc.is_linear:
+            return "the replaced fc.layers"
         if isinstance(data, ImageDataModule):  # its probe is fitted on cached features, which pass through no hook
             return override or data.find_batch_hook(self)
         return override
 
+    @essential
     def setup(self, stage: str) -> None:
+        checks.check_attributes(self)
         distributed.use_process_group(self.trainer.world_size > 1)
+        if self._inherited_layers:
+            warm_start.inherit_added_layers(self, self._inherited_layers)
+            self._inherited_layers = {}
         data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, ImageDataModule):
             data.attach(self._describe_for_datamodule())
@@ -272,9 +297,11 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             callbacks.append(EMA(self, plan, settings.ema))
         if lightning_compat.is_ddp(self.trainer):
             callbacks.append(DDPSync(self, plan))
+        callbacks.append(OverrideChecks(self, settings, lambda: self.objective))
         callbacks.append(TrainingMonitor(self, plan, lambda: self.objective))
         return callbacks
 
+    @essential
     def on_fit_end(self) -> None:
         self.history.head_origin = "trained"
         self._note_split()
@@ -283,7 +310,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         """Return the digests of the images that the run behind `init_from` was trained on."""
         if not self.settings.init_from:
             return set()
-        earlier = run_folder.run_folder_of(self.settings.init_from)
+        earlier = run_folder.run_behind(self.settings.init_from)
         return run_folder.trained_on(earlier, with_validation and run_folder.was_refitted_on_validation(earlier))
 
     def _set_up_fit(self, data: Any) -> None:
@@ -297,6 +324,11 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             architecture.may_mirror = data.settings.flip and isinstance(data.settings.augment, str)
 
         checks.check_fit(self.trainer, self, self.settings, self.freeze_plan, self.objective)
+        init_from = self.settings.init_from
+        if init_from and self.history.head_origin != "trained" and run_folder.run_behind(init_from).is_file():
+            warn(
+                "init_from: a bare checkpoint does not list its training images. Keep those out of validation and test."
+            )
         if self.settings.distill.teacher:
             self.objective.add_teacher(self.settings.distill, self)
         override = self.find_probe_obstacle(data)
@@ -371,6 +403,16 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             self.architecture.subclass = {"class_path": to_plain(type(self)), "init_args": arguments}
         lightning_compat.set_hyperparameters(self, arguments | self._resolved_options())
 
+    def _update_subclass_arguments(self) -> None:
+        """Follow changes to `hparams`, such as the one that `Tuner.lr_find` makes."""
+        if not self.architecture.subclass:
+            return
+        init_args = self.architecture.subclass["init_args"]
+        for name in (init_args.keys() & self.hparams.keys()) - MODEL_OPTIONS:
+            stored = self._store_argument(name, self.hparams[name])
+            if not holds_object(stored):
+                init_args[name] = stored
+
     def _resolved_options(self) -> dict[str, Any]:
         options: dict[str, Any] = to_plain(self.settings)
         options["classes"] = self.classes or None
@@ -380,12 +422,14 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
     def _describe_schedule(self) -> dict[str, Any]:
         return self._resolved_options() | {"learning_rate": to_plain(self.learning_rate)}
 
+    @essential
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self.trainer
         if trainer.state.fn == "fit" and not trainer.state.finished:
             self._note_split()
         # A subclass's own `save_hyperparameters()` puts in values that `torch.load(weights_only=True)` would refuse.
         checkpoint["hyper_parameters"] = to_plain(self.hparams) | self._resolved_options()
+        self._update_subclass_arguments()
         checkpoint[ARCHITECTURE_KEY] = self.architecture.to_plain()
         checkpoint["learning_rate"] = to_plain(self.learning_rate)
         self.history.save_into(checkpoint)
@@ -393,6 +437,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         if ema:  # Lightning leaves callbacks out of a weights-only checkpoint
             ema.save_into(checkpoint)
 
+    @essential
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = Architecture.from_plain(checkpoint.get(ARCHITECTURE_KEY), "The checkpoint")
         if not self.classes:
@@ -432,6 +477,8 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         if map_location is None:
             map_location = lightning_compat.default_map_location()
         checkpoint, architecture = read_checkpoint(checkpoint_path, map_location)
+        if architecture.subclass and cls is TransferLearningModel:
+            warn(f"The checkpoint is of a {architecture.subclass['class_path']}, whose own code this model lacks.")
         stored = _stored_arguments(cls, checkpoint["hyper_parameters"], architecture)
         if not trust_code:
             stored = without_untrusted_code(stored)

@@ -150,6 +150,11 @@ def set_learning_rate(optimizer: Optimizer, learning_rate: float | None) -> None
             group["first_lr"] = group["lr"]
 
 
+def is_built_in(optimizer: Optimizer) -> bool:
+    """Tell whether `make_optimizer` built it, and not a `configure_optimizers` of the user's."""
+    return any("first_lr" in group or "multiple" in group for group in optimizer.param_groups)
+
+
 def _should_fuse(spec: dict[str, Any], trainer: pl.Trainer) -> bool:
     """Adam's fused kernel is faster, and is used unless the user has chosen an implementation."""
     arguments = spec["init_args"]

@@ -14,7 +14,7 @@ from finetune.inference.saved_model import SavedModel
 from finetune.model.backbones import from_timm, from_transformers
 from finetune.model.backbones.loading import DEFAULT_BACKBONE, BackboneInfo, load_backbone, rebuild_backbone
 from finetune.model.head import Head
-from finetune.model.network import Architecture
+from finetune.model.network import Architecture, added_state
 from finetune.model.structure import Structure
 from finetune.tasks import MULTICLASS, TASKS
 from finetune.utils.console import note
@@ -184,9 +184,21 @@ def _report_class_changes(old_classes: list[str], classes: list[str]) -> None:
     note(message)
 
 
-def _load_what_fits(module: nn.Module, state: Mapping[str, Tensor], part: str) -> bool:
-    """Load the tensors whose name and shape match, and say which did not. Returns whether any weight did."""
-    own = module.state_dict()
+def inherit_added_layers(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Load what fits of the layers that an earlier run's subclass added."""
+    if _load_what_fits(module, state, "subclass", own=added_state(module.state_dict())):
+        note("init_from: loaded the layers that the subclass adds.")
+
+
+def _load_what_fits(
+    module: nn.Module, state: Mapping[str, Tensor], part: str, own: Mapping[str, Tensor] | None = None
+) -> bool:
+    """Load the tensors whose name and shape match, and say which did not. Returns whether any weight did.
+
+    `own` is the part of the module's state dict to load into. By default it is all of it.
+    """
+    if own is None:
+        own = module.state_dict()
     fitting = {}
     for name, tensor in state.items():
         if name in own and own[name].shape == tensor.shape:

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 import yaml
-from kit import TINY, assert_same_ending, rows, summary
+from kit import TINY, assert_same_ending, rows, summary, tiny_data, trainer
 from own_classes import Scaled
 
 import finetune
@@ -102,6 +102,43 @@ def test_python_takes_the_class_itself(photos):
     assert stored_config()["model"]["class_path"] == "own_classes.Scaled"
 
 
+def test_unannotated_defaults_reach_the_class_as_they_are(fit, photos):
+    done = fit("--model=own_classes.Boosted", "--trainer.max_epochs=1")
+    assert done.status == 0, done.err
+    assert {prediction.label for prediction in finetune.load("run", trust_code=True).predict(photos)} == {"blue"}
+
+
+@pytest.mark.parametrize("way", ["flag", "python"])
+def test_an_argument_that_a_file_would_change_is_passed_as_it_is_and_not_stored(way, fit, photos, capsys):
+    if way == "flag":
+        said = fit("--model=own_classes.Boosted", "--model.boost={2: 1.0e+4}", "--trainer.max_epochs=1").err
+    else:
+        model = {"class_path": "own_classes.Boosted", "boost": {2: 1e4}, **TINY}
+        finetune.fit(photos, model=model, data={"image_size": 32}, trainer={"max_epochs": 1}, out="run")
+        said = capsys.readouterr().err
+    assert "Annotate its type" in said
+    assert {row["predicted"] for row in rows("run/scored.csv")} == {"red"}
+    with pytest.raises(finetune.InputError, match="Python object as boost"):
+        finetune.load("run", trust_code=True)
+
+
+def test_finetune_test_uses_a_subclasss_own_step_or_says_that_it_does_not(fit, cli, other_photos):
+    assert "Test accuracy 33.3%" in fit("--model=own_classes.TestsOnBlack", "--data.test", other_photos).out
+    assert "Test accuracy 33.3%" in cli("test", "run", "--trust_code").out
+    untrusted = cli("test", "run")
+    assert "Test accuracy 100.0%" in untrusted.out
+    assert "add --trust_code" in untrusted.err
+
+
+def test_init_from_loads_the_layers_that_a_subclass_added(fit, photos):
+    assert fit("--model=own_classes.Scaled", "--trainer.max_epochs=2").status == 0
+    gain = finetune.load("run", trust_code=True).module.gain
+    assert gain != 1
+    model = Scaled(init_from="run")
+    trainer(max_epochs=0).fit(model, tiny_data(photos))
+    assert model.gain == gain
+
+
 def test_a_subclass_of_our_datamodule_keeps_the_report(fit):
     done = fit("--data.class_path=own_classes.Inverted", "--data.white=200", "--trainer.max_epochs=1")
     assert done.status == 0, done.err
@@ -115,6 +152,8 @@ def test_any_datamodule_trains_resumes_and_predicts(cli, photos):
     assert done.status == 0, done.err
     assert "There is no report" in done.err
     assert summary()["val"]["images"] == 9
+    assert Path("torn down").exists()
+    assert "does not say which images it serves" in cli("report", "run").err
 
     resumed = cli("fit", "--resume=run", "--trust_code", "--trainer.max_epochs=2")
     assert resumed.status == 0, resumed.err
@@ -131,6 +170,8 @@ def test_any_datamodule_trains_resumes_and_predicts(cli, photos):
         (["--model.class_path=own_classes.Scald"], "own_classes.Scald"),
         (["--model=own_classes.Scaled", "--model.shiftt=1"], "Did you mean 'model.shift'"),
         (["--model=own_classes.Scaled", "--model.shift=far"], "model.shift"),
+        (["--data=own_classes.OwnValidation"], "OwnValidation.val_dataloader is overridden"),
+        (["--model.help=own_classes.Scaled"], "--model own_classes.Scaled --print_config"),
         (["--model", {**SCALED, "shift": 1}], "model.shift is given twice"),
     ],
 )

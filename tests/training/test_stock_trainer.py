@@ -1,5 +1,7 @@
 """The module and the DataModule under Lightning's own tools: both packages, the Tuner, flags and callbacks."""
 
+import sys
+
 import lightning
 import pytest
 import pytorch_lightning as pl
@@ -7,6 +9,7 @@ import torch
 import torchmetrics
 from kit import TINY, Watch, changed, snapshot, tiny_data, tiny_model, trainer
 from pytorch_lightning import callbacks
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.tuner import Tuner
 
@@ -45,6 +48,49 @@ def test_a_bare_checkpoint_loads_predicts_tests_and_exports(options, photos, cli
     if not options:
         exported = cli("export", "a.ckpt", "--format=pt2")
         assert "Wrote a.pt2" in exported.out, exported.err
+
+
+def test_a_bare_checkpoint_starts_a_run_but_has_no_report(photos, cli, fit):
+    fitted = trainer()
+    fitted.fit(tiny_model(), tiny_data(photos))
+    fitted.save_checkpoint("a.ckpt")
+    assert "A report needs the run folder" in cli("report", "a.ckpt").err
+    started = fit("--model.init_from=a.ckpt")
+    assert started.status == 0, started.err
+    assert "does not list its training images" in started.err
+
+    # A run's own checkpoint is known to have seen these images.
+    again = fit("--model.init_from=run/checkpoints/last.ckpt", "--data.test", photos, "--out=again")
+    assert "does not list" not in again.err
+    assert "also learnt from" in again.err
+
+
+def plain_cli(photos, monkeypatch, *flags):
+    args = ["fit", f"--data.train={photos}", "--data.image_size=32", "--trainer.max_epochs=1"]
+    args += ["--model.backbone=test_resnet", "--model.pretrained=false", *flags]
+    monkeypatch.setattr(sys, "argv", ["cli.py", *args])
+    return LightningCLI(finetune.TransferLearningModel, finetune.ImageDataModule)
+
+
+def test_a_plain_lightningclis_config_is_not_taken_for_a_runs(photos, cli, monkeypatch):
+    checkpoint = plain_cli(photos, monkeypatch).trainer.checkpoint_callback.best_model_path
+    assert "on 42 images" in cli("test", checkpoint, "--data.test", photos).out
+
+
+def test_lightningclis_own_optimizer_trains_the_head_or_is_refused(photos, monkeypatch):
+    flags = ["--optimizer=SGD", "--optimizer.lr=0.1"]
+    with pytest.raises(InputError, match=r"give --model\.classes"):
+        plain_cli(photos, monkeypatch, *flags)
+    optimizer = plain_cli(photos, monkeypatch, *flags, "--model.classes=3").trainer.optimizers[0]
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_stochastic_weight_averaging_reaches_its_own_learning_rate(photos):
+    averaging = callbacks.StochasticWeightAveraging(1e-2, swa_epoch_start=2, annealing_epochs=1)
+    watch = Watch(lambda fitted, *_: fitted.optimizers[0].param_groups[0]["lr"])
+    trainer(max_epochs=4, callbacks=[averaging, watch]).fit(tiny_model(**TUNED), tiny_data(photos))
+    assert watch.seen[3] < watch.seen[0] < 1e-3  # the cosine, until SWA starts
+    assert watch.seen[6:12] == pytest.approx([1e-2] * 6)
 
 
 @WAYS

@@ -109,9 +109,13 @@ def _render(**values: Any) -> str:
 
 def _read_summary(folder: Path) -> dict[str, Any]:
     """Read `summary.json`, with the saved model described in the present wording."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a checkpoint. A report needs the run folder that `finetune fit` wrote.")
     summary = run_folder.read_summary(folder)
     if not summary:
         raise InputError(f"{folder} has no {run_folder.SUMMARY}. Give a run that finished, or `--resume` it.")
+    if summary["train"]["images"] is None:
+        raise InputError(f"{folder} has no report, as its DataModule does not say which images it serves.")
     for old, new in _OLD_KEPT_WORDING.items():
         summary["kept"] = summary["kept"].replace(old, new)
     return summary

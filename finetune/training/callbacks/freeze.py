@@ -9,7 +9,7 @@ from finetune.errors import TrainingError, join_names
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Network
 from finetune.training import lightning_compat
-from finetune.utils.console import note
+from finetune.utils.console import note, warn
 
 
 class FreezeSchedule(pl.Callback):
@@ -27,7 +27,7 @@ class FreezeSchedule(pl.Callback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         lightning_compat.allow_eval_mode(trainer)
-        self.network.train()  # Lightning never does; frozen modules stay in eval mode
+        self.network.enter_train_mode()  # Lightning never does; frozen modules stay in eval mode
         trainable = self.freeze_plan.trainable_names(lightning_compat.first_epoch(trainer))
         self._digests = self._hash_frozen_tensors(trainable)
 
@@ -35,6 +35,7 @@ class FreezeSchedule(pl.Callback):
         self.freeze_plan.apply(self.network, trainer.current_epoch)  # a run resumed within an epoch gets no epoch start
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._warn_of_changes_by_hand()
         unfreezing = self.freeze_plan.trainable_names(trainer.current_epoch) & self._digests.keys()
         if unfreezing:
             self._verify()
@@ -45,11 +46,20 @@ class FreezeSchedule(pl.Callback):
         self.freeze_plan.apply(self.network, trainer.current_epoch)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._warn_of_changes_by_hand()
         self.freeze_plan.apply(self.network, max(0, trainer.current_epoch - 1))
         self._verify()
         self.verified_count = len(self._digests)
         if self._digests:
             note(f"Verified: the {len(self._digests):,} frozen tensors are bit-identical to what they were.")
+
+    def _warn_of_changes_by_hand(self) -> None:
+        if not self.freeze_plan.matches(self.network.feature_extractor):
+            warn(
+                "A hook changed the backbone's requires_grad, which the optimizer and the cache do not follow. "
+                "It is undone. Use model.freeze.stages.",
+                once=True,
+            )
 
     def _hash_frozen_tensors(self, trainable: Collection[str]) -> dict[str, str]:
         """A tensor that is tied to a trainable one is trainable under each of its names."""

@@ -17,6 +17,7 @@ class LearningRateSchedule(pl.Callback):
     """Before each step, sets each group's `lr` to its `scheduled_lr` times the warm-up and the cosine factors.
 
     `scheduled_lr` is the group's initial learning rate, or what a torch scheduler has made of it.
+    The cosine gives way to an optimizer or a scheduler that comes from the user's own code.
     """
 
     def __init__(self, warmup: float, cosine: bool) -> None:
@@ -35,12 +36,19 @@ class LearningRateSchedule(pl.Callback):
         done = _share_done(trainer, batch_idx)
         if not done:  # training has no end to schedule towards
             return
+        optimizer = trainer.optimizers[0]
+        if self.cosine and (trainer.lr_scheduler_configs or not optim.is_built_in(optimizer)):
+            self.cosine = False
+            for group in optimizer.param_groups:  # a scheduler that is added late, as by SWA, goes on from here
+                group.pop("scheduled_lr", None)
+        if not self.cosine and not self.warmup:
+            return
         decay = 1.0
         if self.cosine:
             since_warmup = max(0.0, done - self.warmup) / max(1 - self.warmup, 1e-9)
             decay = 0.5 * (1 + math.cos(math.pi * since_warmup))
 
-        for group in trainer.optimizers[0].param_groups:
+        for group in optimizer.param_groups:
             if group.get("lr") is None:  # the optimizer finds its own
                 continue
             warmup = 1.0

@@ -58,8 +58,6 @@ class TrainingMonitor(pl.Callback):
         self._sums = {}
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:
-        if not self._has_stepped:
-            _check_lora_is_used(self.network)
         if "grad_norm" not in self._sums or trainer.global_step % STEPS_BETWEEN_CHECKS == 0:
             self._add("grad_norm", _gradient_norm(trainer, pl_module, optimizer))
         largest: dict[str, Any] = {}
@@ -139,17 +137,6 @@ def check_weights(trainer: pl.Trainer, network: Network, freeze_plan: FreezePlan
     largest = torch.nn.utils.get_total_norm(tensors, float("inf"))
     if distributed.any_rank(not largest.isfinite())[0]:
         raise NotFiniteError.about("A weight", trainer)
-
-
-def _check_lora_is_used(network: Network) -> None:
-    """The updates are added in `Network.features`, so a subclass that calls the backbone itself goes round them."""
-    if network.adapters is None or all(parameter.grad is None for parameter in network.parameters()):
-        return
-    if all(parameter.grad is None for parameter in network.adapters.parameters()):
-        raise InputError(
-            f"model.lora has no effect, as {type(network).__name__} runs the backbone without its updates.\n"
-            "Call self.features(images) in place of self.feature_extractor(images)."
-        )
 
 
 def _gradient_norm(trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> Tensor:

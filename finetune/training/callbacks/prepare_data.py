@@ -5,10 +5,9 @@ from collections.abc import Callable
 import pytorch_lightning as pl
 import torch
 
-from finetune.training.datamodule import ImageDataModule, find_datamodule
+from finetune.training.datamodule import find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.training.losses import WeightedLoss
-from finetune.utils.console import warn
 
 
 class PrepareData(pl.Callback):
@@ -22,9 +21,6 @@ class PrepareData(pl.Callback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data = find_datamodule(trainer)
         if data is None:
-            if isinstance(getattr(trainer, "datamodule", None), ImageDataModule):
-                name = type(pl_module).__name__
-                warn(f"{name}.setup does not call super().setup(stage), so the DataModule knows nothing of the model.")
             return
         will_fit_probe = self.uses_probe and self.history.head_origin != "trained"
         dataset = data.prepare("fit", needs_features=will_fit_probe).dataset
