@@ -84,6 +84,7 @@ def _run_command(name: str, args: list[str]) -> int:
 
 
 def run() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with handling_stops(stop_at_once):
             sys.exit(main(sys.argv[1:]))

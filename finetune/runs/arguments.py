@@ -151,6 +151,8 @@ class Arguments:
         plain_form: dict[str, Any] = {}
         for key, value in content.items():
             section, _, name = str(key).partition(".")
+            if key in SECTIONS and value is None:
+                continue  # a section whose lines are all commented out sets nothing
             if section not in CLASS_SECTIONS:
                 plain_form[key] = value
             elif name:  # a dotted key

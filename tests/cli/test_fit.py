@@ -94,3 +94,12 @@ def test_own_metrics_reach_the_runs_files_and_a_monitor(fit, cli, other_photos):
     assert summary()["test"]["auroc"] == 1
     assert "auroc 1" in done.out
     assert "auroc 1" in cli("test", "run").out
+
+
+def test_a_section_with_nothing_under_it_keeps_the_earlier_settings(fit):
+    Path("empty.yaml").write_text("data:\nmodel:\ntrainer:\n  # max_epochs: 5\n")
+    done = fit("--config", "empty.yaml", "--print_config")
+    printed = yaml.safe_load(done.out)
+    assert printed["trainer"]["devices"] == 1
+    assert printed["model"]["backbone"] == "test_resnet"
+    assert printed["data"]["image_size"] == 32
