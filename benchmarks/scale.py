@@ -16,8 +16,8 @@ from harness import FINETUNE, timed
 from PIL import Image
 
 LIST_ONLY = (
-    "import sys; from finetune.data.sources import Sources; from finetune.config.data import TableSettings;"
-    "s = Sources({'train': sys.argv[1], 'val': 0, 'test': None}, 'auto', TableSettings(), 'top');"
+    "import sys; from finetune.data.sources import Sources; from finetune.config.data import DataConfig;"
+    "s = Sources(DataConfig(sys.argv[1], 0));"
     "print(len(s.listing('train').images), len(s.classes))"
 )
 

@@ -15,3 +15,4 @@ CLASSES = 100_000
 HEAD_WIDTH = 65_536
 HEAD_PARAMETERS = 1_000_000_000
 IMAGE_SIDE = 8_192  # of `data.image_size`
+IMAGE_SCALE = 16  # of `data.image_scale`

@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from finetune.config.data import list_sources
 from finetune.config.serialize import describe_error, from_yaml
 from finetune.errors import InputError
 from finetune.utils import files
@@ -159,7 +160,8 @@ def find_run_that_read(table: Path, run: Path) -> Path | None:
             if digest in read_summary(folder).get("table_digests", {}).values():
                 return folder
             data = read_config(folder).get("data") or {}
-            sources = [data[split] for split in ("train", "val", "test") if isinstance(data.get(split), str)]
+            parts = [part for split in ("train", "val", "test") for part in list_sources(data.get(split))]
+            sources = [part for part in parts if isinstance(part, str)]
             if any(os.path.isfile(source) and table.samefile(source) for source in sources):  # noqa: PTH113 (a URL may be too long for Path's own)
                 return folder
     return None

@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from finetune.data import archives
 from finetune.data.decoding import UnreadableError, as_array
-from finetune.data.refs import ImageRef, ShardItem, content
+from finetune.data.refs import ImageRef, ParquetItem, ShardItem, content
 
 KEY_BYTES = 16
 KEY = np.dtype(f"S{KEY_BYTES}")  # the dtype of an array of keys
@@ -50,14 +51,15 @@ def stat_digest(image: ImageRef) -> bytes:
     """
     if isinstance(image, ShardItem) and image.version:
         return digest(image.url, image.version, image.offset)
-    if not isinstance(image, str):
+    path = image.path if isinstance(image, ParquetItem) else image
+    if not isinstance(path, str):
         return os.urandom(KEY_BYTES)
     try:
-        stat = Path(image).stat()
+        stat = Path(archives.find_archive(path) or path).stat()
     except OSError:
         return os.urandom(KEY_BYTES)
     # The change time is included because, unlike the modification time, no program can set it back.
-    return digest(image, stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
+    return digest(str(image), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def hex_digest(key: bytes) -> str:
@@ -77,6 +79,8 @@ def _hash_bytes(data: bytes) -> bytes:
 
 def _hash_file(path: Path) -> bytes:
     try:
+        if archives.find_archive(path):
+            return _hash_bytes(archives.read_bytes(path))
         if path.exists() and not path.is_file():
             raise UnreadableError("not a regular file")
         with path.open("rb") as file:

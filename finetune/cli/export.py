@@ -52,7 +52,7 @@ def export(args: list[str]) -> None:
 
 def _find_images_to_check(source: Path) -> tuple[list[Any], str]:
     """Return the run's own images and what they are. A model that lists none is checked on the demo's."""
-    from finetune.data.readers.shards import images_named
+    from finetune.data.readers.stored_names import images_named
     from finetune.inference.classifier import each_image
     from finetune.utils.batching import subsample
 

@@ -13,15 +13,17 @@ _WIDTH = 120
 _TOPICS = (*SECTIONS, "all")
 
 FIT = """\
-usage: finetune fit DATA [options]
+usage: finetune fit DATA... [options]
 
 Train a classifier, and write it into a run folder with its metrics and a report.
 
-  DATA                               a folder with a folder of images for each class, or a table of files and labels
+  DATA...                            class folders, a table, a download, an export or a zip; several are joined
   --data.train PATH                  the same as DATA
   --data.val PATH|FRACTION           validation images (the val split inside train, else 0.15 of it)
   --data.test PATH                   scored at the end, and never used to choose anything
   --data.task TASK                   multiclass, multilabel or regression (auto)
+  --data.format NAME                 the reader, where there is doubt: folders, table, coco, ... (auto)
+  --data.label_pattern REGEX         take the labels from file names, as with '^(\\w+)_\\d'
   --config FILE|RECIPE               settings in YAML, or a shipped recipe: finetune, best, classic, ...
   --out DIR                          the run folder (a new one under runs/)
   --resume RUN                       continue a run that was stopped

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from jsonargparse import ArgumentParser
 
-from finetune.config.data import TableSettings
-from finetune.config.options import format_parser_error
+from finetune.config.data import DataConfig, TableSettings
+from finetune.config.options import format_parser_error, list_options
 from finetune.config.serialize import PARSER_MODE
 from finetune.errors import InputError, first_line
 
@@ -33,9 +33,16 @@ class PlainParser(ArgumentParser):
 
 def add_data_options(parser: PlainParser) -> None:
     """Add the options that say how to read a data set, under the names that `fit` gives them."""
-    parser.add_argument("source", metavar="DATA", help="Class folders, a folder with train, val and test, or a table.")
-    parser.add_argument("--data.val", type=str | None, help="Validation images, if DATA does not hold them.")
-    parser.add_argument("--data.test", type=str | None, help="Test images, if DATA does not hold them.")
+    parser.add_argument(
+        "source", metavar="DATA", nargs="+", help="A folder, a zip or a label file, or several to join."
+    )
+    parser.add_argument("--data.val", type=list[str] | str | None, help="Validation images, if DATA lacks them.")
+    parser.add_argument("--data.test", type=list[str] | str | None, help="Test images, if DATA lacks them.")
+    for declared in list_options(DataConfig, "data"):
+        if declared.name in ("format", "label_pattern"):
+            parser.add_argument(
+                f"--{declared.key}", type=declared.type, default=declared.default, help=declared.info.help
+            )
     parser.add_argument(
         "--data.task",
         type=str,
@@ -71,9 +78,10 @@ def read_data(options: Any, cache_indexes: bool) -> tuple["Sources", "PixelRange
         black, white = pixel_range
         if black >= white:
             raise InputError(f"data.pixel_range: expected [black, white] such as [0, 4095], but got {[black, white]}.")
-    paths = {"train": options.source, "val": data.val, "test": data.test}
-    table_settings = TableSettings(**data.table.as_dict())
-    sources = Sources(paths, data.task, table_settings, data.nested)
+    train = options.source[0] if len(options.source) == 1 else options.source
+    settings = DataConfig(train, **data.as_dict() | {"pixel_range": "auto"})
+    settings.validate()
+    sources = Sources(settings)
     sources.caches_indexes = cache_indexes
     if pixel_range == "auto":
         pixel_range = automatic_range(sources.listing("train").images)

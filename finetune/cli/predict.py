@@ -75,10 +75,12 @@ def _build_parser() -> PlainParser:
 
 
 def _check_paths_exist(paths: list[str]) -> None:
+    from finetune.data import archives
     from finetune.data.readers.shards import names_shards
 
     for path in paths:
-        if not os.path.lexists(path) and not names_shards(path):
+        is_in_archive = archives.is_dir(path) or archives.is_file(path)
+        if not os.path.lexists(path) and not is_in_archive and not names_shards(path):
             raise InputError(f"{path} does not exist. Give image files, or folders of them.")
 
 

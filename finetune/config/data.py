@@ -1,9 +1,11 @@
 """The options of the `data` section, which are also the arguments of `ImageDataModule`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from finetune import limits
 from finetune.config.model import Spec
 from finetune.config.options import convert_groups, option, raise_problems
 
@@ -33,6 +35,21 @@ class TableSettings:
         None, help="A column that says train, val or test, or false to ignore such a column."
     )
     delimiter: str | None = option(None, help="What separates several labels in one cell.")
+    encoding: str | None = option(
+        None, help="The encoding of a label file that is not UTF-8, UTF-16 or Windows-1252, such as cp1251."
+    )
+    uncertain: Literal["negative", "positive", "skip"] | None = option(
+        None, help="What -1 counts as in 0/1 columns where it means uncertain. skip leaves its row out."
+    )
+    empty: Literal["negative", "skip"] | None = option(
+        None, help="What an empty cell counts as in 0/1 columns. By default it is negative only if there are no 0s."
+    )
+
+
+def list_sources(value: Any) -> list[Any]:
+    """Return the sources that a split's setting gives. A list of (image, label) pairs is one source, a Dataset."""
+    is_several = isinstance(value, list | tuple) and bool(value) and not isinstance(value[0], list | tuple)
+    return list(value) if is_several else [value]
 
 
 @dataclass
@@ -42,10 +59,10 @@ class DataConfig:
     # A resumed run may find its images elsewhere. That they are the same images is checked once they have been read.
     train: Any = option(
         None,
-        help="Class folders, a folder that holds train, val and test, a table, a DataFrame, or a torch Dataset.",
+        help="A folder, a zip, a label file, tar shards, a DataFrame or a Dataset, or a list of several to join.",
         is_path=True,
         may_change_on_resume=True,
-        config_type=lambda: str | Spec | None,
+        config_type=lambda: list[str | Spec] | str | Spec | None,
     )
     val: Any = option(
         "auto",
@@ -53,16 +70,26 @@ class DataConfig:
         "there is one, else 0.15.",
         is_path=True,
         may_change_on_resume=True,
-        config_type=lambda: float | str | Spec | None,
+        config_type=lambda: float | list[str | Spec] | str | Spec | None,
     )
     test: Any = option(
         None,
         help="The same for testing. Nothing is ever chosen on it.",
         is_path=True,
         may_change_on_resume=True,
-        config_type=lambda: str | Spec | None,
+        config_type=lambda: list[str | Spec] | str | Spec | None,
     )
     _: KW_ONLY
+    format: str = option(
+        "auto",
+        help="The reader to use where there is doubt, such as folders, table, lists, coco or label_studio.",
+        may_change_on_resume=True,
+    )
+    label_pattern: str | None = option(
+        None,
+        help="A regular expression whose group is the label in a file's name or path.",
+        may_change_on_resume=True,
+    )
     task: str = option(
         "auto",
         help="multiclass, multilabel or regression. auto is multilabel where a row can have several labels, else "
@@ -165,6 +192,11 @@ class DataConfig:
     def mixes_images(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
+    def list_reading_settings(self) -> list[str]:
+        """Name the settings that are set and that only some readers use, such as `table.label`."""
+        names = [f"table.{name}" for name, value in vars(self.table).items() if value is not None]
+        return [*names, "label_pattern"] if self.label_pattern else names
+
     def validate(self) -> None:
         """Refuse whatever can be told to be wrong before any image is read."""
         raise_problems(self._find_problems())
@@ -181,15 +213,33 @@ class DataConfig:
             yield f"data.pixel_range: expected {expected}, but got {self.pixel_range!r}."
         if not _is_image_size(self.image_size):
             yield f"data.image_size: expected auto, pixels a side, or [height, width], but got {self.image_size!r}."
-        if self.image_scale <= 0:
-            yield "data.image_scale must be above 0."
+        elif self.given_size and max(self.given_size) > limits.IMAGE_SIDE:
+            yield f"data.image_size: {self.image_size} is past the limit of {limits.IMAGE_SIDE:,} pixels a side."
+        if not 0 < self.image_scale <= limits.IMAGE_SCALE:
+            yield f"data.image_scale must be above 0, and within the limit of {limits.IMAGE_SCALE}."
         if self.batch_size != "auto" and int(self.batch_size) < 1:
             yield "data.batch_size must be auto, or at least 1."
         if any(count < 1 for count in self.epoch_batches or []):
             yield "data.epoch_batches: each count must be at least 1."
         if self.num_workers != "auto" and int(self.num_workers) < 0:
             yield "data.num_workers must be auto, or 0 or more."
+        yield from self._find_reading_problems()
         yield from self._find_augmentation_problems()
+
+    def _find_reading_problems(self) -> Iterator[str]:
+        try:
+            b"a".decode(self.table.encoding or "ascii", errors="replace")
+        except (LookupError, ValueError):
+            yield f"data.table.encoding: {self.table.encoding!r} is not known. Use a name such as cp1251 or shift_jis."
+        if self.label_pattern is None:
+            return
+        try:
+            pattern = re.compile(self.label_pattern)
+        except (re.error, RecursionError, OverflowError) as error:
+            yield f"data.label_pattern: {self.label_pattern} is not a regular expression: {error}."
+            return
+        if pattern.groups != 1 and "label" not in pattern.groupindex:
+            yield "data.label_pattern needs one group in parentheses around the label, or one named (?P<label>...)."
 
     def _find_augmentation_problems(self) -> Iterator[str]:
         if self.views is not None and self.views != "auto" and int(self.views) < 1:

@@ -79,12 +79,21 @@ def _make_absolute(stored: dict[str, Any], key: str) -> None:
     for section in sections:
         stored = stored[section]
     value = stored[name]
+    if isinstance(value, list):
+        stored[name] = [_to_absolute(item, key) for item in value]
+    else:
+        stored[name] = _to_absolute(value, key)
+
+
+def _to_absolute(value: Any, key: str) -> Any:
     if not isinstance(value, str) or "://" in value or (key, value) == ("data.val", "auto"):
-        return
+        return value
     path = Path(value).expanduser()
-    # A folder of images that is not in the working folder is relative to its table.
-    if key != "data.table.images" or path.is_dir():
-        stored[name] = os.fspath(path.absolute())
+    # A folder of images that is not in the working folder is relative to its table. It may be a zip, or inside one.
+    is_here = path.exists() or any(parent.is_file() for parent in path.parents)
+    if key == "data.table.images" and not is_here:
+        return value
+    return os.fspath(path.absolute())
 
 
 def check_version(version: object) -> None:

@@ -210,14 +210,8 @@ def _with_known_classes(listing: Listing, split: str, classes: list[str], task: 
 
 def _with_targets_in_order(listing: Listing, split: str, classes: list[str]) -> Listing:
     """Put a table's regression targets into the order of the model's outputs."""
-    columns = [folded(name) for name in listing.columns or []]
-    targets = [folded(name) for name in classes]
-    if len(columns) == len(targets) == 1:
-        return listing
-    if sorted(columns) != sorted(targets):
-        raise InputError(
-            f"data.{split} has the targets {join_names(columns)}, but the model has {join_names(classes)}."
-        )
-    order = [columns.index(name) for name in targets]
-    labels = [tuple(label[column] for column in order) for label in listing.labels]
-    return replace(listing, labels=labels)
+    ordered = listing.with_columns(classes)
+    if ordered is None:
+        columns = join_names(listing.columns or [])
+        raise InputError(f"data.{split} has the targets {columns}, but the model has {join_names(classes)}.")
+    return ordered

@@ -19,12 +19,14 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from finetune.data import archives
 from finetune.errors import first_line
 from finetune.utils import extras
 
 Size = tuple[int, int]  # height, width
 PixelRange = tuple[float, float]  # the values that become black and white in a high-depth image
 
+DICOM_ADVICE = "x"
 MAX_PIXELS = 250_000_000
 _PILLOW_DEFAULT_MAX_PIXELS = 89_478_485
 
@@ -219,6 +221,8 @@ def _open_file(source: Any) -> IO[bytes]:
     """Open a path or a file's bytes for reading."""
     if isinstance(source, bytes):
         return io.BytesIO(source)
+    if archives.find_archive(source):
+        return io.BytesIO(archives.read_bytes(source))
     path = Path(source)
     if path.exists() and not path.is_file():
         raise UnreadableError("not a regular file")

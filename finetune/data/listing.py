@@ -2,11 +2,12 @@
 
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from finetune.data.refs import ImageRef
+from finetune.errors import join_names
 from finetune.tasks import MULTICLASS, Task
 
 # The keys are stored in summary.json and skipped.csv. The values complete the sentence "Skipped 3, ...".
@@ -32,6 +33,8 @@ class Listing:
         columns: The names of the classes or targets, if the source has a column for every one.
         groups: Every image's group, such as its patient, if the source names any. A group stays in one split.
         skipped: What the source holds that cannot be used, by reason.
+        details: Sentences about how the source was interpreted, which the user can check.
+        has_named_labels: Whether the source itself calls these the labels, as a column named `class` does.
     """
 
     images: list[ImageRef] = field(default_factory=list)
@@ -40,6 +43,8 @@ class Listing:
     columns: list[str] | None = None
     groups: list[str] | None = None
     skipped: Skipped = field(default_factory=lambda: defaultdict(list))
+    details: list[str] = field(default_factory=list)
+    has_named_labels: bool = False
 
     def add(self, image: ImageRef, label: Any) -> None:
         """Append one example."""
@@ -50,14 +55,54 @@ class Listing:
         """Record something that cannot be used. `reason` is a key of `SKIPPED_BECAUSE`."""
         self.skipped[reason].append((name, detail))
 
-    def only(self, indices: list[int]) -> Self:
-        """Return a listing of the examples at `indices`, with no record of what was skipped."""
+    def skip_missing(self, name: str, candidates: list[str], where: str) -> None:
+        """Record a name that matches no file, or several `candidates`. `where` says where the name stands."""
+        if candidates:
+            where += f" may mean {join_names(candidates)}"
+        self.skip("missing", name or "(an empty cell)", where)
+
+    def without(self, is_unlabelled: Callable[[Any], bool]) -> Self:
+        """Return a listing in which the images with some labels are skipped, as having no label."""
+        kept = []
+        for index, label in enumerate(self.labels):
+            if is_unlabelled(label):
+                self.skip("no_label", str(self.images[index]))
+            else:
+                kept.append(index)
+        return self.only(kept)
+
+    def only(self, indices: list[int], keep_skipped: bool = True) -> Self:
+        """Return a listing of the examples at `indices`."""
         images = [self.images[index] for index in indices]
         labels = [self.labels[index] for index in indices]
         groups = self.groups
         if groups:
             groups = [groups[index] for index in indices]
-        return replace(self, images=images, labels=labels, groups=groups, skipped=defaultdict(list))
+        skipped = self.skipped if keep_skipped else defaultdict(list)
+        return replace(self, images=images, labels=labels, groups=groups, skipped=skipped)
+
+    def find_conflicts(self) -> set[str]:
+        """Return the images that are listed several times with different labels."""
+        if len(set(self.images)) == len(self.images):
+            return set()
+        first_labels: dict[ImageRef, Any] = {}
+        conflicting = set()
+        for image, label in zip(self.images, self.labels, strict=True):
+            if first_labels.setdefault(image, label) != label:
+                conflicting.add(str(image))
+        return conflicting
+
+    def with_columns(self, names: list[str]) -> Self | None:
+        """Return the listing with its regression targets in the order of `names`, or None if it has other targets."""
+        columns = [folded(name) for name in self.columns or []]
+        wanted = [folded(name) for name in names]
+        if len(columns) == len(wanted) == 1:
+            return self
+        if sorted(columns) != sorted(wanted):
+            return None
+        order = [columns.index(name) for name in wanted]
+        labels = [tuple(label[column] for column in order) for label in self.labels]
+        return replace(self, labels=labels, columns=names)
 
     @property
     def class_counts(self) -> Counter[str]:

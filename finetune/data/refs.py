@@ -1,24 +1,26 @@
-"""References to images. An image is a file's path, an item of a torch Dataset, or a member of a tar shard."""
+"""References to images. An image is a path, an item of a Dataset, a member of a tar shard, or a Parquet cell."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import fsspec
-from torch.utils.data import Dataset
 
+from finetune.data import parquet_images
 from finetune.errors import TrainingError, first_line
 from finetune.utils.launcher import cores_for_this_process
 
 _RETRY_DELAYS = (1, 4, 15)  # seconds
+_PARQUET_NAME = re.compile(r"(.*\.(?:parquet|pq))#(.*)/(\d+)/(\d+)", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class DatasetItem:
     """An image that a torch Dataset returns."""
 
-    dataset: Dataset[Any]
+    dataset: Any
     index: int
     split: str
 
@@ -71,12 +73,37 @@ class ShardItem:
                 time.sleep(delay)
 
 
-ImageRef = str | DatasetItem | ShardItem
+@dataclass(frozen=True, slots=True)
+class ParquetItem:
+    """An image inside a Parquet file. `row` counts from the start of its row group."""
+
+    path: str
+    column: str
+    group: int
+    row: int
+
+    def __str__(self) -> str:
+        return f"{self.path}#{self.column}/{self.group}/{self.row}"
+
+    @classmethod
+    def from_name(cls, name: str) -> Self | None:
+        """Undo `str`. Return None for any other kind of name."""
+        match = _PARQUET_NAME.fullmatch(name) if "#" in name else None
+        if match is None:
+            return None
+        return cls(match[1], match[2], int(match[3]), int(match[4]))
+
+    def load(self) -> bytes | str:
+        """Return the bytes of the image's file, or its path if the cell holds only that."""
+        return parquet_images.read_image(self.path, self.column, self.group, self.row)
+
+
+ImageRef = str | DatasetItem | ShardItem | ParquetItem  # A path may lead through a zip archive.
 
 
 def content(image: Any) -> Any:
     """Return what `decode` takes for a reference: a path, a file's bytes, or an image in memory."""
-    if isinstance(image, DatasetItem | ShardItem):
+    if isinstance(image, DatasetItem | ShardItem | ParquetItem):
         return image.load()
     return image
 

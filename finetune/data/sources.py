@@ -1,63 +1,60 @@
 """Resolves `data.train`, `data.val` and `data.test` to sources, and lists each with the reader that matches it."""
 
-from collections.abc import Mapping
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from finetune.config import instantiate
-from finetune.config.data import TableSettings
-from finetune.data.listing import Listing, shown_apart, spelt_alike
-from finetune.data.readers.base import Reader, ReadRequest
-from finetune.data.readers.filesystem import is_path, list_folder, names_folder, to_absolute
-from finetune.data.readers.registry import READERS
-from finetune.errors import InputError, did_you_mean
-from finetune.tasks import TASKS, Classes, Task
-from finetune.utils.console import note, warn
+from finetune.config.data import DataConfig, list_sources
+from finetune.data.classes import check_classes, describe_classes
+from finetune.data.joining import join_listings, unify_numbers
+from finetune.data.listing import Listing
+from finetune.data.readers.base import NoImagesError, Reader, ReadRequest
+from finetune.data.readers.choice import ReaderChoice, name_source
+from finetune.data.readers.filesystem import is_path, to_absolute
+from finetune.data.readers.folders import FolderReader
+from finetune.errors import InputError, join_names
+from finetune.tasks import MULTILABEL, TASKS, Classes, Task
+from finetune.utils.console import note, quietly, warn
 
 SPLITS = ("train", "val", "test")
 DEFAULT_VAL_FRACTION = 0.15
+_MOST_DESCRIBED_SOURCES = 3
 
 
 class Sources:
-    """The data sources of the three splits. Each is listed once, when it is first needed.
+    """The data sources of the three splits. Each is listed once, when it is first needed, and says what it found.
 
     If the train source holds splits, they take the place of a `val` or a `test` that is auto or None.
 
-    Args:
-        given: The values of `data.train`, `data.val` and `data.test`, by split.
-        task: The name of a task, or auto to infer it from the training labels.
-        table: The `data.table` settings.
-        nested: The `data.nested` setting.
-
     Attributes:
-        given: The resolved source of every split. It is None if there is none, or a fraction of train to hold out.
+        given: The resolved source of every split, or a list of them. It is None if there is none, or a fraction of
+            train to hold out.
         caches_indexes: Whether readers may store an index of a source in the cache.
     """
 
-    def __init__(
-        self,
-        given: Mapping[str, Any],
-        task: str,
-        table: TableSettings,
-        nested: str,
-    ) -> None:
-        if task not in ("auto", *TASKS):
-            raise InputError(f"data.task: {task!r} is not known. Use auto, {', '.join(TASKS)}.")
-        self.given = dict(given)
-        self.table = table
-        self.nested = nested
+    def __init__(self, settings: DataConfig) -> None:
+        if settings.task not in ("auto", *TASKS):
+            raise InputError(f"data.task: {settings.task!r} is not known. Use auto, {', '.join(TASKS)}.")
+        self.settings = settings
+        self.given = {split: getattr(settings, split) for split in SPLITS}
         self.caches_indexes = True
-        self._task = TASKS.get(task)
-        self._readers = [reader_class() for reader_class in READERS]
+        self._task = TASKS.get(settings.task)
+        self._model_classes: Sequence[str] = ()
+        self._readers = ReaderChoice(settings)
         self._listings: dict[str, Listing] = {}
+        self._has_found_test = False
 
-        inner_splits = self._find_splits(self.given["train"])
-        for split, source in inner_splits.items():
-            self._adopt_split(split, source)
+        if self.has("train"):
+            for split, source in self._find_splits(self.given["train"], self._make_request("train")).items():
+                self._adopt_split(split, source)
         if _is_auto("val", self.given["val"]):
             self.given["val"] = DEFAULT_VAL_FRACTION
-        self._check_table_settings_are_used()
+        if self.has("train"):
+            self._readers.check_settings_are_used([self.given[split] for split in SPLITS if self.has(split)])
+        if self._has_found_test:
+            self._drop_test_without_labels()
 
     def has(self, split: str) -> bool:
         """Return whether the split has a source of its own."""
@@ -74,13 +71,14 @@ class Sources:
     def classes(self) -> Classes:
         """The names of the classes, or of the regression targets."""
         listing = self.listing("train")
-        classes = Classes(listing.columns or sorted(listing.class_counts))
+        classes = Classes(_list_classes(listing))
         classes.task = listing.task.name
-        _check_classes(classes, listing)
+        check_classes(classes, listing)
         return classes
 
-    def expect(self, task: Task) -> None:
-        """Read labels for a trained model's task, unless another task was asked for or there is training data."""
+    def expect(self, task: Task, classes: Sequence[str]) -> None:
+        """Read labels as a trained model has them, unless another task was asked for or there is training data."""
+        self._model_classes = classes
         if self._task is None and not self.has("train"):
             self._task = task
 
@@ -91,115 +89,118 @@ class Sources:
                 f"data.{split} is not set. Give a folder with a folder of images for each class, or a table."
             )
         if split not in self._listings:
-            listing = self._read(split)
-            _check_not_empty(listing, split)
-            self._listings[split] = listing
+            self._listings[split] = self._read(split)
         return self._listings[split]
 
-    def _find_reader(self, source: Any) -> Reader | None:
-        """Return the first reader that matches a source, if any does."""
-        for reader in self._readers:
-            if reader.matches(source):
-                return reader
-        return None
-
-    def _require_reader(self, source: Any, key: str) -> Reader:
-        """Return the first reader that matches a source, or raise an error that says what is wrong with it."""
-        reader = self._find_reader(source)
-        if reader is not None:
-            return reader
-        if is_path(source):
-            _check_exists(source, key)
-            what = str(source)
-        else:
-            what = f"an object of type {type(source).__name__}"
-        kinds = "; ".join(reader.description for reader in self._readers)
-        raise InputError(f"{key}: {what} is not a known kind of data source.\nGive one of these: {kinds}.")
+    # ---- Finding the splits
 
     def _make_request(self, split: str) -> ReadRequest:
         """Collect what a reader needs to read a split. Val and test are read for the same task as train."""
         task = self._task
-        get_train_listing = None
+        known_classes = self._model_classes
+        train_columns: Sequence[str] = ()
         if split != "train" and self.has("train"):
-            task = self.task
-            get_train_listing = partial(self.listing, "train")
-        return ReadRequest(
-            split=split,
-            task=task,
-            table=self.table,
-            nested=self.nested,
-            cache_indexes=self.caches_indexes,
-            get_train_listing=get_train_listing,
-        )
+            train = self.listing("train")
+            task = train.task
+            known_classes = _list_classes(train)
+            train_columns = train.columns or ()
 
-    def _find_splits(self, source: Any) -> dict[str, Any]:
-        """Return a source for every split inside `source`, which is read as training data."""
-        request = self._make_request("train")
+        def try_read(path: str) -> Listing:
+            reader = self._readers.find(path)
+            if reader is None or not self._readers.is_allowed(reader):
+                raise NoImagesError(f"{path} is not in a known format.")
+            trial = type(reader)()  # The reader itself would keep the result, and so never print its warnings.
+            with quietly():
+                first_split = next(iter(trial.find_splits(path, request)), split)
+                return trial.read(path, replace(request, split=first_split))
+
+        request = ReadRequest(split, task, self.settings, self.caches_indexes, known_classes, train_columns, try_read)
+        return request
+
+    def _find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
+        """Return a source for every split inside `source`. If it is not divided, it is all under train."""
+        parts = list_sources(source)
+        if len(parts) != 1 or parts[0] is not source:
+            by_split: dict[str, list[Any]] = {}
+            for part in parts:
+                for split, found in self._find_splits(part, request).items():
+                    by_split.setdefault(split, []).extend(list_sources(found))
+            return {split: by_split[split] for split in SPLITS if split in by_split}
+
         # A wrong path is reported at once. An object may be a spec, which is instantiated only when it is read.
-        if not is_path(source) and self._find_reader(source) is None:
-            return {}
-        reader = self._require_reader(source, request.key)
-        splits = reader.find_splits(source, request)
-        if list(splits) == ["train"]:
-            # The source wraps one of another kind, which may hold splits in turn, as in a folder with one table.
-            inner_source = splits["train"]
-            inner_reader = self._require_reader(inner_source, request.key)
-            if inner_reader is not reader:
-                splits = splits | inner_reader.find_splits(inner_source, request)
+        if not is_path(source) and self._readers.find(source) is None:
+            return {"train": source}
+        splits = self._readers.require(source, request.key).find_splits(source, request) or {"train": source}
+        inner = splits.get("train", source)
+        if not _is_same(inner, source):
+            # The training part may be a folder with a label file, or a table that is divided into splits in turn.
+            splits = self._find_splits(inner, request) | {name: splits[name] for name in splits if name != "train"}
         return {split: splits[split] for split in SPLITS if split in splits}
 
     def _adopt_split(self, split: str, source: Any) -> None:
         """Use a split that was found inside the train source, unless the user gave that split another source."""
         previous = self.given[split]
-        is_same = isinstance(previous, str) and previous == source
-        is_replaceable = split == "train" or previous is None or _is_auto(split, previous)
-        if not is_replaceable:
-            if not is_same:
-                note(f"The {split} split inside data.train is not used, as data.{split} is set.")
-            return
+        if split == "train" or previous is None or _is_auto(split, previous):
+            self.given[split] = source
+            self._has_found_test |= split == "test"
+        elif not _is_same(previous, source):
+            note(f"The {split} split inside data.train is not used, as data.{split} is set.")
 
-        self.given[split] = source
-        if is_same or not isinstance(source, str):
-            return
-        if split == "train" and Path(source) == to_absolute(previous):
-            return  # Only the path's spelling has changed.
-        note(f"data.{split}: {source}")
+    def _drop_test_without_labels(self) -> None:
+        """Leave out a test split that came with the download and cannot be scored. Its labels are often withheld."""
+        self.listing("train")
+        if self.has("val"):
+            self.listing("val")
+        try:
+            self.listing("test")
+        except InputError as error:
+            self.given["test"] = None
+            warn(f"The test split inside data.train is not used. {error}")
 
-    def _check_table_settings_are_used(self) -> None:
-        """Refuse `data.table` settings that no reader would use."""
-        has_table_settings = self.table != TableSettings()
-        if not has_table_settings or not self.has("train"):
-            return
-        for source in self.given.values():
-            if isinstance(source, Listing):
-                return  # It was stored by a run, which may have read it from a table.
-            reader = self._find_reader(source)
-            if reader is not None and reader.uses_table_settings:
-                return
-        raise InputError("data.table is set, but data.train is not a table. Give the table's file as data.train.")
+    # ---- Reading
 
     def _read(self, split: str) -> Listing:
-        """List a split's source with the reader that matches it."""
-        request = self._make_request(split)
+        """List a split's sources with the readers that match them, join the results, and say what was read."""
         source = self.given[split]
         if isinstance(source, Listing):
             return source
-        if isinstance(source, Mapping):
-            spec = instantiate.to_spec(source, request.key)
-            source = instantiate.instantiate(spec, request.key)
-        if split != "train" and names_folder(source):
-            source = self._select_split(source, split)
-        reader = self._require_reader(source, request.key)
-        return reader.read(source, request)
+        request = self._make_request(split)
+        parts = []
+        for part in list_sources(source):
+            parts += self._select_split(part, request)
+        readers = [self._readers.require(part, request.key) for part in parts]
+        listings = [reader.read(part, request) for reader, part in zip(readers, parts, strict=True)]
+        if len({listing.task for listing in listings}) > 1:
+            request = replace(request, task=MULTILABEL)
+            listings = [reader.read(part, request) for reader, part in zip(readers, parts, strict=True)]
 
-    def _select_split(self, folder: Any, split: str) -> Any:
-        """Return the part of a folder to read as val or test: that split of it, or else the only one that it holds."""
-        splits = self._find_splits(folder)
-        if split in splits:
-            return splits[split]
-        if list(splits) == ["train"]:
-            return splits["train"]
-        return folder
+        names = [name_source(part) for part in parts]
+        listing = join_listings(listings, names, request.key)
+        if not all(isinstance(reader, FolderReader) for reader in readers):
+            listing = unify_numbers(listing, request.known_classes, request.key)
+        _check_not_empty(listing, split)
+        note(_describe_reading(request.key, names, readers, listings))
+        if split == "train":
+            self._describe_training_data(listing)
+        return listing
+
+    def _select_split(self, source: Any, request: ReadRequest) -> list[Any]:
+        """Return the parts of a source to read for a split: that split of it, or else the only one that it holds."""
+        is_spec = isinstance(source, Mapping) and self._readers.find(source) is None
+        if is_spec:
+            source = instantiate.instantiate(instantiate.to_spec(source, request.key), request.key)
+        if request.split == "train" and not is_spec:
+            return [source]  # It was resolved at the start.
+        splits = self._find_splits(source, request)
+        if request.split in splits:
+            return list_sources(splits[request.split])
+        return list_sources(splits["train"] if list(splits) == ["train"] else source)
+
+    def _describe_training_data(self, listing: Listing) -> None:
+        note(describe_classes(_list_classes(listing), listing))
+        fraction = self.given["val"]
+        if fraction and not self.has("val"):
+            note(f"data.val: {fraction:.0%} of data.train, held out.")
 
 
 def _is_auto(split: str, source: Any) -> bool:
@@ -207,16 +208,35 @@ def _is_auto(split: str, source: Any) -> bool:
     return split == "val" and isinstance(source, str) and source == "auto"
 
 
-def _check_exists(source: Any, key: str) -> None:
-    """Raise an error that suggests similar names if a path does not exist."""
-    path = to_absolute(source)
-    if path.exists():
-        return
-    siblings = []
-    if path.parent.is_dir():
-        siblings = [entry.name for entry in list_folder(path.parent)]
-    suggestion = did_you_mean(path.name, siblings)
-    raise InputError(f"{key}: {source} does not exist. {suggestion}".strip())
+def _is_same(source: Any, other: Any) -> bool:
+    """Return whether two values name the same sources."""
+    parts = list_sources(source)
+    other_parts = list_sources(other)
+    if len(parts) != len(other_parts):
+        return False
+    for part, other_part in zip(parts, other_parts, strict=True):
+        is_same_path = is_path(part) and is_path(other_part) and to_absolute(part) == to_absolute(other_part)
+        if not is_same_path and part is not other_part:
+            return False
+    return True
+
+
+def _list_classes(listing: Listing) -> list[str]:
+    return listing.columns or sorted(listing.class_counts)
+
+
+def _describe_reading(key: str, names: list[str], readers: list[Reader], listings: list[Listing]) -> str:
+    """Say how many images each source gave, which reader read it, and what that reader detected."""
+    if len(names) > _MOST_DESCRIBED_SOURCES and len(set(readers)) == 1:
+        total = sum(len(listing.images) for listing in listings)
+        heading = f"{key}: {total:,} images from {len(names):,} sources, each read as {readers[0].description}: "
+        details = [f"The first: {' '.join(listings[0].details)}"] if listings[0].details else []
+        return "\n  ".join([f"{heading}{join_names(names, 2)}.", *details])
+    lines = []
+    for name, reader, listing in zip(names, readers, listings, strict=True):
+        lines.append(f"{key}: {len(listing.images):,} images from {name}, read as {reader.description}.")
+        lines += [f"  {detail}" for detail in listing.details]
+    return "\n".join(lines)
 
 
 def _check_not_empty(listing: Listing, split: str) -> None:
@@ -229,24 +249,3 @@ def _check_not_empty(listing: Listing, split: str) -> None:
         name, detail = entries[0]
         example = f" ({reason}: {name}, {detail})"
     raise InputError(f"data.{split}: no row has both a file and a label{example}.")
-
-
-def _check_classes(classes: list[str], listing: Listing) -> None:
-    """Refuse too few classes, and warn of classes that look like a mistake."""
-    is_single_label = listing.task.is_single_label
-    min_classes = 2 if is_single_label else 1
-    if len(classes) < min_classes:
-        found = "no labels"
-        if classes:
-            found = f"only one class, {classes[0]!r}"
-        raise InputError(
-            f"data.train has {found}, and a classifier needs more.\n"
-            "Give the folder that holds a folder for each class, or a table."
-        )
-    for spellings in spelt_alike(classes):
-        warn(f"{shown_apart(spellings)} are separate classes, but differ only in case, spaces or Unicode form.")
-    image_count = len(listing.labels)
-    class_count = len(classes)
-    max_plausible_classes = max(20, image_count / 2)
-    if is_single_label and class_count > max_plausible_classes:
-        warn(f"There are {class_count:,} classes for {image_count:,} images. Is data.task regression?")

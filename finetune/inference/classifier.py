@@ -15,11 +15,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from finetune.data import archives
 from finetune.data.decoding import Size, UnreadableError, decode
 from finetune.data.preprocessing import resize
-from finetune.data.readers.filesystem import files_under, looks_like_image
+from finetune.data.readers.filesystem import files_under, is_path, looks_like_image
+from finetune.data.readers.huggingface import ParquetReader, list_embedded_images
 from finetune.data.readers.shards import names_shards, samples, shard_urls
-from finetune.data.refs import ShardItem, content, safe_threads
+from finetune.data.refs import ParquetItem, ShardItem, content, safe_threads
 from finetune.errors import InputError
 from finetune.inference.saved_model import SavedModel
 from finetune.model.freezing import eval_mode
@@ -106,7 +108,7 @@ class Classifier(Network):
             readable = [decoded for _, decoded in batch if isinstance(decoded, Tensor)]
             results = iter(self._predict_batch(readable, tta, unknown))
             for source, decoded in batch:
-                path = str(source) if isinstance(source, str | os.PathLike | ShardItem) else None
+                path = str(source) if isinstance(source, str | os.PathLike | ShardItem | ParquetItem) else None
                 if isinstance(decoded, str):
                     yield Prediction(path, "", None, "unreadable", error=decoded)
                     continue
@@ -209,11 +211,13 @@ class _SubclassClassifier(Classifier):
 
 
 def each_image(images: Any) -> Iterator[Any]:
-    """Yield one image or many, with each folder or shard replaced by the images in it."""
+    """Yield one image or many, with each folder, zip, shard or Parquet file replaced by the images in it."""
     for source in [images] if _is_one_image(images) else images:
         is_shards = names_shards(source)
-        if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        if is_path(source) and archives.is_dir(source):
             yield from filter(looks_like_image, files_under(os.fspath(source)))
+        elif ParquetReader().matches(source):
+            yield from list_embedded_images(Path(source))
         elif _is_encoded(source):
             yield _read_bytes(source)
         elif not is_shards:

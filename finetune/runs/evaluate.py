@@ -12,12 +12,12 @@ from pytorch_lightning.callbacks import ProgressBar
 
 from finetune import run_folder
 from finetune.config import instantiate
-from finetune.config.data import DataConfig
+from finetune.config.data import DataConfig, list_sources
 from finetune.config.options import walk_options
 from finetune.config.run import RunConfig, flatten
 from finetune.config.serialize import find_values, holds_object, to_plain
 from finetune.data.listing import Listing
-from finetune.data.readers.shards import images_named
+from finetune.data.readers.stored_names import images_named
 from finetune.errors import InputError, join_names
 from finetune.inference.checkpoint import read_checkpoint, without_untrusted_code
 from finetune.inference.saved_model import SavedModel, restoring
@@ -181,7 +181,7 @@ def _apply_scoring_options(trained: _TrainedModel, config: RunConfig, asked: dic
 
 def _is_source(setting: Any) -> bool:
     """Tell whether a setting names images, and is not a fraction or left alone."""
-    return isinstance(setting, str | dict) and setting != "auto"
+    return isinstance(setting, str | dict | list) and setting != "auto"
 
 
 def _build_data(
@@ -211,7 +211,7 @@ def _build_data(
     if _is_source(given):
         setattr(settings, split, given)
     elif _is_source(stored.get(split)):
-        if isinstance(stored[split], dict) and not config.trust_code:
+        if any(isinstance(part, dict) for part in list_sources(stored[split])) and not config.trust_code:
             raise InputError(f"The run's data.{split} is not a folder. Give --data.{split}, or add --trust_code.")
         setattr(settings, split, stored[split])
     elif held_out and held_out.images:
@@ -223,6 +223,7 @@ def _build_data(
 
     data = ImageDataModule(**vars(settings))
     data.sources.caches_indexes = bool(trained.model.settings.cache)
+    data.sources.expect(trained.model.task, trained.model.classes)
     can_hold_out = is_held_out and data.val_fraction and data.sources.has("train")
     if not data.sources.has(split) and not can_hold_out:
         raise InputError(f"There are no {split} images to score. Give --data.{split} FOLDER.")
@@ -235,13 +236,16 @@ def _read_labels_as_in_training(
     """Fill in the run's own way of reading labels, wherever the user has not said otherwise."""
     if settings.task == "auto":
         settings.task = model.task.name
-    if "data.nested" not in asked:
-        settings.nested = stored.get("nested", settings.nested)
+    is_the_runs_own = source in (stored.get("val"), stored.get("test"))
+    # Other data may well be in another format than the run's own.
+    for name in ("nested", "label_pattern", "format") if is_the_runs_own else ("nested", "label_pattern"):
+        if f"data.{name}" not in asked:
+            setattr(settings, name, stored.get(name, getattr(settings, name)))
 
     table = settings.table = copy.copy(settings.table)
-    is_the_runs_own = source in (stored.get("val"), stored.get("test"))
     for name, value in stored.get("table", {}).items():
-        if getattr(table, name) is None and (name != "images" or is_the_runs_own):  # another table has its own images
+        is_about_the_file = name in ("images", "encoding")
+        if getattr(table, name) is None and (is_the_runs_own or not is_about_the_file):
             setattr(table, name, value)
     if table.label is None and not model.task.is_classification and len(model.classes) > 1:
         table.label = list(model.classes)

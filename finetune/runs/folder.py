@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from finetune import run_folder
+from finetune.config.data import list_sources
 from finetune.errors import InputError
 from finetune.training.devices import is_out_of_memory
 from finetune.utils import files
@@ -128,7 +129,8 @@ def _explaining_os_errors(folder: Path) -> Iterator[None]:
         raise InputError(f"out: cannot write in {folder}: {error.strerror}. Fix that, or use another.") from error
 
 
-def _name_data(source: object) -> str:
+def _name_data(sources: object) -> str:
+    source = list_sources(sources)[0]
     if not isinstance(source, str):
         return ""
     path = Path(source).absolute()

@@ -1,5 +1,6 @@
 """From the arguments of `finetune fit` to the process, or the processes, that call `runs.fit.fit`."""
 
+import json
 import os
 import signal
 import time
@@ -57,12 +58,12 @@ def launch_fit(args: Sequence[str], overrides: Mapping[str, Any] | None = None, 
 
 
 def _read_arguments(args: Sequence[str], overrides: Mapping[str, Any] | None) -> Arguments:
-    """`finetune fit DATA` is short for `--data.train DATA`."""
+    """`finetune fit DATA` is short for `--data.train DATA`, and several are a list."""
     arguments = Arguments.read(args, overrides)
-    if len(arguments.positional) > 1:
-        raise InputError(f"Expected one data set, but got {' and '.join(map(repr, arguments.positional))}.")
     if arguments.positional:
-        source = arguments.positional.pop()
+        sources = arguments.positional
+        source = sources[0] if len(sources) == 1 else json.dumps(sources, ensure_ascii=False)
+        arguments.positional = []
         if "data.train" in arguments.flag_names:
             raise InputError(f"The data is given twice: as {source!r}, and as --data.train. Keep one.")
         arguments.flags.append(("--data.train", source))

@@ -10,7 +10,9 @@ import pytorch_lightning as pl
 import torch
 
 from finetune import run_folder
-from finetune.data.readers.tables.formats import TABLE_SUFFIXES
+from finetune.config.data import list_sources
+from finetune.data.readers.filesystem import is_path
+from finetune.data.readers.tables.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES
 from finetune.runs import artifacts
 from finetune.runs.model_selection import Candidate
 from finetune.training import evaluation, lightning_compat
@@ -167,9 +169,11 @@ def _hash_tables(data: ImageDataModule) -> dict[str, str]:
     """By these, a table of labels is still known after it has moved, and is not overwritten with predictions."""
     digests = {}
     for split, source in data.sources.given.items():
-        is_table = isinstance(source, str) and Path(source).suffix.lower() in TABLE_SUFFIXES
-        if is_table and Path(source).is_file():
-            digests[split] = run_folder.table_digest(Path(source))
+        for number, part in enumerate(list_sources(source)):
+            # Only these can be a command's output. A Parquet file may be gigabytes of images.
+            is_table = is_path(part) and Path(part).suffix.lower() in set(TABLE_SUFFIXES) - set(PARQUET_SUFFIXES)
+            if is_table and Path(part).is_file():
+                digests[f"{split}{number or ''}"] = run_folder.table_digest(Path(part))
     return digests
 
 

@@ -66,8 +66,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             Augmenter(settings.augment, settings.flip, 0)  # refuses a misspelt preset or transform now
         self.settings = settings
         self.batch_size = settings.batch_size  # `Tuner.scale_batch_size` sets this
-        given = {"train": settings.train, "val": settings.val, "test": settings.test}
-        self.sources = Sources(given, settings.task, settings.table, settings.nested)
+        self.sources = Sources(settings)
         # What each split became, as a folder may hold all three.
         self.train = self.sources.given["train"]
         self.val = self.sources.given["val"]
@@ -204,7 +203,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             return self._stages[stage]
         model = self.attached_model
         if model:
-            self.sources.expect(model.network.task)
+            self.sources.expect(model.network.task, model.network.classes)
         listings = {split: self.sources.listing(split) for split in self._splits_of(stage)}
         if model:
             dataset = ImageDataset.from_listings(listings, model.network.classes, model.network.task)

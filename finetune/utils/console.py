@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Self
 
 from rich import progress
@@ -68,6 +68,11 @@ def warn(text: str, once: bool = False) -> None:
 def silence() -> None:
     """Turn off notes, warnings and progress. Every rank but rank zero calls this, so that nothing is said twice."""
     _get_logger().setLevel(logging.ERROR)
+
+
+def quietly() -> AbstractContextManager[None]:
+    """Turn off notes, warnings and progress inside a block."""
+    return log_levels({_get_logger().name: logging.ERROR})
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from finetune.analysis.calibration import calibration_error
 from finetune.analysis.report import cards, charts, pictures
 from finetune.analysis.report.cautions import History, list_cautions
 from finetune.analysis.report.predictions import Predictions
-from finetune.data.readers.shards import images_named
+from finetune.data.readers.stored_names import images_named
 from finetune.errors import InputError, first_line
 from finetune.model.network import Network
 from finetune.utils import files

@@ -1,12 +1,14 @@
-"""Helpers that the readers share, to list folders and to recognize images and splits by their names."""
+"""Helpers that the readers share, to list folders and to recognize images. A zip archive counts as a folder."""
 
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from finetune.data.decoding import IMAGE_SUFFIXES, upright_size
+from finetune import limits
+from finetune.data import archives
+from finetune.data.decoding import DICOM_ADVICE, IMAGE_SUFFIXES, upright_size
 from finetune.errors import InputError
 
 # What operating systems and tools leave behind in folders, in lower case.
@@ -20,20 +22,11 @@ _IGNORED_NAMES = {
     "lost+found",
     "icon\r",
 }
-_SPLIT_ALIASES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "validate": "val",
-    "dev": "val",
-    "eval": "val",
-    "test": "test",
-    "testing": "test",
-}
-# What often surrounds a split's name, as in seg_train, test_set or val2017.
-_SPLIT_AFFIXES = re.compile(r"^seg[_-]|[ _-]?(set|data|images|imgs|labels|split|\d{4}|1)$")
+_ARCHIVE_SUFFIXES = (".zip", ".rar", ".7z", ".gz", ".tgz", ".bz2", ".xz")
+_DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+_FILES_TO_EXPLAIN = 100
+
+Entry = os.DirEntry[str] | archives.Entry
 
 
 def is_path(source: Any) -> bool:
@@ -43,34 +36,33 @@ def is_path(source: Any) -> bool:
 
 def to_absolute(path: str | os.PathLike[str]) -> Path:
     """Expand `~` and make a path absolute, without resolving links."""
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises on an unknown ~name)
 
 
 def names_folder(source: Any) -> bool:
     """Return whether a source is the path of a folder on this machine."""
     if not is_path(source):
         return False
-    return os.path.isdir(to_absolute(source))  # noqa: PTH112 (Path.is_dir raises on a long URL)
+    return archives.is_dir(to_absolute(source))
 
 
-def scan_folder(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+def scan_folder(folder: str | Path) -> Iterator[Entry]:
     """Yield a folder's entries in any order, without hidden files and what operating systems leave behind."""
     try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                is_hidden = entry.name.startswith(".")
-                if not is_hidden and entry.name.lower() not in _IGNORED_NAMES:
-                    yield entry
+        for entry in archives.scan(folder):
+            is_hidden = entry.name.startswith(".")
+            if not is_hidden and entry.name.lower() not in _IGNORED_NAMES:
+                yield entry
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
 
-def list_folder(folder: str | Path) -> list[os.DirEntry[str]]:
+def list_folder(folder: str | Path) -> list[Entry]:
     """Return the entries of `scan_folder`, sorted by name."""
     return sorted(scan_folder(folder), key=lambda entry: entry.name)
 
 
-def is_folder(entry: os.DirEntry[str]) -> bool:
+def is_folder(entry: Entry) -> bool:
     """Return whether an entry is a folder, or a link to one."""
     try:
         return entry.is_dir()
@@ -78,19 +70,32 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def files_under(folder: str | Path, *, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
-    """Yield every file in a folder, at any depth, sorted by name.
+def list_subfolders(folder: str | Path) -> list[Path]:
+    """Return a folder's subfolders, sorted by name."""
+    return [Path(path) for path in sorted(entry.path for entry in scan_folder(folder) if is_folder(entry))]
+
+
+def walk_folders(folder: str | Path, ancestors: tuple[str, ...] = ()) -> Iterator[Entry]:
+    """Yield the entry of every file in a folder, at any depth, sorted by name.
 
     Links are followed, unless they lead back to one of `ancestors`, the real paths of the folders being walked.
     """
+    if len(ancestors) > limits.NESTING:
+        raise InputError(f"{ancestors[0]} has folders nested more than {limits.NESTING} deep, which is the limit.")
     real_path = os.path.realpath(folder)
-    if any(Path(ancestor).is_relative_to(real_path) for ancestor in ancestors):
+    prefix = real_path.rstrip(os.sep) + os.sep
+    if any(ancestor == real_path or ancestor.startswith(prefix) for ancestor in ancestors):
         return
     for entry in list_folder(folder):
         if is_folder(entry):
-            yield from files_under(entry.path, ancestors=(*ancestors, real_path))
+            yield from walk_folders(entry.path, (*ancestors, real_path))
         else:
-            yield entry.path
+            yield entry
+
+
+def files_under(folder: str | Path, *, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the path of every file that `walk_folders` finds."""
+    return (entry.path for entry in walk_folders(folder, ancestors))
 
 
 def has_image_suffix(name: str) -> bool:
@@ -104,7 +109,24 @@ def looks_like_image(path: str) -> bool:
     return has_image_suffix(path) or upright_size(path) is not None
 
 
-def parse_split_name(name: str) -> str | None:
-    """Return train, val or test if `name` is a common spelling of one of them, and None otherwise."""
-    bare_name = _SPLIT_AFFIXES.sub("", name.lower())
-    return _SPLIT_ALIASES.get(bare_name)
+def explain_other_files(paths: Iterable[str]) -> str:
+    """Say what to do about files that are not images, if they are of a kind that holds images. Otherwise return ""."""
+    for path in islice(paths, _FILES_TO_EXPLAIN):
+        if path.lower().endswith(_DICOM_SUFFIXES) or is_dicom(path):
+            return f"{path} is a DICOM file. {DICOM_ADVICE}"
+        if path.lower().endswith(".zip") and not archives.find_archive(Path(path).parent):
+            return f"To read {path}, give that file itself."
+        if path.lower().endswith(_ARCHIVE_SUFFIXES):
+            return f"{path} is an archive that cannot be read in place. Unpack it."
+    return ""
+
+
+def is_dicom(path: str) -> bool:
+    """Return whether a file has the signature of DICOM, whose files often have no suffix."""
+    if not archives.is_file(path):
+        return False
+    try:
+        with archives.open_stream(path) as stream:
+            return stream.read(132)[128:] == b"DICM"
+    except Exception:  # It is only asked in order to give better advice.
+        return False

@@ -1,58 +1,67 @@
-"""Reads class folders, as in cats/001.jpg, and finds the splits inside a folder."""
+"""Reads class folders, as in cats/001.jpg, and finds the splits and the label files inside a folder."""
 
 import os
-import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from finetune import limits
 from finetune.data.listing import Listing
 from finetune.data.readers.base import Reader, ReadRequest
 from finetune.data.readers.filesystem import (
+    explain_other_files,
     files_under,
     has_image_suffix,
     is_folder,
     list_folder,
+    list_subfolders,
     looks_like_image,
     names_folder,
-    parse_split_name,
+    scan_folder,
     to_absolute,
 )
+from finetune.data.readers.label_files import LabelFiles
 from finetune.data.readers.label_values import build_listing
-from finetune.data.readers.tables.formats import TABLE_SUFFIXES
+from finetune.data.readers.names import is_named_like_part, parse_split_name
 from finetune.errors import InputError, join_names
-from finetune.utils.console import note
+from finetune.utils.console import note, warn
 
-_ARCHIVE_PART_NAME = re.compile(r"images?[_-]?(part[_-]?)?\d+$", re.IGNORECASE)  # as in scans_images_part_1
-# A text file beside the images may well be a README, so it is read as a table only if the user names it.
-_DISCOVERED_TABLE_SUFFIXES = set(TABLE_SUFFIXES) - {".txt"}
+_UNLABELLED_FOLDERS = ("no_label", "unlabeled", "unlabelled")  # as CVAT and Roboflow export them
+_PATTERN_ADVICE = r"For labels in file names, as in cat.12.jpg, set data.label_pattern, such as '^(\D+)[._-]\d'."
 
 
 class FolderReader(Reader):
     """Reads a folder that holds a subfolder of images for every class."""
 
     name = "folders"
-    description = "a folder of class folders"
+    description = "class folders"
 
     def matches(self, source: Any) -> bool:
-        """Match any folder."""
+        """Match any folder, and a zip archive."""
         return names_folder(source)
 
     def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
-        """Find the tables that label the folder's images, or its split folders, or the folder that it only wraps."""
+        """Find the files that label the folder's images, or its split folders, or the folder that it only wraps."""
         folder = to_absolute(source)
-        splits = _find_split_tables(folder) or _find_split_folders(folder)
-        if not splits:
-            inner = _skip_wrapper_folders(folder)
-            if inner != folder:
-                splits = _find_split_folders(inner) or {"train": inner}
-        return {split: os.fspath(path) for split, path in splits.items()}
+        label_files = None
+        if request.settings.format != self.name:
+            label_files = LabelFiles(folder, request)
+        split_folders = _find_split_folders(folder)
+        inner = _skip_wrapper_folders(folder)
+        if label_files and label_files.overrule(_find_class_folders(folder, split_folders, inner)):
+            return label_files.find_splits()
+
+        if not split_folders:
+            return {} if inner == folder else {"train": os.fspath(inner)}
+        for path in list_subfolders(folder):
+            if path not in split_folders.values():
+                note(f"{path} is not used, as it is not a split with class folders or labels.")
+        return {split: os.fspath(_skip_wrapper_folders(path)) for split, path in split_folders.items()}
 
     def read(self, source: Any, request: ReadRequest) -> Listing:
         """List the images. A folder's name is a class, unless the task makes it a single tag or a number."""
-        root = to_absolute(source)
-        listing = _list_class_folders(root, request.key, request.nested)
+        listing = _list_class_folders(to_absolute(source), request)
         task = request.task
         if task is None or task.is_single_label:
             return listing
@@ -63,47 +72,32 @@ class FolderReader(Reader):
         return replace(numeric, skipped=listing.skipped)
 
 
-def _list_subfolders(folder: Path) -> list[Path]:
-    entries = filter(is_folder, list_folder(folder))
-    return [Path(entry.path) for entry in entries]
+def _holds_images(folder: Path) -> bool:
+    return any(map(looks_like_image, files_under(folder)))
 
 
-def _has_subfolders(folder: Path) -> bool:
-    return any(is_folder(entry) for entry in list_folder(folder))
+def _may_hold_labels(folder: Path) -> bool:
+    """Return whether a folder has class folders or a label file in it, as opposed to only loose images."""
+    return any(is_folder(entry) or LabelFiles.may_be_one(entry.name) for entry in scan_folder(folder))
 
 
-def _find_split_tables(folder: Path) -> dict[str, Path]:
-    """Find the tables that label a folder's images, by split. Return none if its subfolders could be classes."""
-    tables = []
-    possible_classes = 0
-    for entry in list_folder(folder):
-        path = Path(entry.path)
-        if path.suffix.lower() in _DISCOVERED_TABLE_SUFFIXES:
-            tables.append(path)
-        if is_folder(entry) and not parse_split_name(entry.name):
-            possible_classes += 1
-    if not tables or possible_classes > 1 or _find_split_folders(folder):
-        return {}
-
-    splits = {}
-    for table in tables:
-        split = parse_split_name(table.stem)
-        if split:
-            splits[split] = table
-    if "train" in splits:
-        # As often as not, a test table has no labels.
-        test_table = splits.pop("test", None)
-        if test_table:
-            note(f"{test_table} is not used. If it has labels, give it as data.test.")
-        return splits
-    if len(tables) == 1 and _skip_wrapper_folders(folder) == folder:
-        return {"train": tables[0]}
-    return {}
+def _find_class_folders(folder: Path, split_folders: dict[str, Path], inner: Path) -> list[Path]:
+    """Return the folders that would be the training classes if no label file were used, or none if that is absurd."""
+    root = inner
+    if split_folders:
+        root = _skip_wrapper_folders(split_folders["train"])
+    elif inner != folder:
+        root = _find_split_folders(inner).get("train", inner)
+    subfolders = [path for path in list_subfolders(root) if _holds_images(path)]
+    names = [path.name for path in subfolders]
+    if len(names) < 2 or _find_non_classes(names):
+        return []
+    return subfolders
 
 
 def _find_split_folders(folder: Path) -> dict[str, Path]:
     """Find the train, val and test folders inside a folder. Return none if it is not organized that way."""
-    subfolders = _list_subfolders(folder)
+    subfolders = list_subfolders(folder)
     split_by_path = {}
     for path in subfolders:
         split = parse_split_name(path.name)
@@ -113,63 +107,62 @@ def _find_split_folders(folder: Path) -> dict[str, Path]:
 
     # Among photos of vehicles, `train` is a class. Then it holds no class folders, or has only classes beside it.
     train_folder = splits.get("train")
-    if train_folder is None or not _has_subfolders(train_folder):
+    if train_folder is None or not _may_hold_labels(train_folder):
         return {}
-    is_only_split = len(splits) == 1
-    if is_only_split and len(subfolders) > 1:
+    if len(splits) == 1 and any(_holds_images(path) for path in subfolders if path not in split_by_path):
         return {}
 
     folder_counts = Counter(split_by_path.values())
-    ambiguous = []
-    for path, split in split_by_path.items():
-        if folder_counts[split] > 1:
-            ambiguous.append(path.name)
+    ambiguous = [path.name for path, split in split_by_path.items() if folder_counts[split] > 1]
     if ambiguous:
         raise InputError(
             f"{folder} holds both {' and '.join(ambiguous)}. Set data.train, data.val and data.test separately."
         )
-
-    usable = {}
-    for path in subfolders:
-        if path in split_by_path and _has_subfolders(path):
-            usable[split_by_path[path]] = _skip_wrapper_folders(path)
-        else:
-            note(f"{path} is not used, as it is not a split with class folders.")
-    return usable
+    return {split: path for split, path in splits.items() if _may_hold_labels(path)}
 
 
 def _skip_wrapper_folders(folder: Path) -> Path:
-    """Descend to the folder that holds the classes. An unpacked archive often has them inside one more folder."""
+    """Descend to the folder that holds the data. An unpacked archive often has it inside one more folder."""
+    for _ in range(limits.NESTING):
+        child = _find_wrapped_folder(folder)
+        if child is None:
+            return folder
+        folder = child
+    raise InputError(f"The folders are nested more than {limits.NESTING} deep, which is the limit.")
+
+
+def _find_wrapped_folder(folder: Path) -> Path | None:
+    """Return a folder's only subfolder, unless that is a class."""
     entries = []
-    for entry in list_folder(folder):
+    for entry in scan_folder(folder):
         if is_folder(entry) or has_image_suffix(entry.name):
             entries.append(entry)
-    if len(entries) != 1:
-        return folder
-    child = entries[0]
-    if not is_folder(child) or child.is_symlink():
-        return folder
-
-    grandchildren = list_folder(child.path)
+        if len(entries) > 1:
+            return None
+    if not entries or not is_folder(entries[0]):
+        return None
+    child = Path(entries[0].path)
     # A split may hold a single class, with folders inside that. A wrapper inside a split repeats the split's name.
     is_single_class = parse_split_name(folder.name) and not parse_split_name(child.name)
+    if is_single_class or child.is_symlink():
+        return None
+
+    grandchildren = list_folder(child)
+    if any(LabelFiles.is_named_like_one(entry.name) for entry in grandchildren):
+        return child
     has_folders = any(is_folder(entry) for entry in grandchildren)
     has_images = any(has_image_suffix(entry.name) for entry in grandchildren)
-    if is_single_class or has_images or not has_folders:
-        return folder
-    return _skip_wrapper_folders(Path(child.path))
+    return child if has_folders and not has_images else None
 
 
-def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
-    """List the images under `root`. A class is a top folder, or a whole folder path if `nested` is path."""
-    entries = list_folder(root)
-    class_names = [entry.name for entry in entries if is_folder(entry)]
-    _check_class_names(class_names, root, key)
-
+def _list_class_folders(root: Path, request: ReadRequest) -> Listing:
+    """List the images under `root`. A class is a top folder, or a whole folder path if `data.nested` is path."""
+    key = request.key
     listing = Listing()
     real_root = os.path.realpath(root)
-    has_nested_folders = False
-    for entry in entries:
+    nested_classes = set()
+    class_names = []
+    for entry in list_folder(root):
         if not is_folder(entry):
             reason = "no_label" if looks_like_image(entry.path) else "not_an_image"
             listing.skip(reason, entry.path)
@@ -183,36 +176,63 @@ def _list_class_folders(root: Path, key: str, nested: str) -> Listing:
             parent, _, _ = path.rpartition(os.sep)
             subfolder = parent.removeprefix(entry.path)
             if subfolder:
-                has_nested_folders = True
-                if nested == "path":
+                nested_classes.add(entry.name)
+                if request.settings.nested == "path":
                     label += subfolder.replace(os.sep, "/")
             listing.add(path, label)
         if len(listing.images) == count_before:
             listing.skip("empty_class_folder", entry.path)
+        else:
+            class_names.append(entry.name)
 
     if not listing.images:
-        cause = "it holds no images"
-        if "no_label" in listing.skipped:
-            cause = "its images lie in no class folder"
-        raise InputError(
-            f"{key}: cannot use {root}: {cause}.\nGive a folder for each class, as in cats/001.jpg, or a table."
-        )
-    if has_nested_folders and nested != "path":
+        raise InputError(f"{key}: cannot use {root}: {_explain_emptiness(listing)}")
+    if request.settings.format != FolderReader.name:
+        new_names = [name for name in class_names if name not in request.known_classes]
+        _check_class_names(new_names, nested_classes, root, key)
+        listing = _without_unlabelled_folders(listing, new_names, class_names)
+    if nested_classes and request.settings.nested != "path":
         note(f"{key}: the top folders are the classes. With data.nested: path, each folder inside them would be one.")
     return listing
 
 
-def _check_class_names(names: list[str], root: Path, key: str) -> None:
-    """Refuse folders that are all named like splits, or like the parts of a download."""
+def _explain_emptiness(listing: Listing) -> str:
+    advice = "Give a folder for each class, as in cats/001.jpg, or a table."
+    if "no_label" in listing.skipped:
+        return f"its images lie in no class folder.\n{advice}\n{_PATTERN_ADVICE}"
+    other_files = [path for path, _ in listing.skipped.get("not_an_image", [])]
+    return f"it holds no images.\n{explain_other_files(other_files) or advice}"
 
-    def is_split_or_part(name: str) -> bool:
-        unnumbered = name.rstrip("0123456789")
-        return bool(parse_split_name(unnumbered) or _ARCHIVE_PART_NAME.search(name))
 
-    if len(names) < 2:
-        return
-    if all(map(is_split_or_part, names)):
+def _find_non_classes(names: list[str]) -> list[str]:
+    """Return those of a folder's subfolders that are named like splits, or like the parts of a download."""
+    parts = [name for name in names if is_named_like_part(name)]
+    splits = [name for name in names if parse_split_name(name.rstrip("0123456789"))]
+    if parts or len(splits) > 1:
+        return [name for name in names if name in parts or name in splits]
+    return []
+
+
+def _check_class_names(names: list[str], nested_classes: set[str], root: Path, key: str) -> None:
+    """Refuse folders that are plainly not classes, and warn of one that may not be."""
+    non_classes = _find_non_classes(names)
+    if non_classes:
         raise InputError(
-            f"{key}: {join_names(names)} in {root} look like splits or parts, and not like classes.\n"
-            "Give the table that labels the images, or the folder that holds the class folders."
+            f"{key}: in {root}, the folders {join_names(non_classes)} look like splits or parts of a download, so they "
+            "are not classes.\n"
+            "Give the file that labels the images, or the folder that holds the class folders. If they are classes "
+            f"after all, set data.format: folders.\n{_PATTERN_ADVICE}"
         )
+    for name in nested_classes.intersection(names):
+        if parse_split_name(name):
+            warn(f"{key}: the folder {name} is read as one class. If it holds the classes, give {root / name}.")
+
+
+def _without_unlabelled_folders(listing: Listing, names: list[str], all_names: list[str]) -> Listing:
+    """Leave out a folder such as no_label, unless the other classes show that the task is about labels on things."""
+    unlabelled = {name for name in names if name.lower() in _UNLABELLED_FOLDERS}
+    others = set(all_names) - unlabelled
+    if not unlabelled or len(others) < 2 or any("label" in name.lower() for name in others):
+        return listing
+    warn(f"The images in {join_names(unlabelled)} are left out. If that is a class, set data.format: folders.")
+    return listing.without(lambda label: label.partition("/")[0] in unlabelled)

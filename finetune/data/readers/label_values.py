@@ -76,7 +76,7 @@ def _to_list(label: Any) -> list[Any]:
 def _to_matrix(rows: list[list[Any]]) -> np.ndarray | None:
     """Return the rows as a float matrix, or None if they are not numbers or differ in length."""
     try:
-        matrix = np.array(rows, dtype=np.float32)
+        matrix = np.array(rows, dtype=np.float64)
         return matrix.reshape(len(rows), -1)
     except (ValueError, TypeError):
         return None

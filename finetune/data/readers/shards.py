@@ -22,7 +22,7 @@ from finetune.data.listing import Listing
 from finetune.data.readers.base import Reader, ReadRequest
 from finetune.data.readers.filesystem import has_image_suffix, is_path
 from finetune.data.readers.label_values import build_listing
-from finetune.data.refs import ImageRef, ShardItem
+from finetune.data.refs import ShardItem
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.utils import distributed, files
 from finetune.utils.console import Progress
@@ -113,23 +113,6 @@ def samples(url: str, cache_index: bool = False) -> Iterator[Sample]:
         if member is not None:
             image = ShardItem(url, member, offset, size, version)
         yield f"{url}#{key}", image, label
-
-
-def images_named(names: Iterable[str]) -> list[ImageRef]:
-    """Turn the image names that a run stored back into references. A name is a path, or `shard.tar#member`."""
-    names = list(names)
-    urls = set()
-    for name in names:
-        stem, separator, _ = name.rpartition(".tar#")
-        if separator:
-            urls.add(f"{stem}.tar")
-
-    shard_items: dict[str, ImageRef] = {}
-    for url in sorted(urls):
-        for _, image, _ in samples(url):
-            if image:
-                shard_items[str(image)] = image
-    return [shard_items.get(name, name) for name in names]
 
 
 def _is_shard_folder(folder: str) -> bool:

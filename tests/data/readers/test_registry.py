@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.config.data import TableSettings
+from finetune.config.data import DataConfig
 from finetune.data.listing import Listing
 from finetune.data.readers.base import Reader
 from finetune.data.readers.filesystem import is_path
@@ -49,8 +49,7 @@ def write_manifest(**splits):
 
 
 def open_sources(train, task="auto"):
-    given = {"train": train, "val": "auto", "test": None}
-    return Sources(given, task, TableSettings(), nested="top")
+    return Sources(DataConfig(train, task=task))
 
 
 def test_an_added_reader_lists_its_source(manifest_reader):
@@ -85,9 +84,9 @@ def test_a_run_trains_on_the_source_of_an_added_reader(manifest_reader, fit, pho
 
 
 def test_an_unknown_source_is_refused_with_the_kinds_that_are_known(manifest_reader):
-    Path("photos.zip").touch()
-    with pytest.raises(InputError, match=r"photos\.zip is not a known kind") as error:
-        open_sources("photos.zip")
+    Path("photos.bin").touch()
+    with pytest.raises(InputError, match=r"photos\.bin is not a known kind") as error:
+        open_sources("photos.bin")
     for reader in READERS:
         assert reader.description in str(error.value)
 

@@ -8,13 +8,16 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
+from finetune import limits
 from finetune.data.listing import folded
+from finetune.data.readers.base import NoImagesError
 from finetune.data.readers.filesystem import has_image_suffix
-from finetune.data.readers.tables.formats import ALIGNED, SPACE_SEPARATORS, RawTable, Row, parse_source
+from finetune.data.readers.tables.formats import ALIGNED, SPACE_SEPARATORS, RawTable, Row, TypedTable
 from finetune.data.readers.tables.paths import ImageLocation, PathResolver
+from finetune.data.readers.text import check_table_size
 from finetune.errors import InputError, did_you_mean, join_names
 
 _PATH_COLUMN_NAME = re.compile(r"(image|img|file|photo|picture)?[_.-]?(s|path|name|filename|filepath|file|id)?|fname")
@@ -104,26 +107,41 @@ class _Candidate:
         return max(widths.values())
 
 
-def detect_table(source: Any, resolver: PathResolver, path_setting: int | str | None) -> Table:
-    """Parse a file or a DataFrame, and detect its structure. `path_setting` is the value of `data.table.path`."""
+def build_table(names: list[str], rows: Iterable[Iterable[Any]]) -> Table:
+    """Make a table whose structure is known already. Its first column stands for the images, and is never empty."""
+    raw = TypedTable(rows, names=names)
+    return _load_rows(raw, 0, names, 0, ImageLocation(folders=(), matches={}))
+
+
+def detect_table(parses: list[RawTable], resolver: PathResolver, path_setting: int | str | None) -> Table:
+    """Choose among the parses of a source, and detect its structure. `path_setting` is `data.table.path`."""
     candidates = []
-    for raw in parse_source(source):
+    for raw in parses:
         width = max(map(len, raw.sample), default=0)
         if width < 2:
             continue
+        if width > limits.TABLE_COLUMNS and raw.separator in SPACE_SEPARATORS and len(parses) > 1:
+            continue  # These are the words of a long cell.
+        check_table_size(0, width)
         locations = {}
         for column in _list_possible_path_columns(raw, path_setting):
             cells = _get_cells(raw.sample, column)
             locations[column] = resolver.locate(cells)
         candidates.append(_Candidate(raw, locations))
     if not candidates:
-        raise InputError("it has no rows, or only one column. It needs a column of files and a column of labels.")
+        raise NoImagesError("it has no rows, or only one column. It needs a column of files and a column of labels.")
 
     best = _choose_candidate(candidates)
     _check_only_one_sheet_names_images(candidates, best)
     _check_images_were_found(best, path_setting, resolver)
     path_column = _choose_path_column(best)
-    return _load_table(best.raw, path_column, best.locations[path_column])
+    location = best.locations[path_column]
+    skipped_rows, names = _detect_header(best.raw, path_column, location)
+    names = _pad(names, _count_columns(best.raw, names, path_column, location))
+    table = _load_rows(best.raw, skipped_rows, names, path_column, location)
+    if not table.row_count:
+        raise NoImagesError("it has no rows below its header.")
+    return table
 
 
 def _get_cell(row: Row, column: int) -> str:
@@ -233,14 +251,16 @@ def _check_images_were_found(
     widest_row = max(candidate.raw.sample[:20], key=len)
     columns = _describe_columns(candidate.raw.names or widest_row, widest_row)
     if not candidate.locations:
-        raise InputError(f"data.table.path: there is no column {path_setting!r}.\n{columns}")
+        raise NoImagesError(f"data.table.path: there is no column {path_setting!r}.\n{columns}")
+    if len(candidate.raw.sample) == 1 and not _has_image_suffixes(widest_row) and candidate.raw.names is None:
+        raise NoImagesError("it has no rows below its header.")
     subject = "no cell"
     if path_setting is not None:
         subject += " of data.table.path"
-    raise InputError(
-        f"{subject} names an image in or near {resolver.root}.\n"
-        f"Set data.table.images to the folder that they are in. {columns}"
-    )
+    example = next(filter(has_image_suffix, candidate.raw.sample[-1]), None)
+    if example:
+        subject += f", such as {example!r},"
+    raise NoImagesError(f"{subject} names an image in or near {resolver.root}.\n{resolver.advise()} {columns}")
 
 
 def _choose_path_column(candidate: _Candidate) -> int:
@@ -282,10 +302,6 @@ def _choose_path_column(candidate: _Candidate) -> int:
             f"the columns {join_names(columns)} all name images. Set data.table.path to one.\n{description}"
         )
 
-    location = locations[columns[0]]
-    if location.alternatives:
-        folders = join_names([*location.folders, *location.alternatives])
-        raise InputError(f"{folders} all hold files of these names. Set data.table.images to one.")
     return columns[0]
 
 
@@ -357,7 +373,9 @@ def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> 
 
     possible_headers = []
     for index, row in enumerate(rows):
-        if len(row) > 1:
+        # A comment can be a header, but not one with more words than the data has columns.
+        is_remark = row[0].startswith("#") and len(row) - (row[0] == "#") != max(data_widths, default=0)
+        if len(row) > 1 and not (is_remark and raw.separator in SPACE_SEPARATORS):
             possible_headers.append(index)
     if not possible_headers:
         return len(rows), []
@@ -372,7 +390,9 @@ def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> 
     is_aligned = _is_path_column_name(_get_cell(names, path_column))
     if lacks_one_name and not is_aligned and not raw.sheet:
         names = ["", *names]
-    return header_index + 1, names
+    following = rows[header_index + 1 :]
+    comment_count = len(list(takewhile(lambda row: row[0].startswith("#"), following)))
+    return header_index + 1 + comment_count, names
 
 
 def _count_columns(raw: RawTable, names: Row, path_column: int, location: ImageLocation) -> int:
@@ -417,11 +437,10 @@ def _is_malformed(
     return path_cell in location.matches or _has_image_suffixes(row)
 
 
-def _load_table(raw: RawTable, path_column: int, location: ImageLocation) -> Table:
+def _load_rows(raw: RawTable, skipped_rows: int, names: Row, path_column: int, location: ImageLocation) -> Table:
     """Read all data rows into columns."""
-    skipped_rows, names = _detect_header(raw, path_column, location)
-    width = _count_columns(raw, names, path_column, location)
-    names = _pad(names, width)
+    width = len(names)
+    check_table_size(raw.max_row_count, width)
     columns: list[list[str]] = [[] for _ in range(width)]
     line_numbers = array("q")
     # Equal cells share one string. Otherwise a million rows would hold a million copies of a few labels.
@@ -437,7 +456,7 @@ def _load_table(raw: RawTable, path_column: int, location: ImageLocation) -> Tab
                     "Put quotation marks around a cell that holds the separator, and leave none out."
                 )
             row = _pad(row, width)[:width]
-        if row == names:
+        if row == names and location.matches:
             continue  # The header is repeated where tables were concatenated.
         line_numbers.append(line_number)
         for column, cell in enumerate(row):

@@ -1,6 +1,5 @@
-"""Parses delimited text, Excel, Parquet, JSON Lines and DataFrames into rows of text."""
+"""Parses delimited text, Excel, Parquet, JSON and DataFrames into rows of text."""
 
-import codecs
 import csv
 import io
 import json
@@ -8,19 +7,23 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from finetune import limits
+from finetune.data import archives
+from finetune.data.readers.base import NoImagesError
+from finetune.data.readers.text import check_lines, check_table_size, parse_json, read_json, read_text
 from finetune.errors import InputError, first_line
 from finetune.utils import files
-from finetune.utils.console import note
 
 _DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 _EXCEL_SUFFIXES = (".xlsx", ".xlsm")
-_PARQUET_SUFFIXES = (".parquet", ".pq")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-TABLE_SUFFIXES = _DELIMITED_SUFFIXES + _EXCEL_SUFFIXES + _PARQUET_SUFFIXES + _JSON_LINES_SUFFIXES
+TABLE_SUFFIXES = _DELIMITED_SUFFIXES + _EXCEL_SUFFIXES + PARQUET_SUFFIXES + _JSON_LINES_SUFFIXES + (".json",)
 
 ALIGNED = "  "  # stands for any run of two or more spaces, as between aligned columns
 SPACE_SEPARATORS = (ALIGNED, " ")
@@ -31,6 +34,7 @@ _EXCEL_SEPARATOR_HINT = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
 
 _SAMPLED_FIRST_ROWS = 100
 _SAMPLED_LATER_ROWS = 300
+_PARQUET_BATCH_ROWS = 1024
 
 Row = list[str]
 _Item = TypeVar("_Item")
@@ -44,9 +48,11 @@ class RawTable(ABC):
         names: The column names, if the format itself has them. Otherwise any header is among the rows.
         separator: The separator, if the source is delimited text.
         sheet: The name of the sheet, if the source is a workbook.
+        max_row_count: An upper bound on the number of rows.
     """
 
     sample: list[Row]
+    max_row_count: int
     names: Row | None = None
     separator: str | None = None
     sheet: str | None = None
@@ -68,6 +74,8 @@ class _DelimitedTable(RawTable):
     def __init__(self, lines: list[str], separator: str) -> None:
         self.separator = separator
         self._lines = lines
+        self.max_row_count = len(lines)
+        self._has_long_lines = max(map(len, lines), default=0) > limits.CELL_CHARACTERS
         self.sample = []
         # The sampled lines are not consecutive, so every one is parsed on its own.
         for line in self._normalize(_take_sample(lines)):
@@ -87,6 +95,8 @@ class _DelimitedTable(RawTable):
                     if self._has_unclosed_quote(spanned_lines):
                         raise csv.Error("a quotation mark is opened and not closed")
                 row = _clean_row(cells)
+                if self._has_long_lines or reader.line_num > line_number:
+                    _check_cell_lengths(row, line_number)
                 if row:
                     yield line_number, row
                 line_number = reader.line_num + 1
@@ -123,7 +133,7 @@ class _DelimitedTable(RawTable):
         return False
 
 
-class _TypedTable(RawTable):
+class TypedTable(RawTable):
     """Rows of Python values, from a format that has types, converted to text.
 
     With `unescape`, the apostrophes that keep a spreadsheet from running a cell as a formula are removed.
@@ -142,8 +152,11 @@ class _TypedTable(RawTable):
         self._numbered_rows = []
         for number, values in enumerate(rows, start=1):
             row = _clean_row(map(to_text, values), unescape)
+            check_table_size(number, len(row))
+            _check_cell_lengths(row, number)
             if row:
                 self._numbered_rows.append((number, row))
+        self.max_row_count = len(self._numbered_rows)
         numbered_sample = _take_sample(self._numbered_rows)
         self.sample = [row for _, row in numbered_sample]
 
@@ -156,23 +169,54 @@ def is_dataframe(source: Any) -> bool:
     return hasattr(source, "itertuples") and hasattr(source, "columns")
 
 
-def parse_source(source: Any) -> list[RawTable]:
+@contextmanager
+def reading_errors() -> Iterator[None]:
+    """Turn a library's failure on a damaged file into an `InputError`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Every library has its own exceptions.
+        raise InputError(f"cannot read it: {first_line(error)}. Save it again, as CSV if need be.") from error
+
+
+def parse_source(source: Any, encoding: str | None) -> list[RawTable]:
     """Parse a file or a DataFrame in every way that it might be meant."""
     if is_dataframe(source):
         return [_parse_dataframe(source)]
     suffix = source.suffix.lower()
-    try:
+    with reading_errors():
         if suffix in _EXCEL_SUFFIXES:
             return _parse_workbook(source)
-        if suffix in _PARQUET_SUFFIXES:
+        if suffix in PARQUET_SUFFIXES:
             return [_parse_parquet(source)]
+        if suffix == ".json":
+            return [_parse_json(source, encoding)]
+        check_lines(source)
         if suffix in _JSON_LINES_SUFFIXES:
-            return [_parse_json_lines(source)]
-        return _parse_delimited(source)
-    except InputError:
-        raise
-    except Exception as error:  # Every library has its own exceptions for a damaged file.
-        raise InputError(f"cannot read it: {first_line(error)}. Save it again, as CSV if need be.") from error
+            return [parse_records(_read_json_lines(source, encoding))]
+        return _parse_delimited(source, encoding)
+
+
+def parse_records(records: Iterable[dict[str, Any]]) -> RawTable:
+    """Make a table with a row for every record. The columns are all keys, in the order in which they first appear."""
+    names: dict[str, None] = {}
+
+    def iterate_values() -> Iterator[list[Any]]:
+        for record in records:
+            names.update(dict.fromkeys(record))
+            yield [record.get(name) for name in names]
+
+    table = TypedTable(iterate_values())
+    table.names = list(names)  # They are complete only once every record has been read.
+    return table
+
+
+def iterate_parquet_rows(file: Any, names: list[str] | None = None) -> Iterator[tuple[Any, ...]]:
+    """Yield the values in some columns of a `ParquetFile`, reading one batch of rows at a time."""
+    for batch in file.iter_batches(batch_size=_PARQUET_BATCH_ROWS, columns=names):
+        columns = [column.to_pylist() for column in batch.columns]
+        yield from zip(*columns, strict=True)
 
 
 def to_text(value: Any) -> str:
@@ -196,27 +240,14 @@ def to_text(value: Any) -> str:
     return str(value)
 
 
-def _read_text(path: Path) -> str:
-    """Read a file as UTF-16 if it starts like that, else as UTF-8, and failing that as Windows-1252."""
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-        return data.decode(encoding)
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        note(f"{path.name} is not UTF-8, so it is read as Windows-1252. If its text looks wrong, save it as UTF-8.")
-        return data.decode("cp1252")
-
-
-def _parse_delimited(path: Path) -> list[RawTable]:
+def _parse_delimited(path: Path, encoding: str | None) -> list[RawTable]:
     """Return a table for every separator that occurs in a text file."""
-    text = _read_text(path).rstrip("\x1a")  # the end-of-file mark of DOS
+    text = read_text(path, encoding).rstrip("\x1a")  # the end-of-file mark of DOS
     lines = io.StringIO(text, newline="").readlines()
     if lines and _EXCEL_SEPARATOR_HINT.fullmatch(lines[0]):
         lines[0] = "\n"  # An empty line keeps the line numbers right.
+    # The `csv` module has one limit for the whole process, so it is only ever raised. Ours is applied to each row.
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.TABLE_LINE_BYTES))
     return [_DelimitedTable(lines, separator) for separator in _SEPARATORS if separator in text]
 
 
@@ -224,13 +255,15 @@ def _parse_workbook(path: Path) -> list[RawTable]:
     """Return a table for every sheet of an Excel workbook."""
     import openpyxl
 
-    workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    file = io.BytesIO(archives.read_bytes(path))
+    archives.read_members(file, archives.get_size(path), "the workbook")  # This checks its unpacked size.
+    workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
     tables: list[RawTable] = []
     try:
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()  # Some programs write wrong dimensions, which would cut rows off.
             rows = (map(_get_displayed_value, cells) for cells in sheet.iter_rows())
-            tables.append(_TypedTable(rows, sheet=sheet.title, unescape=True))
+            tables.append(TypedTable(rows, sheet=sheet.title, unescape=True))
     finally:
         workbook.close()
     return tables
@@ -247,37 +280,33 @@ def _get_displayed_value(cell: Any) -> Any:
 
 
 def _parse_parquet(path: Path) -> RawTable:
-    """Read a Parquet file, one batch of rows at a time."""
     import pyarrow.parquet
 
-    file = pyarrow.parquet.ParquetFile(path)
-
-    def iterate_values() -> Iterator[tuple[Any, ...]]:
-        for batch in file.iter_batches():
-            columns = [column.to_pylist() for column in batch.columns]
-            yield from zip(*columns, strict=True)
-
-    return _TypedTable(iterate_values(), names=file.schema_arrow.names)
+    with archives.open_stream(path) as stream:
+        file = pyarrow.parquet.ParquetFile(stream)
+        names = file.schema_arrow.names
+        check_table_size(file.metadata.num_rows, len(names))
+        return TypedTable(iterate_parquet_rows(file), names=names)
 
 
-def _parse_json_lines(path: Path) -> RawTable:
-    """Read a JSON object from every line. The columns are all keys, in the order in which they first appear."""
-    names: dict[str, None] = {}
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # so that 1.10 stays 1.10
+def _parse_json(path: Path, encoding: str | None) -> RawTable:
+    records = read_json(path, encoding)
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise NoImagesError("it is not a COCO file, a Label Studio export, or a list with an object for each image.")
+    return parse_records(records)
 
-    def iterate_values() -> Iterator[list[Any]]:
-        lines = io.StringIO(_read_text(path), newline=None)
-        for number, line in enumerate(lines, start=1):
-            try:
-                record = decoder.decode(line) if line.strip() else {}
-                names.update(dict.fromkeys(record.keys()))
-            except (ValueError, AttributeError) as error:
-                raise InputError(f"line {number} is not one JSON object. Fix that line.") from error
-            yield [record.get(name) for name in names]
 
-    table = _TypedTable(iterate_values())
-    table.names = list(names)  # They are complete only once every line has been read.
-    return table
+def _read_json_lines(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
+    """Yield the JSON object on every line, and an empty one for an empty line."""
+    lines = io.StringIO(read_text(path, encoding), newline=None)
+    for number, line in enumerate(lines, start=1):
+        try:
+            record = parse_json(line) if line.strip() else {}
+        except json.JSONDecodeError:
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(f"line {number} is not one JSON object. Fix that line.")
+        yield record
 
 
 def _parse_dataframe(frame: Any) -> RawTable:
@@ -290,7 +319,7 @@ def _parse_dataframe(frame: Any) -> RawTable:
     frame = frame.astype(object).where(is_present, None)
     names = [str(name) for name in frame.columns]
     rows = frame.itertuples(index=False, name=None)
-    return _TypedTable(rows, names=names)
+    return TypedTable(rows, names=names)
 
 
 def _clean_row(cells: Iterable[str], unescape: bool = True) -> Row:
@@ -303,6 +332,13 @@ def _clean_row(cells: Iterable[str], unescape: bool = True) -> Row:
             if cell.startswith("'"):
                 row[column] = files.unescape_cell(cell)
     return row
+
+
+def _check_cell_lengths(row: Row, line_number: int) -> None:
+    if row and max(map(len, row)) > limits.CELL_CHARACTERS:
+        raise InputError(
+            f"line {line_number} has a cell of more than {limits.CELL_CHARACTERS:,} characters, which is the limit."
+        )
 
 
 def _take_sample(items: list[_Item]) -> list[_Item]:

@@ -8,16 +8,37 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from finetune.data.readers.filesystem import has_image_suffix, is_folder, parse_split_name, scan_folder
-from finetune.errors import InputError
+from finetune.data import archives
+from finetune.data.readers.base import NoImagesError
+from finetune.data.readers.filesystem import (
+    Entry,
+    explain_other_files,
+    has_image_suffix,
+    is_folder,
+    scan_folder,
+    to_absolute,
+)
+from finetune.data.readers.names import (
+    find_split_word,
+    is_named_like_images,
+    is_named_like_labels,
+    is_named_like_masks,
+    parse_split_name,
+)
+from finetune.errors import InputError, join_names
+from finetune.utils.console import warn
 
-_IMAGE_FOLDER_NAME = re.compile(r"(jpeg)?(images?|imgs?|photos?|pictures?)", re.IGNORECASE)
+NAMED_FILE_SETTINGS = ("table.images", "table.encoding")  # what a reader uses that calls `resolve_names` on a text
+
+_FOREIGN_PATH = re.compile(r"[/~]|[a-zA-Z]:/|\w+://")  # an absolute path or a URL
 _SEARCH_DEPTH = 2
 _MAX_FOLDERS_PER_LEVEL = 2000
 _MAX_KEPT_PARTS = 4
+_SAMPLED_NAMES = 400
 
 Folders = tuple[str, ...]
 
@@ -31,12 +52,14 @@ class ImageLocation:
         matches: The file of every sampled cell that has one.
         kept_parts: How many parts at the end of a cell's path are used. 0 means the whole path.
         alternatives: Other folders that hold different files of the same names, which make the location ambiguous.
+        namesake: A file further away that one of the ids could also mean, with another suffix.
     """
 
     folders: Folders
     matches: dict[str, str]
     kept_parts: int = 0
     alternatives: Folders = ()
+    namesake: str | None = None
 
     @property
     def file_count(self) -> int:
@@ -50,16 +73,11 @@ class _FolderIndex:
 
     # The keys come from `_make_file_key`. A single path is not wrapped in a list, which saves memory for every file.
     files: dict[str, str | list[str]] = field(default_factory=dict)
-    # The keys come from `_normalize_name`.
+    # The keys come from `normalize_name`.
     subfolders: dict[str, list[str]] = field(default_factory=dict)
 
-    def add(self, entry: os.DirEntry[str]) -> None:
-        """Add a file or a subfolder."""
-        if is_folder(entry):
-            name = _normalize_name(entry.name)
-            self.subfolders.setdefault(name, []).append(entry.path)
-            return
-        key = _make_file_key(entry.name)
+    def add(self, entry: Entry, key: str) -> None:
+        """Add a file."""
         existing = self.files.setdefault(key, entry.path)
         if isinstance(existing, list):
             existing.append(entry.path)
@@ -83,14 +101,26 @@ class PathResolver:
         else:
             self._roots = [_resolve_image_folder(image_folder, table_folder)]
         self._table_stem = table_path.stem if table_path else ""
+        self._has_image_folder = image_folder is not None
         self._searches_parent = image_folder is None and table_path is not None
         self._indexes: dict[Folders, _FolderIndex] = {}
         self._resolved_parents: dict[tuple[Folders, str], Folders] = {}
+        self._locations: dict[tuple[str, ...], ImageLocation] = {}
 
     @property
     def root(self) -> Path:
         """The folder in which the search starts."""
         return self._roots[0]
+
+    def to_path(self, cell: str) -> str:
+        """Return the path that a cell holds, with forward slashes."""
+        return cell.replace("\\", "/").removeprefix("file://")
+
+    def normalize_name(self, name: str) -> str:
+        """Normalize a name for comparison. Windows and macOS ignore case, and macOS changes the Unicode form."""
+        if not name.isascii():
+            name = unicodedata.normalize("NFC", name)
+        return name.lower()
 
     def locate(self, cells: Iterable[str]) -> ImageLocation:
         """Find the nearest location that holds the files of these cells. It has no matches if there is none.
@@ -98,21 +128,14 @@ class PathResolver:
         If the whole paths are not found, as when they come from another machine, ever fewer of their last parts are
         tried.
         """
-        cells = sorted(set(cells) - {""})
-        depths = [cell.replace("\\", "/").count("/") for cell in cells]
-        most_kept_parts = min(max(depths, default=0), _MAX_KEPT_PARTS)
-        shortened = range(most_kept_parts, 0, -1)
-        for kept_parts in (0, *shortened):
-            locations = self._find_locations(cells, kept_parts)
-            most_files = max((location.file_count for location in locations), default=0)
-            for location in locations:
-                if 2 * location.file_count > most_files:
-                    return location
-        return ImageLocation(folders=(), matches={})
+        distinct = tuple(sorted(set(cells) - {""}))
+        if distinct not in self._locations:
+            self._locations[distinct] = self._search(list(distinct))
+        return self._locations[distinct]
 
     def resolve(self, cell: str, folders: Folders, kept_parts: int = 0) -> list[str]:
         """Return the files under `folders` that a cell may mean. There is exactly one if all is well."""
-        path = cell.replace("\\", "/").removeprefix("file://")
+        path = self.to_path(cell)
         if kept_parts:
             last_parts = path.split("/")[-kept_parts:]
             path = "/".join(last_parts).lstrip("/")
@@ -122,9 +145,11 @@ class PathResolver:
             if cache_key not in self._resolved_parents:
                 self._resolved_parents[cache_key] = self._resolve_parent(folders, parent + slash)
             folders = self._resolved_parents[cache_key]
+        return self.find_in_folders(name, folders)
 
-        index = self._index_folders(folders)
-        indexed = index.files.get(_make_file_key(name), [])
+    def find_in_folders(self, name: str, folders: Folders) -> list[str]:
+        """Return the files directly in `folders` that a name, or an id without a suffix, may mean."""
+        indexed = self._index_folders(folders).files.get(self._make_file_key(name), [])
         if isinstance(indexed, str):
             indexed = [indexed]
         candidates = sorted(indexed)
@@ -135,8 +160,93 @@ class PathResolver:
         if not has_image_suffix(name):
             return candidates
         # The cell has a suffix, so the file must have the same one.
-        normalized_name = _normalize_name(name)
-        return [path for path in candidates if _normalize_name(path).endswith(normalized_name)]
+        suffix = name[name.rfind(".") :].lower()
+        return [path for path in candidates if path.lower().endswith(suffix)]
+
+    def confirm(self, location: ImageLocation) -> str:
+        """Refuse a location that may hold other images than those meant, or warn of it. Return a phrase about it."""
+        if location.alternatives:
+            folders = join_names([*location.folders, *location.alternatives])
+            raise InputError(f"{folders} all hold files of these names. Set data.table.images to one.")
+        description = f"found from {location.folders[0]}"
+        if len(location.folders) > 1:
+            description = f"found from the folders of {os.path.commonpath(location.folders)}"
+        if location.kept_parts:
+            description += f" by the last {location.kept_parts} of their paths' parts"
+        if not self._has_image_folder:
+            self._check_dropped_folders(location)
+            self._warn_of_doubtful_folders(location)
+        return description
+
+    def advise(self) -> str:
+        """Say what to do when no file has been found."""
+        for index in self._indexes.values():
+            paths = (path for path in index.files.values() if isinstance(path, str) and not has_image_suffix(path))
+            explanation = explain_other_files(path for path in paths if path.startswith(os.fspath(self.root)))
+            if explanation:
+                return explanation
+        return "Set data.table.images to the folder that they are in."
+
+    def _check_dropped_folders(self, location: ImageLocation) -> None:
+        """Compare the folder that a shortened path has lost with the one that took its place."""
+        if not location.kept_parts:
+            return
+        warning = None
+        for cell, file in location.matches.items():
+            path = self.to_path(cell)
+            dropped = path.split("/")[: -location.kept_parts]
+            folder = Path(file).parents[location.kept_parts - 1]
+            if not any(dropped) or self.normalize_name(dropped[-1]) == self.normalize_name(folder.name):
+                continue
+            is_plain_place = folder in self._roots or is_named_like_images(folder.name)
+            is_plain_move = is_plain_place or is_named_like_images(dropped[-1]) or bool(_FOREIGN_PATH.match(path))
+            if _are_siblings(dropped[-1], folder.name) or not is_plain_move:
+                raise InputError(
+                    f"it names {cell}, but there is no folder {dropped[-1]} here. {folder} has a file of that name, "
+                    "which may be another image.\nIf it is the same one, set data.table.images to that folder."
+                )
+            is_moved_root = folder in self._roots and location.kept_parts > 1
+            if not is_moved_root:
+                warning = f"There is no {cell}, so {file} is used, and likewise for the other rows."
+        if warning:
+            warn(f"{warning} If those are other images, set data.table.images.")
+
+    def _warn_of_doubtful_folders(self, location: ImageLocation) -> None:
+        """Warn if names without a folder were found among masks, or in another split's folder."""
+        if any("/" in self.to_path(cell) for cell in location.matches):
+            return
+        advice = "If those are not the images, set data.table.images."
+        folders = sorted({Path(file).parent for file in location.matches.values()})
+        if self._holds_masks(location):
+            warn(f"The names match files in {folders[0]}, which may be masks. {advice}")
+        elif location.namesake:
+            warn(f"The ids match files in {folders[0]}, which are used, and also {location.namesake}. {advice}")
+        own_split = find_split_word(self._table_stem)
+        for folder in folders:
+            splits = {own_split, parse_split_name(folder.name)}
+            if None not in splits and len(splits) == 2 and "test" in splits:
+                warn(f"The {own_split} data has names that match files in {folder}. {advice}")
+
+    def _search(self, cells: list[str]) -> ImageLocation:
+        depths = [self.to_path(cell).count("/") for cell in cells]
+        most_kept_parts = min(max(depths, default=0), _MAX_KEPT_PARTS)
+        shortened = range(most_kept_parts, 0, -1)
+        for kept_parts in (0, *shortened):
+            locations = self._find_locations(cells, kept_parts)
+            most_files = max((location.file_count for location in locations), default=0)
+            plausible = [location for location in locations if 2 * location.file_count > most_files]
+            plausible = [location for location in plausible if not self._holds_masks(location)] or plausible
+            if plausible:
+                return replace(plausible[0], namesake=_find_namesake(plausible))
+        return ImageLocation(folders=(), matches={})
+
+    def _holds_masks(self, location: ImageLocation) -> bool:
+        """Return whether ids without a suffix or a folder were all found in folders that are named for masks."""
+        if any(has_image_suffix(cell) for cell in location.matches) and location.folders[0] == os.fspath(self.root):
+            return False
+        if any("/" in self.to_path(cell) for cell in location.matches):
+            return False
+        return all(is_named_like_masks(Path(file).parent.name) for file in location.matches.values())
 
     def _find_locations(self, cells: list[str], kept_parts: int) -> list[ImageLocation]:
         """Return every location that holds a file of some of the cells, nearest first."""
@@ -148,6 +258,8 @@ class PathResolver:
             # Cutting paths short must not make two different cells name one file.
             if not kept_parts or location.file_count == len(location.matches):
                 locations.append(location)
+            if len(locations) == 1 and location.folders == (os.fspath(self.root),) and _is_complete(location, cells):
+                break
         return locations
 
     def _iterate_search_folders(self) -> Iterator[list[str]]:
@@ -167,7 +279,14 @@ class PathResolver:
             parent = str(self.root.parent)
             yield [parent]
             siblings = self._list_subfolders(parent)
-            yield list(filter(_is_named_like_images, siblings))
+            image_folders = list(filter(_is_named_like_images, siblings))
+            if is_named_like_labels(self.root.name):
+                # This is the layout of a download, whose images may be in any of its other folders.
+                image_folders = [folder for folder in siblings if folder != os.fspath(self.root)]
+            yield image_folders
+            if is_named_like_labels(self.root.name):
+                subfolders = [child for folder in image_folders for child in self._list_subfolders(folder)]
+                yield subfolders[:_MAX_FOLDERS_PER_LEVEL]
 
     def _match_in_folders(
         self,
@@ -218,7 +337,7 @@ class PathResolver:
     def _rank_folders(self, matches_by_folder: dict[str, dict[str, str]]) -> list[str]:
         """Narrow down folders that hold files of the same names by their own names, and sort them by their matches."""
         folders = sorted(matches_by_folder, key=lambda folder: -len(matches_by_folder[folder]))
-        for is_preferred in (self._is_named_like_table, _is_named_like_images):
+        for is_preferred in (_is_not_named_like_masks, self._is_named_like_table, _is_named_like_images):
             preferred = [folder for folder in folders if is_preferred(folder)]
             if preferred:
                 folders = preferred
@@ -228,14 +347,15 @@ class PathResolver:
         """Return whether a folder has the table's name, or names the same split, as in train/ and train_labels.csv."""
         name = Path(folder).name
         folder_name = parse_split_name(name) or name.lower()
-        table_name = parse_split_name(self._table_stem) or self._table_stem.lower()
+        table_name = find_split_word(self._table_stem) or self._table_stem.lower()
         return folder_name == table_name
 
     def _resolve_parent(self, folders: Folders, parent: str) -> Folders:
         """Follow the folder part of a cell from `folders`. Letter case is ignored if there is no exact match."""
-        path = Path(parent)
-        if parent.startswith(("/", "~/")) or path.is_absolute():
-            return (str(path.expanduser()),)
+        if "\0" in parent:
+            return ()
+        if parent.startswith(("/", "~/")) or Path(parent).is_absolute():
+            return (str(to_absolute(parent)),)
         for part in parent.split("/"):
             if part in ("", "."):
                 continue
@@ -243,13 +363,12 @@ class PathResolver:
             if part == "..":
                 folders = tuple(map(os.path.realpath, children))
                 continue
-            # `Path.is_dir` would raise on a very long cell.
-            existing = tuple(filter(os.path.isdir, children))
+            existing = tuple(filter(archives.is_dir, children))
             if existing:
                 folders = existing
             else:
                 subfolders = self._index_folders(folders).subfolders
-                name = _normalize_name(part)
+                name = self.normalize_name(part)
                 folders = tuple(subfolders.get(name, ()))
         return folders
 
@@ -269,33 +388,75 @@ class PathResolver:
                 # means that no folder can have this name.
                 with suppress(ValueError):
                     for entry in scan_folder(folder):
-                        index.add(entry)
+                        if is_folder(entry):
+                            index.subfolders.setdefault(self.normalize_name(entry.name), []).append(entry.path)
+                        else:
+                            index.add(entry, self._make_file_key(entry.name))
             self._indexes[folders] = index
         return self._indexes[folders]
+
+    def _make_file_key(self, name: str) -> str:
+        """Return a file's normalized name without its image suffix, so that a bare id has the same key."""
+        if has_image_suffix(name):
+            name = name[: name.rfind(".")]
+        return self.normalize_name(name)
+
+
+class ResolvedNames(NamedTuple):
+    """The files that every name may mean, and a phrase that says where they were found."""
+
+    paths: list[list[str]]
+    description: str
+
+
+def resolve_names(names: list[str], label_file: Path, image_folder: str | None) -> ResolvedNames:
+    """Find the images that a label file names, for a format in which it is known what the names are."""
+    if not names:
+        raise NoImagesError("it names no images.")
+    resolver = PathResolver(label_file, image_folder)
+    location = resolver.locate(names[:: len(names) // _SAMPLED_NAMES + 1])
+    if not location.matches:
+        raise NoImagesError(
+            f"it names {names[0][:200]!r}, which is not in or near {resolver.root}.\n{resolver.advise()}"
+        )
+    description = resolver.confirm(location)
+    return ResolvedNames([resolver.resolve(name, location.folders, location.kept_parts) for name in names], description)
+
+
+def _is_complete(location: ImageLocation, cells: list[str]) -> bool:
+    """Return whether the cells are file names, and have all been found, so that there is no need to look further."""
+    file_names = [cell for cell in cells if has_image_suffix(cell)]
+    return 2 * len(file_names) > len(cells) and all(name in location.matches for name in file_names)
+
+
+def _find_namesake(locations: list[ImageLocation]) -> str | None:
+    """Return a file in a later location that has the id of one in the first, and another suffix."""
+    for other in locations[1:]:
+        for cell, file in other.matches.items():
+            if Path(locations[0].matches.get(cell, file)).suffix != Path(file).suffix:
+                return file
+    return None
+
+
+def _are_siblings(name: str, other_name: str) -> bool:
+    """Return whether two folders' names differ only in a number, as day1 and day2 do, or name different splits."""
+    splits = {parse_split_name(name), parse_split_name(other_name)}
+    if None not in splits:
+        return len(splits) > 1
+    return re.sub(r"\d+", "0", name.lower()) == re.sub(r"\d+", "0", other_name.lower())
 
 
 def _resolve_image_folder(image_folder: str, table_folder: Path) -> Path:
     """Resolve `data.table.images` from the working directory, or else from the table's folder."""
-    path = Path(image_folder).expanduser()
-    for candidate in (path, table_folder / path):
-        if candidate.is_dir():
-            return candidate.absolute()
+    for candidate in (to_absolute(image_folder), table_folder / image_folder):
+        if archives.is_dir(candidate):
+            return candidate
     raise InputError(f"data.table.images: {image_folder} is not a folder, here or beside the table.")
 
 
 def _is_named_like_images(folder: str) -> bool:
-    return bool(_IMAGE_FOLDER_NAME.fullmatch(Path(folder).name))
+    return is_named_like_images(Path(folder).name)
 
 
-def _normalize_name(name: str) -> str:
-    """Normalize a name for comparison. Windows and macOS ignore letter case, and macOS changes the Unicode form."""
-    if not name.isascii():
-        name = unicodedata.normalize("NFC", name)
-    return name.lower()
-
-
-def _make_file_key(name: str) -> str:
-    """Return a file's normalized name without its image suffix, so that a bare id has the same key."""
-    if has_image_suffix(name):
-        name = name[: name.rfind(".")]
-    return _normalize_name(name)
+def _is_not_named_like_masks(folder: str) -> bool:
+    return not is_named_like_masks(Path(folder).name)

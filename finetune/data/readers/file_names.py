@@ -1,0 +1,130 @@
+"""Takes each image's label from its name, by the regular expression in `data.label_pattern`."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from finetune.data.listing import Listing
+from finetune.data.readers.base import Reader, ReadRequest
+from finetune.data.readers.filesystem import files_under, list_subfolders, looks_like_image, names_folder, to_absolute
+from finetune.data.readers.label_values import build_listing
+from finetune.data.readers.names import is_named_like_masks, parse_split_name
+from finetune.errors import InputError, join_names
+from finetune.utils.console import note, warn
+
+
+class FileNameReader(Reader):
+    """Reads the images under a folder, at any depth. It is used only if `data.label_pattern` is set."""
+
+    name = "file_names"
+    description = "labelled file names"
+    uses = ("label_pattern",)
+
+    def matches(self, source: Any) -> bool:
+        return False
+
+    def accepts(self, source: Any) -> bool:
+        return names_folder(source)
+
+    def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
+        """Find the train, val and test folders in which the pattern matches some image."""
+        subfolders = list_subfolders(to_absolute(source))
+        if len(subfolders) == 1 and any(parse_split_name(path.name) for path in list_subfolders(subfolders[0])):
+            subfolders = list_subfolders(subfolders[0])  # An archive often has one folder around everything.
+        if not any(parse_split_name(path.name) == "train" for path in subfolders):
+            return {}
+        splits: dict[str, list[str]] = {}
+        for path in subfolders:
+            split = parse_split_name(path.name)
+            if split == "train" or (split and any(_find_labels(list(files_under(path)), path, request))):
+                splits.setdefault(split, []).append(os.fspath(path))
+            else:
+                note(f"{path} is not used, as it is not a split whose names match data.label_pattern.")
+        return {split: paths[0] if len(paths) == 1 else paths for split, paths in splits.items()}
+
+    def read(self, source: Any, request: ReadRequest) -> Listing:
+        root = to_absolute(source)
+        others = Listing()
+        images = []
+        for path in files_under(root):
+            if looks_like_image(path):
+                images.append(path)
+            else:
+                others.skip("not_an_image", path)
+        listing = label_by_pattern(_without_masks(images, root), root, request)
+        listing.skipped.update(others.skipped)
+        return listing
+
+
+def label_by_pattern(paths: list[str], root: Path, request: ReadRequest) -> Listing:
+    """List the images under `root` with the labels that the pattern finds, and skip those in which it finds none."""
+    if not paths:
+        raise InputError(f"{request.key}: {root} holds no images.")
+    raw = Listing()
+    for path, label in zip(paths, _find_labels(paths, root, request), strict=True):
+        if label:
+            raw.add(path, label)
+        else:
+            raw.skip("no_label", path, "data.label_pattern does not match")
+    if not raw.images:
+        example = Path(os.path.relpath(paths[0], root)).as_posix()
+        raise InputError(f"{request.key}: data.label_pattern matches no image in {root}, such as {example}.")
+    listing = build_listing(raw.images, raw.labels, key=request.key, task=request.task)
+    listing.skipped = raw.skipped
+    return listing
+
+
+def _find_labels(paths: list[str], root: Path, request: ReadRequest) -> list[str | None]:
+    """Search the files' names, and only if none of those matches, their paths.
+
+    The folders above `root` are never searched, as `(cat|dog)` would match every file under dogs-vs-cats/.
+    """
+    assert request.settings.label_pattern
+    pattern = re.compile(request.settings.label_pattern)
+    group = pattern.groupindex.get("label", 1)
+    prefix = os.fspath(root) + os.sep
+
+    def get_relative_path(path: str) -> str:
+        return path.removeprefix(prefix).replace(os.sep, "/")
+
+    forms: list[Callable[[str], str]] = [os.path.basename, get_relative_path]
+    if "/" in pattern.pattern:
+        forms.append(lambda path: f"/{root.name}/{get_relative_path(path)}")
+    labels: list[str | None] = []
+    for form in forms:
+        matches = (pattern.search(form(path)) for path in paths)
+        labels = [match[group] if match else None for match in matches]
+        if any(labels):
+            break
+    return labels
+
+
+def _without_masks(paths: list[str], root: Path) -> list[str]:
+    """Leave out the folders of segmentation masks, whose files repeat the names of the photos."""
+    by_folder: dict[str, list[str]] = {}
+    for path in paths:
+        by_folder.setdefault(path.rpartition(os.sep)[0], []).append(path)
+    suspects = []
+    for folder in by_folder:
+        if any(map(is_named_like_masks, Path(folder).relative_to(root).parts)):
+            suspects.append(folder)
+    if not suspects:
+        return paths
+
+    photo_stems: set[str] = set()
+    for folder in by_folder.keys() - suspects:
+        photo_stems.update(Path(path).stem for path in by_folder[folder])
+    mask_folders = set()
+    for folder in suspects:
+        repeated_count = sum(_remove_mask_ending(Path(path).stem) in photo_stems for path in by_folder[folder])
+        if 2 * repeated_count > len(by_folder[folder]):
+            mask_folders.add(folder)
+    if mask_folders:
+        warn(f"The images in {join_names(sorted(mask_folders))} look like masks of the others, so they are left out.")
+    return [path for path in paths if path.rpartition(os.sep)[0] not in mask_folders]
+
+
+def _remove_mask_ending(stem: str) -> str:
+    return re.sub(r"[ _-](mask|seg|segmentation|gt)$", "", stem, flags=re.IGNORECASE)

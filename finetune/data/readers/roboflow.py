@@ -1,0 +1,63 @@
+"""Reads the _classes.csv of a Roboflow export. Its other classification export is plain class folders."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from finetune.data.listing import Listing
+from finetune.data.readers.base import ReadRequest
+from finetune.data.readers.tables.detection import Table
+from finetune.data.readers.tables.parsed_labels import Labels
+from finetune.data.readers.tables.reader import TableReader
+
+_UNLABELLED_COLUMNS = ("unlabeled", "unlabelled")
+_EXPORTED_NAME = re.compile(r"(.+)\.rf\.\w+\.\w+")  # as in IMG_1_jpg.rf.0a1b.jpg
+
+
+class RoboflowReader(TableReader):
+    """Reads a table with the file's name, and then a 0/1 column for every class."""
+
+    name = "roboflow"
+    description = "a Roboflow export"
+    suffixes = (".csv",)
+
+    def recognizes(self, path: Path) -> bool:
+        return path.name == "_classes.csv"
+
+    def load(self, source: Any, request: ReadRequest) -> dict[str, Listing]:
+        listings = super().load(source, request)
+        for listing in listings.values():
+            if listing.groups is None:
+                listing.groups = _group_augmented_copies(listing)
+        return listings
+
+    def find_labels(self, table: Table, request: ReadRequest, reserved: Collection[int | None]) -> Labels:
+        """Take every other column as a class, except the one that marks the images which nobody has labelled."""
+        settings = request.settings
+        if settings.table.label is not None:
+            return super().find_labels(table, request, reserved)
+        columns = [column for column in range(len(table.names)) if column not in reserved]
+        markers = []
+        for column in columns:
+            name = table.names[column]
+            if name.lower() in _UNLABELLED_COLUMNS and name not in request.known_classes and len(columns) > 2:
+                markers.append(column)
+        is_unlabelled = [any(table.columns[column][row] == "1" for column in markers) for row in range(table.row_count)]
+        classes: list[int | str] = [column for column in columns if column not in markers]
+        # Empty cells are missing labels, so these rows are reported, and do not make one-hot columns multi-label.
+        for column in columns:
+            cells = zip(table.columns[column], is_unlabelled, strict=True)
+            table.columns[column] = ["" if is_marked else cell for cell, is_marked in cells]
+        settings = replace(settings, table=replace(settings.table, label=classes))
+        return super().find_labels(table, replace(request, settings=settings), reserved)
+
+
+def _group_augmented_copies(listing: Listing) -> list[str] | None:
+    """Return each image's original name if some repeat, so that the copies of one photo stay in one split."""
+    originals = []
+    for image in listing.images:
+        match = _EXPORTED_NAME.fullmatch(Path(str(image)).name)
+        originals.append(match[1] if match else str(image))
+    return originals if len(set(originals)) < len(originals) else None
