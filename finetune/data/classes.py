@@ -41,7 +41,7 @@ def check_classes(classes: list[str], listing: Listing) -> None:
 def describe_classes(classes: list[str], listing: Listing) -> str:
     """Name the task, and the classes with their counts. Of many classes, show the largest and the smallest."""
     task = listing.task
-    heading = f"Task: {task.name}, with {len(classes):,} {task.output_noun}"
+    heading = f"Task: {task.name}. {task.output_noun.capitalize()}"
     if not task.is_classification:
         return f"{heading}: {join_names(classes, _MOST_SHOWN)}."
     counts = listing.class_counts
@@ -49,4 +49,6 @@ def describe_classes(classes: list[str], listing: Listing) -> str:
         return f"{heading}: {', '.join(f'{name} ({counts[name]:,})' for name in classes)}."
     largest_first = [f"{name} ({counts[name]:,})" for name in sorted(classes, key=lambda name: -counts[name])]
     shown = _MOST_SHOWN // 4
-    return f"{heading}, from {', '.join(largest_first[:shown])} down to {', '.join(largest_first[-shown:])}."
+    largest = ", ".join(largest_first[:shown])
+    smallest = ", ".join(largest_first[-shown:])
+    return f"{heading}: {len(classes):,}, from {largest} down to {smallest}."

@@ -35,6 +35,7 @@ class Listing:
         skipped: What the source holds that cannot be used, by reason.
         details: Sentences about how the source was interpreted, which the user can check.
         has_named_labels: Whether the source itself calls these the labels, as a column named `class` does.
+        label_column: The name of the one column that the labels came from, if the source is such a table.
     """
 
     images: list[ImageRef] = field(default_factory=list)
@@ -45,6 +46,7 @@ class Listing:
     skipped: Skipped = field(default_factory=lambda: defaultdict(list))
     details: list[str] = field(default_factory=list)
     has_named_labels: bool = False
+    label_column: str | None = None
 
     def add(self, image: ImageRef, label: Any) -> None:
         """Append one example."""

@@ -98,12 +98,11 @@ class Sources:
         """Collect what a reader needs to read a split. Val and test are read for the same task as train."""
         task = self._task
         known_classes = self._model_classes
-        train_columns: Sequence[str] = ()
+        train = None
         if split != "train" and self.has("train"):
             train = self.listing("train")
             task = train.task
             known_classes = _list_classes(train)
-            train_columns = train.columns or ()
 
         def try_read(path: str) -> Listing:
             reader = self._readers.find(path)
@@ -114,7 +113,7 @@ class Sources:
                 first_split = next(iter(trial.find_splits(path, request)), split)
                 return trial.read(path, replace(request, split=first_split))
 
-        request = ReadRequest(split, task, self.settings, self.caches_indexes, known_classes, train_columns, try_read)
+        request = ReadRequest(split, task, self.settings, self.caches_indexes, known_classes, train, try_read)
         return request
 
     def _find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
@@ -179,7 +178,8 @@ class Sources:
         if not all(isinstance(reader, FolderReader) for reader in readers):
             listing = unify_numbers(listing, request.known_classes, request.key)
         _check_not_empty(listing, split)
-        note(_describe_reading(request.key, names, readers, listings))
+        is_part_of_train = split != "train" and _is_same(source, self.given["train"])
+        note(_describe_reading(request.key, names, readers, listings, shows_details=not is_part_of_train))
         if split == "train":
             self._describe_training_data(listing)
         return listing
@@ -225,7 +225,9 @@ def _list_classes(listing: Listing) -> list[str]:
     return listing.columns or sorted(listing.class_counts)
 
 
-def _describe_reading(key: str, names: list[str], readers: list[Reader], listings: list[Listing]) -> str:
+def _describe_reading(
+    key: str, names: list[str], readers: list[Reader], listings: list[Listing], shows_details: bool
+) -> str:
     """Say how many images each source gave, which reader read it, and what that reader detected."""
     if len(names) > _MOST_DESCRIBED_SOURCES and len(set(readers)) == 1:
         total = sum(len(listing.images) for listing in listings)
@@ -235,7 +237,8 @@ def _describe_reading(key: str, names: list[str], readers: list[Reader], listing
     lines = []
     for name, reader, listing in zip(names, readers, listings, strict=True):
         lines.append(f"{key}: {len(listing.images):,} images from {name}, read as {reader.description}.")
-        lines += [f"  {detail}" for detail in listing.details]
+        if shows_details:
+            lines += [f"  {detail}" for detail in listing.details]
     return "\n".join(lines)
 
 

@@ -31,7 +31,7 @@ class ReadRequest:
         settings: The `data` section.
         cache_indexes: Whether the reader may store an index of the source in the cache.
         known_classes: The classes of the training data or of a trained model, when val or test is read.
-        train_columns: The `columns` of the training data's listing, when val or test is read.
+        train_listing: The listing of the training data, when val or test is read.
         try_read: Lists a label file with whichever reader matches it, and prints nothing.
     """
 
@@ -40,7 +40,7 @@ class ReadRequest:
     settings: DataConfig
     cache_indexes: bool
     known_classes: Sequence[str]
-    train_columns: Sequence[str]
+    train_listing: Listing | None
     try_read: Callable[[str], Listing]
 
     @property

@@ -78,7 +78,10 @@ class ReaderChoice:
 
 
 def name_source(source: Any) -> str:
-    return os.fspath(source) if is_path(source) else f"an object of type {type(source).__name__}"
+    """Name a source for a message."""
+    if not is_path(source):
+        return f"an object of type {type(source).__name__}"
+    return os.fspath(source if "://" in str(source) else to_absolute(source))
 
 
 def _check_exists(source: Any, key: str) -> None:

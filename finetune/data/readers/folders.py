@@ -49,15 +49,18 @@ class FolderReader(Reader):
             label_files = LabelFiles(folder, request)
         split_folders = _find_split_folders(folder)
         inner = _skip_wrapper_folders(folder)
-        if label_files and label_files.overrule(_find_class_folders(folder, split_folders, inner)):
+        if label_files and label_files.overrule(
+            _find_class_folders(split_folders or _find_split_folders(inner), inner)
+        ):
             return label_files.find_splits()
 
         if not split_folders:
-            return {} if inner == folder else {"train": os.fspath(inner)}
+            child = _find_wrapped_folder(folder)  # It may have label files of its own.
+            return {"train": os.fspath(child)} if child else {}
         for path in list_subfolders(folder):
             if path not in split_folders.values():
                 note(f"{path} is not used, as it is not a split with class folders or labels.")
-        return {split: os.fspath(_skip_wrapper_folders(path)) for split, path in split_folders.items()}
+        return {split: os.fspath(path) for split, path in split_folders.items()}
 
     def read(self, source: Any, request: ReadRequest) -> Listing:
         """List the images. A folder's name is a class, unless the task makes it a single tag or a number."""
@@ -81,13 +84,9 @@ def _may_hold_labels(folder: Path) -> bool:
     return any(is_folder(entry) or LabelFiles.may_be_one(entry.name) for entry in scan_folder(folder))
 
 
-def _find_class_folders(folder: Path, split_folders: dict[str, Path], inner: Path) -> list[Path]:
+def _find_class_folders(split_folders: dict[str, Path], folder: Path) -> list[Path]:
     """Return the folders that would be the training classes if no label file were used, or none if that is absurd."""
-    root = inner
-    if split_folders:
-        root = _skip_wrapper_folders(split_folders["train"])
-    elif inner != folder:
-        root = _find_split_folders(inner).get("train", inner)
+    root = _skip_wrapper_folders(split_folders.get("train", folder))
     subfolders = [path for path in list_subfolders(root) if _holds_images(path)]
     names = [path.name for path in subfolders]
     if len(names) < 2 or _find_non_classes(names):

@@ -39,7 +39,7 @@ def build_listing(
     if task.is_classification and not _is_multi_hot(matrix):
         label_sets = _parse_label_sets(rows, names, key)
         return Listing(images, label_sets, task)
-    if matrix is None or not np.isfinite(matrix).all():
+    if matrix is None or not (np.abs(matrix) < np.finfo(np.float32).max).all():
         raise InputError(f"{key}: for regression, each label must be a finite number, or a row of equally many.")
 
     column_count = matrix.shape[1]

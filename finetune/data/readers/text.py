@@ -38,7 +38,11 @@ def read_text(path: Path, encoding: str | None) -> str:
         except UnicodeError as error:
             raise InputError(f"data.table.encoding is {encoding}, but the file is not: {error}.") from error
 
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    # The library judges by how much a text looks like prose, which a table does not. So no decoding is ruled out for
+    # that, and valid UTF-8 comes first.
+    matches = charset_normalizer.from_bytes(data, threshold=1e6, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    readable = (match for match in matches if "\0" not in str(match)[:10])
+    match = min(readable, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
     if match is None:
         raise InputError(f"it is not UTF-8, UTF-16 or Windows-1252 text.\n{_ENCODING_ADVICE}")
     text = str(match)

@@ -1,6 +1,9 @@
 """Reads a map-style torch Dataset."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from finetune.data.listing import Listing
 from finetune.data.readers.base import Reader, ReadRequest
@@ -18,8 +21,8 @@ class DatasetReader(Reader):
     description = "a torch Dataset"
 
     def matches(self, source: Any) -> bool:
-        """Match any object that has a length and can be indexed, except a path."""
-        if is_path(source):
+        """Match any object that has a length and can be indexed, except a path or a class_path's dict."""
+        if is_path(source) or isinstance(source, Mapping):
             return False
         return hasattr(source, "__getitem__") and hasattr(source, "__len__")
 
@@ -45,9 +48,15 @@ def _collect_labels(dataset: Any, key: str) -> list[Any]:
             is_pair = isinstance(item, tuple | list) and len(item) == 2
             if not is_pair:
                 raise InputError(f"{key}: a Dataset must give (image, label) pairs, but item {index} is not one.")
-            label = item[1]
-            if hasattr(label, "tolist"):
-                label = label.tolist()
-            labels.append(label)
+            labels.append(_to_python(item[1]))
             progress.advance()
     return labels
+
+
+def _to_python(label: Any) -> Any:
+    if not hasattr(label, "tolist"):
+        return label
+    if str(getattr(label, "dtype", "")).endswith("float32"):
+        # Going through text keeps a float32 0.1 as 0.1.
+        return np.array(label.tolist(), np.float32).astype(str).astype(float).tolist()
+    return label.tolist()

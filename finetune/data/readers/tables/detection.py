@@ -371,11 +371,16 @@ def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> 
         width_difference = abs(len(row) - max(data_widths))
         return names_path_column, -width_difference, index
 
+    def is_commented_header(index: int) -> bool:
+        """Any sentence splits at spaces, so a comment must have a word for every column, and be last or name one."""
+        words = [word.lstrip("# ") for word in rows[index] if word != "#"]
+        is_last = index == len(rows) - 1
+        return len(words) in data_widths and (is_last or _is_path_column_name(_get_cell(words, path_column)))
+
     possible_headers = []
     for index, row in enumerate(rows):
-        # A comment can be a header, but not one with more words than the data has columns.
-        is_remark = row[0].startswith("#") and len(row) - (row[0] == "#") != max(data_widths, default=0)
-        if len(row) > 1 and not (is_remark and raw.separator in SPACE_SEPARATORS):
+        is_comment = row[0].startswith("#") and raw.separator in SPACE_SEPARATORS
+        if len(row) > 1 and (not is_comment or is_commented_header(index)):
             possible_headers.append(index)
     if not possible_headers:
         return len(rows), []

@@ -183,7 +183,7 @@ def _find_finest_column(table: Table, columns: list[int], are_named: bool) -> in
         with_names = [column for column in columns if not _are_mostly_numbers(table.columns[column])]
         return (with_names or columns)[0]
     is_list = table.separator in SPACE_SEPARATORS and table.path_column == 0 and columns[0] == 1
-    return columns[0] if is_list and class_count < table.row_count else None
+    return columns[0] if is_list else None
 
 
 def _are_mostly_numbers(cells: list[str]) -> bool:

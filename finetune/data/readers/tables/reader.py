@@ -15,7 +15,7 @@ from finetune.data.readers.tables.indicators import FALSE_VALUES
 from finetune.data.readers.tables.labels import read_labels
 from finetune.data.readers.tables.parsed_labels import Labels
 from finetune.data.readers.tables.paths import NAMED_FILE_SETTINGS, PathResolver
-from finetune.data.readers.tables.roles import Roles, find_roles, warn_of_qualifiers
+from finetune.data.readers.tables.roles import Roles, find_roles, holds_predictions, warn_of_qualifiers
 from finetune.data.refs import ImageRef
 from finetune.errors import InputError, join_names
 from finetune.tasks import MULTILABEL
@@ -69,7 +69,7 @@ class TableReader(LabelFileReader):
 
     def find_labels(self, table: Table, request: ReadRequest, reserved: Collection[int | None]) -> Labels:
         """Find and parse the labels, which are in none of the `reserved` columns."""
-        return read_labels(table, _inherit_label_columns(request), request.task, reserved)
+        return read_labels(table, _inherit_label_columns(table, request, reserved), request.task, reserved)
 
     def resolve_repeats(self, listing: Listing, table_name: str) -> Listing:
         """Deal with the images that have several rows."""
@@ -98,21 +98,29 @@ class TableReader(LabelFileReader):
         listings = {}
         for split, listing in _build_listings(table, table_name, images, labels, roles).items():
             listing.details = details
-            listing.has_named_labels = labels.has_label_name
+            listing.has_named_labels = labels.has_label_name and not holds_predictions(table, unused)
+            if len(labels.source_columns) == 1:
+                listing.label_column = table.get_name(labels.source_columns[0])
             listings[split] = self.resolve_repeats(listing, table_name)
             _warn_of_missing_groups(listings[split], table_name)
         return listings
 
 
-def _inherit_label_columns(request: ReadRequest) -> TableSettings:
+def _inherit_label_columns(table: Table, request: ReadRequest, reserved: Collection[int | None]) -> TableSettings:
     """Return the table settings. Unless `label` is set, val and test use the same label columns as train."""
     settings = request.settings.table
-    columns = list(request.train_columns)
+    train = request.train_listing
+    if settings.label is not None or train is None:
+        return settings
+    columns = train.columns or []
     # The names 0, 1, 2... stand for the items of a list in one cell, and not for columns.
     index_names = [str(index) for index in range(len(columns))]
-    if settings.label is not None or columns == index_names:
-        return settings
-    return replace(settings, label=list(columns))
+    if columns != index_names:
+        return replace(settings, label=list(columns))
+    for column, cells in enumerate(table.columns):
+        if table.get_name(column) == train.label_column and column not in reserved and any(cells):
+            return replace(settings, label=column)
+    return settings
 
 
 def _remove_denied_labels(table: Table, column: int, labels: Labels) -> None:

@@ -14,7 +14,9 @@ from finetune.errors import InputError, join_names
 from finetune.utils.console import warn
 
 _SPLIT_COLUMN_NAMES = ("split", "set", "subset", "partition", "dataset", "data_set", "usage")
+_SCORE_COLUMN_NAMES = ("confidence", "score", "probability", "prob")
 _SPLIT_FLAG_NAME = re.compile(r"(?:is|in)[_.-]?(train|training|val|valid|validation|test)(?:[_.-]?(?:image|set))?")
+_MAX_SPLIT_SPELLINGS = 6
 _PRESENCE_COLUMN_NAME = re.compile(r"confidence|(is[_.-]?)?present|presence")
 # If such a column is not used, the user is warned, because its rows may not all be fit to train on.
 _QUALIFIER_NAME = re.compile(
@@ -72,6 +74,11 @@ def warn_of_qualifiers(table: Table, unused: Collection[int], settings: TableSet
             )
 
 
+def holds_predictions(table: Table, unused: Collection[int]) -> bool:
+    """Return whether the labels come with a score, as a model's predictions do."""
+    return any(folded(table.names[column]) in _SCORE_COLUMN_NAMES for column in unused)
+
+
 def _find_given_labels(table: Table, settings: TableSettings) -> list[int]:
     if settings.label is None:
         return []
@@ -104,7 +111,7 @@ def _detect_split_column(table: Table, columns: list[int], may_be_label: bool) -
         cells = set(table.columns[column]) - {""}
         if _SPLIT_FLAG_NAME.fullmatch(folded(table.names[column])) and _is_flag(cells):
             found.append(column)
-        elif len(cells) <= len(TRUE_VALUES):
+        elif len(cells) <= _MAX_SPLIT_SPELLINGS:
             splits = set(map(parse_split_name, cells))
             if None not in splits and "train" in splits and len(splits) > 1:
                 found.append(column)
