@@ -6,7 +6,7 @@ and the sample grows for the rest as far as the time allows. Features are cached
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from finetune.config.model import HeadSettings
 from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.descriptors import DESCRIPTOR_IMAGE_SIZE
+from finetune.data.listing import Listing
 from finetune.data.preprocessing import median_aspect
 from finetune.data.sources import Sources
 from finetune.errors import InputError, TrainingError, first_line
@@ -269,15 +270,23 @@ class _Tournament:
 def _sample_dataset(sources: Sources, setting: Setting, store: Store, seed: int) -> ImageDataset:
     """Return the training images to compare on, in an order of which every prefix is a stratified sample."""
     listing = sources.listing("train")
-    full_dataset = ImageDataset.from_listings({"train": listing}, sources.classes, sources.task)
+    full_dataset = _build_dataset(listing, sources)
     chosen = _shuffle_stratified(full_dataset.strata, seed)[:_MAX_IMAGES]
 
     sample = listing.only(chosen.tolist())
-    dataset = ImageDataset.from_listings({"train": sample}, sources.classes, sources.task)
+    dataset = _build_dataset(sample, sources)
     thumbnails = ImageCache(dataset.images, DESCRIPTOR_IMAGE_SIZE, setting.pixel_range, store)
     descriptors = thumbnails.descriptors()
     # Nothing is held out. Splitting still drops unreadable images, and groups duplicates for cross-validation.
     return dataset.split(thumbnails.problems, descriptors, 0, seed)
+
+
+def _build_dataset(listing: Listing, sources: Sources) -> ImageDataset:
+    """Return a dataset with the labels that a model would be trained on. Target offsets change no score."""
+    task = sources.task
+    dataset = ImageDataset.from_listings({"train": listing}, sources.classes, task)
+    labels = task.subtract_offsets(dataset.labels, task.choose_offsets(dataset.labels))
+    return replace(dataset, labels=labels, strata=task.strata(labels))
 
 
 def _shuffle_stratified(strata: np.ndarray, seed: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from finetune.cli.outputs import checked_output
 from finetune.errors import join_names
 from finetune.utils import files
 from finetune.utils.console import format_table, printable
+from finetune.utils.units import format_number
 
 _FINDING_TITLES = {
     "unreadable": "Unreadable files",
@@ -86,7 +87,8 @@ def _format_target_table(report: dict[str, Any]) -> str:
     """Tabulate the range and the mean of every regression target."""
     rows = []
     for name, statistics in report.get("columns", {}).items():
-        cells = [f"{value:.4g}" for value in statistics.values()]
+        spread = statistics["max"] - statistics["min"]
+        cells = [format_number(value, spread) for value in statistics.values()]
         rows.append([name, *cells])
     return format_table(["target", "min", "mean", "max"], rows, right=[1, 2, 3])
 

@@ -120,11 +120,17 @@ class _PredictionTable:
         if top_k > 1:
             self.top_k = min(top_k, len(classifier.classes))
         self.output_names = task.prediction_columns(classifier.classes)
+        offsets = classifier.architecture.target_offsets or []
+        # A target with an offset has more digits than float32, so it is not rounded.
+        self.precise_names = {name for name, offset in zip(classifier.classes, offsets, strict=False) if offset}
+        self.precise_columns: set[int] = set()
 
         self.columns = list(_LEADING_COLUMNS)
         for rank in range(1, self.top_k + 1):
             self.columns += [f"label_{rank}", f"confidence_{rank}"]
         for name in self.output_names:
+            if name in self.precise_names:
+                self.precise_columns.add(len(self.columns))
             while name in self.columns or name == _ERROR_COLUMN:  # a class may be called "label"
                 name += "_"
             self.columns.append(name)
@@ -139,7 +145,8 @@ class _PredictionTable:
             for name in ranked[: self.top_k]:
                 row += [name, _round(outputs[name])]
         for name in self.output_names:
-            row.append(_round(outputs.get(name)))
+            value = outputs.get(name)
+            row.append(value if name in self.precise_names else _round(value))
         missing_count = len(self.columns) - len(row) - 1  # an unreadable image has no top classes
         row += [None] * missing_count
         row.append(prediction.error)
@@ -173,7 +180,7 @@ def _write_predictions(
 
     rows = generate_rows()
     if output is None:
-        _print_table(table.columns, rows)
+        _print_table(table, rows)
     elif output.suffix.lower() == ".csv":
         files.write_csv(output, table.columns, rows)
     else:
@@ -194,14 +201,15 @@ def _write_json_lines(path: Path, columns: list[str], rows: Iterator[_Row]) -> N
             file.write(json.dumps(record) + "\n")
 
 
-def _print_table(columns: list[str], rows: Iterator[_Row]) -> None:
+def _print_table(table: _PredictionTable, rows: Iterator[_Row]) -> None:
     """Print the rows a page at a time, so that memory does not grow with their number."""
     while page := list(islice(rows, _ROWS_PER_PAGE)):
-        _print_page(columns, page)
+        _print_page(table, page)
 
 
-def _print_page(columns: list[str], rows: list[_Row]) -> None:
+def _print_page(table: _PredictionTable, rows: list[_Row]) -> None:
     """Print rows with numbers aligned to the right, and without the error column if it is empty."""
+    columns = table.columns
     has_errors = any(row[-1] for row in rows)
     if not has_errors:
         columns = columns[:-1]
@@ -211,11 +219,11 @@ def _print_page(columns: list[str], rows: list[_Row]) -> None:
             numeric_columns.append(index)
     lines = []
     for row in rows:
-        lines.append([_format_cell(cell) for cell in row[: len(columns)]])
+        lines.append([_format_cell(row[index], index in table.precise_columns) for index in range(len(columns))])
     print(format_table(columns, lines, right=numeric_columns))
 
 
-def _format_cell(cell: Any) -> str:
+def _format_cell(cell: Any, is_precise: bool) -> str:
     if isinstance(cell, float):
-        return f"{cell:.3f}"
+        return f"{cell:#.15g}" if is_precise else f"{cell:.3f}"
     return cell or ""

@@ -23,7 +23,7 @@ from finetune.model.pooling import OUTPUT, Tap
 from finetune.model.tracing import first_tensor
 from finetune.tasks import MULTICLASS, TASKS, Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a model with target offsets needs it, and any other is stored as format 1
 _SAFE_TO_IMPORT = ("torch.nn.", "torch.optim.", "timm.loss.", "timm.optim.", "torchmetrics.")
 # The parts of a state dict that every model has. Anything else was added by a subclass.
 _STANDARD_PARTS = ("feature_extractor.", "fc.", "adapters.", "objective.")
@@ -45,11 +45,15 @@ class Architecture:
     temperature: float = 1.0  # logits are divided by it to give calibrated probabilities
     may_mirror: bool = True  # whether test-time augmentation may flip images
     subclass: dict[str, Any] | None = None  # the class_path and init_args of a subclass that predictions depend on
+    target_offsets: list[float] | None = None  # a regression's outputs are relative to them; see `tasks.base`
 
     def to_plain(self) -> dict[str, Any]:
         plain = {"format_version": FORMAT_VERSION, **to_plain(self)}
         if self.subclass is None:
             del plain["subclass"]
+        if self.target_offsets is None:
+            del plain["target_offsets"]
+            plain["format_version"] = 1
         return plain
 
     @classmethod
@@ -74,6 +78,7 @@ class Architecture:
                 temperature=stored.get("temperature", 1.0),
                 may_mirror=stored.get("may_mirror", True),
                 subclass=stored.get("subclass"),
+                target_offsets=stored.get("target_offsets"),
             )
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(f"{where} is damaged, or was not written by finetune ({error!r}).") from error
@@ -176,10 +181,18 @@ class Network(nn.Module):
         return logits
 
     def probabilities(self, outputs: Tensor) -> Tensor:
-        """Turn the outputs of `forward` into calibrated probabilities. A regression's values stay as they are."""
-        return self.task.activate(outputs / self.architecture.temperature)
+        """Turn the outputs of `forward` into calibrated probabilities, or a regression's values in its own units."""
+        activated = self.task.activate(outputs / self.architecture.temperature)
+        return self.add_target_offsets(activated)
 
     answers = probabilities  # the name under which it was released
+
+    def add_target_offsets(self, values: Tensor) -> Tensor:
+        """Add the offsets, if there are any, to outputs or labels. The sum is on the CPU, as MPS has no float64."""
+        offsets = self.architecture.target_offsets
+        if offsets is None:
+            return values
+        return values.cpu().double() + torch.tensor(offsets, dtype=torch.float64)
 
     def features(self, images: Tensor | CachedBatch) -> Tensor:
         """Return the pooled features that `fc` takes."""

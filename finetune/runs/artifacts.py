@@ -171,6 +171,8 @@ def _list_scored_rows(network: Network, dataset: ImageDataset, split: str, outpu
     all_probabilities: list[Any] = network.probabilities(outputs).tolist()
     for index, probabilities in zip(dataset.indices(split), all_probabilities, strict=True):
         predicted, confidence = task.predict_label(probabilities, network.classes, network.architecture.thresholds)
+        if network.architecture.target_offsets:  # `predict_label` has rounded the values to float32
+            predicted = tuple(probabilities)
         per_class = ""
         if task.has_thresholds:
             per_class = json.dumps([float(f"{probability:.6g}") for probability in probabilities])

@@ -4,6 +4,9 @@ A label has two forms. A *raw* label is what a data source gives: a class name, 
 numbers. *Encoded* labels are an array: class indices, or a float table with one column for each class or target.
 
 The model's *outputs* are logits, or a regression's values. *Activated* outputs are probabilities, or the same values.
+
+A regression's encoded labels are float64, but a model computes in float32. A target whose values float32 cannot tell
+apart, such as a timestamp, therefore has an *offset*. The labels in a batch and the model's outputs are relative to it.
 """
 
 import json
@@ -74,8 +77,16 @@ class Task(ABC):
         return json.loads(text)
 
     @abstractmethod
-    def format_label(self, label: Any) -> str:
-        """Write one raw label for a person to read."""
+    def format_label(self, label: Any, among: np.ndarray | None = None) -> str:
+        """Write one raw label for a person to read, who should be able to tell it from the encoded labels `among`."""
+
+    def choose_offsets(self, labels: np.ndarray) -> list[float] | None:
+        """Return the offset of each target, or None if float32 is precise enough for all these encoded labels."""
+        return None
+
+    def subtract_offsets(self, labels: np.ndarray, offsets: list[float] | None) -> np.ndarray:
+        """Return encoded labels as a model with these offsets is trained on them."""
+        return labels
 
     def to_dense(self, labels: Tensor, class_count: int) -> Tensor:
         """Return encoded labels as a table with one column per output: what perfect activated outputs would be."""

@@ -49,7 +49,7 @@ class Multiclass(Task):
     def parse_label(self, text: str) -> str:
         return text
 
-    def format_label(self, label: Any) -> str:
+    def format_label(self, label: Any, among: np.ndarray | None = None) -> str:
         return str(label)
 
     def to_dense(self, labels: Tensor, class_count: int) -> Tensor:

@@ -50,7 +50,7 @@ class Multilabel(Task):
     def decode(self, label: Any, classes: list[str]) -> tuple[str, ...]:
         return tuple(classes[index] for index in np.flatnonzero(label))
 
-    def format_label(self, label: Any) -> str:
+    def format_label(self, label: Any, among: np.ndarray | None = None) -> str:
         return ", ".join(label) or "none"
 
     def strata(self, labels: np.ndarray) -> np.ndarray:

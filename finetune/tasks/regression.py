@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from finetune import metrics
 from finetune.tasks.base import Task, Thresholds
+from finetune.utils.units import format_number
 
 _STRATUM_COUNT = 5
 _AGREEMENT_TOLERANCE = 0.05  # in standard deviations of the target
+_COARSEST_STEP = 1e-3  # between neighbouring float32 values of a target without an offset, in standard deviations
+_ROUNDING_STEPS = 4  # values that are only this many float64 steps apart, like 0.3 and 0.1 + 0.2, count as equal
 
 
 class Regression(Task):
@@ -33,14 +37,30 @@ class Regression(Task):
     # Labels
 
     def encode(self, labels: Sequence[Any], classes: list[str]) -> np.ndarray:
-        return np.array(labels, dtype=np.float32).reshape(len(labels), len(classes))
+        return np.array(labels, dtype=np.float64).reshape(len(labels), len(classes))
 
     def decode(self, label: Any, classes: list[str]) -> tuple[float, ...]:
         # Going through text keeps a float32 0.1 as 0.1.
         return tuple(float(str(value)) for value in label)
 
-    def format_label(self, label: Any) -> str:
-        return ", ".join(f"{value:.4g}" for value in label)
+    def format_label(self, label: Any, among: np.ndarray | None = None) -> str:
+        spreads = np.zeros(len(label)) if among is None else np.ptp(among, axis=0)
+        return ", ".join(format_number(value, spread) for value, spread in zip(label, spreads, strict=True))
+
+    def choose_offsets(self, labels: np.ndarray) -> list[float] | None:
+        """Take a target's smallest value if float32 is too coarse for its spread, and otherwise 0."""
+        smallest = labels.min(axis=0)
+        magnitude = np.abs(labels).max(axis=0)
+        deviation = (labels - smallest).std(axis=0)
+        varies = deviation > _ROUNDING_STEPS * np.spacing(magnitude)
+        is_too_coarse = np.spacing(magnitude.astype(np.float32)) > _COARSEST_STEP * deviation
+        offsets: list[float] = np.where(varies & is_too_coarse, smallest, 0.0).tolist()
+        return offsets if any(offsets) else None
+
+    def subtract_offsets(self, labels: np.ndarray, offsets: list[float] | None) -> np.ndarray:
+        if offsets:
+            labels = labels - np.array(offsets)
+        return labels.astype(np.float32)
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """Stratify by quantiles of the first target."""
@@ -57,6 +77,10 @@ class Regression(Task):
         return functional.mse_loss(student.float(), teacher.float())
 
     # Metrics
+
+    def rows_from_predictions(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """Keep float64, as the values in `scored.csv` include their offsets."""
+        return torch.cat([predictions, labels], dim=1)
 
     def metrics(self, rows: Tensor, thresholds: Thresholds = None) -> dict[str, float]:
         predictions, targets = rows.double().chunk(2, dim=1)

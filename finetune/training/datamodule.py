@@ -29,7 +29,7 @@ from finetune.data.sources import Sources
 from finetune.model.engine import Engine
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Network
-from finetune.training import devices, lightning_compat, loaders, preprocessing
+from finetune.training import devices, lightning_compat, loaders, preprocessing, target_offsets
 from finetune.training.epoch_plan import EpochPlan, ResizeStep, automatic_view_count, plan_resize_steps
 from finetune.training.loaders import AugmentedBatches, ImagesToAugment, OnDeviceFeatures, OnDeviceRows, PlainBatches
 from finetune.training.samplers import TrainBatchSampler, evaluation_batches
@@ -209,6 +209,12 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             dataset = ImageDataset.from_listings(listings, model.network.classes, model.network.task)
         else:
             dataset = ImageDataset.from_listings(listings, self.classes, self.sources.task)
+        offsets = model.network.architecture.target_offsets if model else None
+        batch_labels = dataset.task.subtract_offsets(dataset.labels, offsets)
+        # The split follows the labels that the model sees, so a stored run is split as it was when it started.
+        dataset = replace(dataset, strata=dataset.task.strata(batch_labels))
+        if stage == "fit":
+            target_offsets.announce(dataset, offsets)
 
         if model and stage == "fit":  # the module has chosen these in its `setup`
             size = model.network.architecture.image_size
@@ -228,7 +234,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         features = None
         if model:
             features = FeatureCache(model.network, model.freeze_plan, images, store, self._engine, batch_size)
-        self._stages[stage] = StageData(dataset, images, features)
+        self._stages[stage] = StageData(dataset, images, features, batch_labels)
         return self._stages[stage]
 
     def _plan_epochs(self, size: Size, image_count: int) -> None:
@@ -387,7 +393,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         cache_plan = self.plan_cache(epoch_number)
         epoch = self.epoch_plan.epoch(epoch_number)
         shuffle_epoch = self._shuffle_epoch(epoch_number)
-        labels = data.dataset.labels
+        labels = data.batch_labels
         train = data.dataset.train
 
         batches: PlainBatches | AugmentedBatches
@@ -415,9 +421,9 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         cached = self._cached_for_evaluation(stage, data)
         if cached is None:
             images = data.images
-            dataset = PlainBatches(images.pixels, data.dataset.labels, images.row_bytes, not images.is_stored)
+            dataset = PlainBatches(images.pixels, data.batch_labels, images.row_bytes, not images.is_stored)
         else:
-            dataset = self._cached_batches(cached, data.dataset.labels)
+            dataset = self._cached_batches(cached, data.batch_labels)
         batch_size = self._fixed_batch_size or devices.USUAL_BATCH_SIZE
         if stage == "fit" and not self._fixed_batch_size:
             batch_size = self.epoch_plan.batch_size

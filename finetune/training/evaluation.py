@@ -15,7 +15,7 @@ from finetune.data.augment import Mixed
 from finetune.errors import InputError, first_line
 from finetune.model.freezing import eval_mode
 from finetune.model.network import CachedBatch, Network
-from finetune.training import lightning_compat
+from finetune.training import lightning_compat, target_offsets
 from finetune.training.datamodule import find_datamodule
 from finetune.training.stage_data import StageData
 from finetune.utils import distributed
@@ -40,7 +40,11 @@ def unpack_batch(network: Network, batch: Any) -> tuple[Tensor | CachedBatch, Te
     """Split a batch into inputs, labels in the form that the loss takes, and what mixup or cutmix has added."""
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError(f"A batch must be (images, labels), but the loader gave a {type(batch).__name__}.")
-    labels = batch[1].to(network.task.label_dtype)
+    labels = batch[1]
+    offsets = network.architecture.target_offsets
+    if offsets:
+        labels = target_offsets.make_relative(labels.reshape(len(labels), -1), offsets)
+    labels = labels.to(network.task.label_dtype)
     if labels.is_floating_point() and labels.numel() == len(labels) * len(network.classes):
         labels = labels.reshape(len(labels), -1)
     mixed = batch[2] if isinstance(batch[-1], Mixed) else None
@@ -204,6 +208,9 @@ def _compute_user_metric(name: str, metric: Metric, network: Network, prediction
     metric.distributed_available_fn = lambda: False  # the rows of all ranks are here already
     probabilities = network.probabilities(predictions.outputs)
     labels = predictions.labels.long() if network.task.is_classification else predictions.labels
+    if network.architecture.target_offsets:
+        labels = network.add_target_offsets(labels)
+        metric.set_dtype(torch.float64)
     try:
         for start in range(0, len(labels), _ROWS_PER_UPDATE):
             rows = slice(start, start + _ROWS_PER_UPDATE)

@@ -14,6 +14,7 @@ from finetune.errors import InputError, first_line, join_names
 from finetune.inference.classifier import Classifier, load
 from finetune.model.head import Head
 from finetune.model.network import Network
+from finetune.training import target_offsets
 
 MAIN_TERM = "labels"  # the name of `model.loss` among the terms
 
@@ -108,8 +109,19 @@ class Teacher:
             if self.model.normalize.mean.device != images.device:
                 self.model.to(images.device)
             teacher_logits = self.model(resize(images, self.model.image_size))[:, self.columns]
+        teacher_logits = self._to_students_offsets(teacher_logits, student)
         to_standard_units = student.fc.in_standard_units
         return student.task.divergence(to_standard_units(logits), to_standard_units(teacher_logits), self.temperature)
+
+    def _to_students_offsets(self, outputs: Tensor, student: Network) -> Tensor:
+        """Make a regression teacher's outputs relative to the student's offsets instead of its own."""
+        offsets = self.model.architecture.target_offsets
+        if offsets:
+            offsets = [offsets[column] for column in self.columns]
+        if offsets == student.architecture.target_offsets:
+            return outputs
+        shift = target_offsets.subtract(offsets, student.architecture.target_offsets)
+        return outputs + shift.float().to(outputs.device)
 
 
 def _build_loss(given: Any, key: str, head: Head) -> Any:

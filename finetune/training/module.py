@@ -24,7 +24,7 @@ from finetune.model.lora import Adapters, lora_targets
 from finetune.model.names import check_prefixes
 from finetune.model.network import Architecture, Network, require_trust, untrusted_class_paths
 from finetune.model.structure import Structure
-from finetune.training import checks, evaluation, lightning_compat, optim, warm_start
+from finetune.training import checks, evaluation, lightning_compat, optim, target_offsets, warm_start
 from finetune.training.callbacks.acceleration import Acceleration
 from finetune.training.callbacks.ddp import DDPSync, configure_ddp
 from finetune.training.callbacks.ema import EMA
@@ -324,6 +324,8 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             architecture.may_mirror = data.settings.flip and isinstance(data.settings.augment, str)
 
         checks.check_fit(self.trainer, self, self.settings, self.freeze_plan, self.objective)
+        if isinstance(data, ImageDataModule) and self.fc.scale and self.history.head_origin != "trained":
+            target_offsets.choose(self, data.sources.listing("train"))
         init_from = self.settings.init_from
         if init_from and self.history.head_origin != "trained" and run_folder.run_behind(init_from).is_file():
             warn(
@@ -375,6 +377,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         self.history.initial_head_digest = tensor_digest(self.fc.parameters())
         if earlier and warm_start.inherit_head(self.fc, self.classes, earlier):
             self.history.head_origin = "inherited"
+            self.architecture.target_offsets = warm_start.inherit_target_offsets(self.classes, earlier.architecture)
 
     def _note_training_batch(self, batch: Any) -> None:
         """With the user's own loader, only the batches tell at which size the model is trained."""
@@ -445,6 +448,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         self._adopt_classes(stored.classes)
         if stored.classes != self.classes or stored.task != self.task.name:
             raise InputError("The checkpoint has other classes than this model. To start from it, use model.init_from.")
+        self.architecture.target_offsets = stored.target_offsets
         trainer = lightning_compat.attached_trainer(self)
         has_chosen_preprocessing = trainer and trainer.state.fn == "fit" and find_datamodule(trainer)
         if not has_chosen_preprocessing:

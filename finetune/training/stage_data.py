@@ -16,11 +16,12 @@ from finetune.model.linear_probe import ProbeData
 
 @dataclass(frozen=True)
 class StageData:
-    """The same indices address an image in all three parts."""
+    """The same indices address an image in all the parts."""
 
     dataset: ImageDataset  # paths, labels and the split
     images: ImageCache  # content hashes and decoded pixels
     features: FeatureCache | None  # None unless the model is a TransferLearningModel
+    batch_labels: np.ndarray  # the dataset's labels; a regression's are float32, and relative to the model's offsets
 
     @property
     def feature_cache(self) -> FeatureCache:
@@ -28,13 +29,13 @@ class StageData:
         return self.features
 
     def labels(self, indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(self.dataset.labels[indices])
+        return torch.from_numpy(self.batch_labels[indices])
 
     def split_digest(self) -> str:
         """Hash which images are for training and for validation, in which order and with which labels."""
         hashes = []
         for indices in (self.dataset.train, self.dataset.val):
-            for values in (self.images.keys, self.dataset.labels):
+            for values in (self.images.keys, self.batch_labels):
                 hashes.append(hashlib.sha256(values[indices].tobytes()).hexdigest())
         return digest(hashes).hex()
 
@@ -46,4 +47,4 @@ class StageData:
     def probe_data(self, indices: np.ndarray, balanced: bool) -> ProbeData:
         """Gather what a linear probe is fitted on. Features that the cache lacks are computed now."""
         features = self.feature_cache.extract_features()
-        return ProbeData(features.pooled, self.dataset.labels, self.dataset.groups, indices, balanced)
+        return ProbeData(features.pooled, self.batch_labels, self.dataset.groups, indices, balanced)

@@ -167,6 +167,15 @@ def inherit_head(head: Head, classes: list[str], earlier: SavedModel) -> bool:
     return rows_fit
 
 
+def inherit_target_offsets(classes: list[str], earlier: Architecture) -> list[float] | None:
+    """Return the offsets that go with an inherited head, matched by name as its rows are."""
+    if earlier.target_offsets is None:
+        return None
+    old_offsets = torch.tensor(earlier.target_offsets, dtype=torch.float64)
+    offsets: list[float] = _reorder_rows(old_offsets, earlier.classes, classes).tolist()
+    return offsets if any(offsets) else None
+
+
 def _reorder_rows(rows: Tensor, old_classes: list[str], classes: list[str]) -> Tensor:
     """A new class starts from the mean of the old classes' rows."""
     by_name = dict(zip(old_classes, rows, strict=True))

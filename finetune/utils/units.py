@@ -1,5 +1,6 @@
-"""Parsing and formatting durations and sizes."""
+"""Parsing and formatting durations, sizes and other numbers."""
 
+import math
 import re
 
 from finetune.errors import InputError
@@ -9,6 +10,7 @@ _BYTES_PER_UNIT = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _DURATION_PART = rf"{_NUMBER}(min|[smhd])"
 _SIZE = rf"{_NUMBER}([kmgt]?b)?"
+_FLOAT64_DIGITS = 15
 
 
 def parse_seconds(value: str | float, key: str) -> float:
@@ -45,6 +47,17 @@ def format_bytes(count: float) -> str:
         if rounded >= unit_bytes:
             return f"{rounded / unit_bytes:,g} {unit.upper()}"
     return f"{rounded:,g} B"
+
+
+def format_number(value: float, spread: float) -> str:
+    """Format a number to four significant digits, and one more for each power of ten by which it exceeds `spread`.
+
+    `spread` is the range of the numbers that it is shown among, whose leading digits are then all the same.
+    """
+    digits = 4
+    if 0 < spread < abs(value) < math.inf:
+        digits += int(math.log10(abs(value) / spread))
+    return f"{value:.{min(digits, _FLOAT64_DIGITS)}g}"
 
 
 def format_seconds(seconds: float) -> str:

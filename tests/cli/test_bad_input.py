@@ -98,7 +98,7 @@ def test_a_run_is_never_overwritten(fit, run):
         ("model.json", lambda old: old[:50], "damaged"),
         ("model.json", lambda old: b"[]", "damaged"),
         ("model.json", lambda old: json.dumps(json.loads(old) | {"classes": ["a", "b"]}).encode(), "do not fit"),
-        ("model.json", lambda old: json.dumps(json.loads(old) | {"format_version": 2}).encode(), "Upgrade"),
+        ("model.json", lambda old: json.dumps(json.loads(old) | {"format_version": 99}).encode(), "Upgrade"),
     ],
 )
 @pytest.mark.parametrize("command", ["predict", "test"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,12 +51,13 @@ def build_mistake_cards(predictions: Predictions, network: Network, find_images:
     decoded = _decode_images(paths, network, find_images)
     images = {index: pixels for index, pixels in zip(indices, decoded, strict=True) if pixels is not None}
     maps = _explain_mistakes(predictions, network, images)
+    all_labels = np.concatenate([predictions.targets, predictions.predicted])
 
     cards = []
     for index, path in zip(indices, paths, strict=True):
         label = task.decode(predictions.targets[index], predictions.classes)
         predicted = task.decode(predictions.predicted[index], predictions.classes)
-        card = Card(path, task.format_label(label), task.format_label(predicted))
+        card = Card(path, task.format_label(label, all_labels), task.format_label(predicted, all_labels))
         if task.is_single_label:
             card.confidence = predictions.confidence[index]
         if index in images:

@@ -67,7 +67,7 @@ def write_report(folder: Path, network: Network, find: cards.ImageFinder = image
     sections = {}
     if predictions:
         mistakes = cards.build_mistake_cards(predictions, network, find)
-        sections = _build_task_sections(predictions)
+        sections = _build_task_sections(predictions, network.architecture.target_offsets)
     cards.restore_missing_pictures(mistakes + label_issues, report_path)
 
     page = _render(
@@ -245,13 +245,13 @@ def _build_learning_curves(history: History, summary: dict[str, Any], metric: st
     return [chart for chart in (loss_chart, metric_chart) if chart]
 
 
-def _build_task_sections(predictions: Predictions) -> dict[str, Any]:
+def _build_task_sections(predictions: Predictions, target_offsets: list[float] | None) -> dict[str, Any]:
     """Return the template's values for the sections that the task asks for."""
     sections = predictions.task.report_sections
     values: dict[str, Any] = {}
     if "per_target" in sections:
         values["target_metrics"] = predictions.compute_target_metrics()[:_MAX_TABLE_ROWS]
-        values["scatter_plots"] = _build_scatter_plots(predictions)
+        values["scatter_plots"] = _build_scatter_plots(predictions, target_offsets)
     if "per_class" in sections:
         values["class_metrics"] = predictions.compute_class_metrics()[:_MAX_TABLE_ROWS]
     if "confusion_matrix" in sections:
@@ -275,18 +275,19 @@ def _build_task_sections(predictions: Predictions) -> dict[str, Any]:
     return values
 
 
-def _build_scatter_plots(predictions: Predictions) -> list[charts.Chart]:
-    """Plot the predicted against the true values of a regression's first few targets."""
+def _build_scatter_plots(predictions: Predictions, target_offsets: list[float] | None) -> list[charts.Chart]:
+    """Plot the predicted against the true values of a regression's first few targets, relative to any offsets."""
     targets = subsample(predictions.targets, _MAX_SCATTER_POINTS)
     predicted = subsample(predictions.predicted, _MAX_SCATTER_POINTS)
     plots = []
     for column, name in enumerate(predictions.classes[:_MAX_SCATTER_PLOTS]):
-        true_values = targets[:, column]
-        predicted_values = predicted[:, column]
+        offset = target_offsets[column] if target_offsets else 0.0
+        true_values = targets[:, column] - offset
+        predicted_values = predicted[:, column] - offset
         points = list(zip(true_values, predicted_values, strict=True))
         plot = charts.build_chart(
             title=f"{name}: predicted against true",
-            x_title="true value",
+            x_title=f"true value (both axes are relative to {offset:.15g})" if offset else "true value",
             series={name: points},
             scatter=True,
         )

@@ -16,7 +16,7 @@ from finetune.model.freezing import eval_mode
 from finetune.model.head import Head
 from finetune.model.linear_probe import ProbeData, ProbeHyperparameters
 from finetune.model.network import Network
-from finetune.training import evaluation, lightning_compat
+from finetune.training import evaluation, lightning_compat, target_offsets
 from finetune.training.datamodule import find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.utils import distributed
@@ -147,6 +147,7 @@ class LinearProbe(pl.Callback):
 
         features = []
         labels = []
+        given_labels = []
         batches = lightning_compat.transfer_batches(trainer, islice(loader, batch_count), validating=False)
         progress = Progress("Initialising the head", batch_count)
         with closing(batches), progress, eval_mode(self.network), torch.no_grad():
@@ -155,15 +156,25 @@ class LinearProbe(pl.Callback):
                 with trainer.precision_plugin.forward_context():
                     features.append(self.network.features(images).float().cpu())
                 labels.append(batch_labels.cpu())
+                given_labels.append(batch[1].cpu())
                 progress.advance()
                 if not self.uses_probe and sum(map(len, labels)) >= _IMAGES_TO_STANDARDIZE:
                     break
         if not features:
             return None
+        self._warn_if_labels_are_rounded(given_labels)
         rows = torch.cat(features)
         indices = np.arange(len(rows))
         groups = indices  # each image is a group of its own
         return ProbeData(rows.__getitem__, torch.cat(labels).numpy(), groups, indices)
+
+    def _warn_if_labels_are_rounded(self, batches: list[torch.Tensor]) -> None:
+        """A user's own loader gives a model no target offsets, so its labels are cast to float32 as they are."""
+        network = self.network
+        if network.task.is_classification or network.architecture.target_offsets:
+            return
+        labels = torch.cat(batches).double().reshape(-1, len(network.classes))
+        target_offsets.warn_if_rounded(network.task.choose_offsets(labels.numpy()), network.classes)
 
 
 def fit_on_rank_zero(head: Head, fit: Callable[[], Result]) -> Result:
