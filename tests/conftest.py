@@ -13,6 +13,8 @@ from finetune.cli.main import main
 from finetune.utils import nvidia
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+# For `pytest --hypothesis-profile long`.
+settings.register_profile("long", max_examples=4000, deadline=None, database=None)
 settings.load_profile("quick")
 
 # CUDA reads CUDA_VISIBLE_DEVICES once, when it starts, which must be before the card is hidden.
