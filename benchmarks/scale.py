@@ -1,14 +1,16 @@
 """How time and memory grow with the data. It makes its own files, and needs no yardstick.
 
-python benchmarks/scale.py rows files audit duplicates solver predict
+python benchmarks/scale.py rows files readers audit duplicates solver predict
 """
 
 import argparse
+import json
 import os
 import sys
 import tarfile
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +55,102 @@ def files(scratch: Path) -> None:
             (scratch / f"{count}/{label}").mkdir(parents=True)
         _empty_files([f"{scratch}/{count}/{at % 100}/{at}.jpg" for at in range(count)], scratch)
         _listed(scratch / str(count), count, "files")
+
+
+LIST_TIMED = """
+import sys, time, tracemalloc, pyarrow.parquet
+from finetune.config.data import DataConfig
+from finetune.data import archives
+from finetune.data.sources import Sources
+
+source, pattern = sys.argv[1], sys.argv[2] or None
+if source.endswith("#object"):
+    import datasets
+    source = datasets.Dataset(pyarrow.parquet.read_table(source.removesuffix("#object")))
+
+def count_images():
+    return len(Sources(DataConfig(source, 0, label_pattern=pattern)).listing("train").images)
+
+started = time.perf_counter()
+count = count_images()
+seconds = time.perf_counter() - started
+archives._load_archive.cache_clear()
+tracemalloc.start()
+count_images()
+print(count, seconds, tracemalloc.get_traced_memory()[1] / 1e6)
+"""
+
+
+def _write_layouts(root: Path, count: int) -> dict[str, str]:
+    """Write one set of empty images with their labels in every format. Return the source for each reader."""
+    import pyarrow
+    import pyarrow.parquet
+
+    labels = [f"c{index % 100}" for index in range(count)]
+    names = [f"{label}_{index}.jpg" for index, label in enumerate(labels)]
+    pairs = list(zip(names, labels, strict=True))
+    (root / "images").mkdir(parents=True)
+    for label in set(labels):
+        (root / "classes" / label).mkdir(parents=True)
+    paths = [f"{root}/images/{name}" for name in names] + [f"{root}/classes/{label}/{name}" for name, label in pairs]
+    _empty_files(paths, root)
+
+    tasks = []
+    for name, label in pairs:
+        result = {"from_name": "choice", "value": {"choices": [label]}}
+        tasks.append({"data": {"image": f"/data/upload/1/0a1b2c3d-{name}"}, "annotations": [{"result": [result]}]})
+    coco = {
+        "images": [{"id": name, "file_name": name} for name in names],
+        "annotations": [{"image_id": name, "category_id": label, "bbox": [0, 0, 9, 9]} for name, label in pairs],
+        "categories": [{"id": label, "name": label} for label in set(labels)],
+    }
+    elements = "".join(f'<image name="{name}"><tag label="{label}"/></image>' for name, label in pairs)
+    one_hot = [",".join("01"[column == row] for column in range(10)) for row in range(10)]
+    marks = "".join(f"{name},{one_hot[index % 10]}\n" for index, name in enumerate(names))
+    texts = {
+        "imagefolder": ("images/metadata.csv", "file_name,label\n" + "\n".join(map(",".join, pairs))),
+        "roboflow": ("images/_classes.csv", "filename,a,b,c,d,e,f,g,h,i,j\n" + marks),
+        "label_studio": ("export.json", json.dumps(tasks)),
+        "coco": ("coco.json", json.dumps(coco)),
+        "cvat": ("annotations.xml", f"<annotations>{elements}</annotations>"),
+        "lists": ("train.txt", "\n".join(f"classes/{label}/{name}" for name, label in pairs)),
+    }
+    sources = {}
+    for reader, (name, text) in texts.items():
+        (root / name).write_text(text)
+        sources[reader] = str(root / name)
+    (root / "kaggle").mkdir()
+    (root / "kaggle/images").symlink_to(root / "classes")
+    (root / "kaggle/train.csv").write_text("id,label\n" + "\n".join(map(",".join, pairs)))
+
+    table = pyarrow.table({"image": [{"bytes": b"x", "path": name} for name in names], "label": labels})
+    features = {"image": {"_type": "Image"}, "label": {"dtype": "string", "_type": "Value"}}
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    pyarrow.parquet.write_table(table, root / "train.parquet", row_group_size=100)
+    with zipfile.ZipFile(root / "classes.zip", "w") as archive:
+        for name, label in pairs:
+            archive.writestr(f"{label}/{name}", b"x")
+    others = {"kaggle": "kaggle", "parquet": "train.parquet", "datasets": "train.parquet#object"}
+    others |= {"zip": "classes.zip", "file_names": "images"}
+    return sources | {reader: str(root / name) for reader, name in others.items()}
+
+
+def readers(scratch: Path) -> None:
+    """Listing with each reader, without the imports. Memory is the peak of what Python allocates for it."""
+    counts = (10_000, 100_000)
+    layouts = [_write_layouts(scratch / str(count) / "set", count) for count in counts]
+    for reader in layouts[0]:
+        pattern = r"^(c\d+)_" if reader == "file_names" else ""
+        results = []
+        for count, sources in zip(counts, layouts, strict=True):
+            listed, seconds, megabytes = timed(
+                sys.executable, "-c", LIST_TIMED, sources[reader], pattern
+            ).output.split()
+            assert int(listed) == count, reader
+            results.append((float(seconds), float(megabytes)))
+        (small_seconds, small_mb), (seconds_taken, mb) = results
+        ratios = f"{seconds_taken / small_seconds:.1f}x and {mb / small_mb:.1f}x those of 10,000"
+        print(f"{reader}: 100,000 images take {seconds_taken:.1f} s and {mb:.0f} MB, {ratios}", flush=True)
 
 
 def audit(scratch: Path) -> None:
@@ -132,7 +230,7 @@ def predict(scratch: Path) -> None:
         print(f"predicting {count:,} images, {(scratch / 'x.tar').stat().st_size / 1e6:,.0f} MB: {done.peak_mb:.0f} MB")
 
 
-MEASURES = {each.__name__: each for each in (rows, files, audit, duplicates, solver, predict)}
+MEASURES = {each.__name__: each for each in (rows, files, readers, audit, duplicates, solver, predict)}
 
 
 def main() -> None:
