@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 # The indices of some images, and their pixels as uint8 of shape (batch, 3, height, width).
 PixelBatch = tuple[np.ndarray, Tensor]
 
-_DECODER_VERSION = 2  # part of the cache keys: raise it when the decoder gives different pixels
+_DECODER_VERSION = 3  # part of the cache keys: raise it when the decoder gives different pixels
 _DECODE_BATCH_SIZE = 32
 _HASH_BATCH_SIZE = 256
 _DESCRIPTOR_BATCH_SIZE = 4096

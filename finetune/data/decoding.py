@@ -4,11 +4,12 @@ A "high-depth" image has more than 8 bits per channel: 16-bit and 32-bit integer
 """
 
 import io
+import logging
 import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -19,15 +20,16 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from finetune.data import archives
+from finetune import limits
+from finetune.data import archives, tiff
 from finetune.errors import first_line
 from finetune.utils import extras
 
 Size = tuple[int, int]  # height, width
 PixelRange = tuple[float, float]  # the values that become black and white in a high-depth image
 
-DICOM_ADVICE = "x"
-MAX_PIXELS = 250_000_000
+DICOM_ADVICE = "Convert DICOM files to 16-bit PNG or TIFF first, for example with pydicom or `dcmj2pnm +on2`."
+
 _PILLOW_DEFAULT_MAX_PIXELS = 89_478_485
 
 # Pillow reads more formats than these, but it hands some of them (EPS) to other programs.
@@ -47,8 +49,10 @@ IMAGE_SUFFIXES: frozenset[str] = frozenset().union(*_SUFFIXES_BY_FORMAT.values()
 
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 _HEIF_SIGNATURE = re.compile(rb"....ftyp(hei|hev|mif1|msf1)", re.DOTALL)
-# Pillow's raw modes for 16-bit colour, of which it keeps only the high bytes.
-_16_BIT_COLOUR_RAW_MODE = re.compile(r"RGB[AX]?;16[BLN]")
+_DICOM_SIGNATURE = re.compile(rb".{128}DICM", re.DOTALL)
+_SIGNATURE_BYTES = 132
+# Pillow's raw modes for a PNG's 16-bit colour, of which it keeps only the high bytes.
+_16_BIT_COLOUR_RAW_MODES = ("RGB;16B", "RGBA;16B")
 
 _is_decoding = ContextVar("is_decoding", default=False)
 
@@ -70,9 +74,12 @@ def decode(source: Any, size: Size | None, pixel_range: PixelRange | None = None
     """
     with _guard_decoding():
         if not _is_file(source):
-            image = to_pil_image(source, pixel_range)
-            return _to_tensor(image, size, pixel_range)
+            return _to_tensor(to_pil_image(source, pixel_range), size, pixel_range)
         with _open_image(source) as image:
+            if isinstance(image, tiff.TiffImage):
+                return _to_tensor(_render_tiff(image, pixel_range), size, pixel_range=None)
+            if image.format == "TIFF":
+                return _to_tensor(tiff.drop_false_alpha(image), size, pixel_range)
             if pixel_range and _has_16_bit_colour(image):
                 values = _read_16_bit_colour(source)
                 scaled = to_pil_image(values, pixel_range)
@@ -91,9 +98,10 @@ def upright_size(source: Any) -> Size | None:
             height, width = as_array(source).shape[:2]
             return height, width
         with _guard_decoding(), _open_image(source) as image:
-            if _is_stored_sideways(image):
-                return image.width, image.height
-            return image.height, image.width
+            width, height = image.size
+            if isinstance(image, Image.Image) and _is_stored_sideways(image):
+                return width, height
+            return height, width
     except Exception:
         return None
 
@@ -111,6 +119,8 @@ def read_high_depth_values(source: Any) -> np.ndarray | None:
                 return values
             return None
         with _open_image(source) as image:
+            if isinstance(image, tiff.TiffImage):
+                return image.read_bands().colour if image.takes_pixel_range else None
             if _has_16_bit_colour(image):
                 return _read_16_bit_colour(source)[..., :3]
             return read_high_depth_values(image)
@@ -159,7 +169,7 @@ def to_pil_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Im
 
 
 def _patch_pillow_size_check() -> None:
-    """Wrap Pillow's private decompression bomb check, so that `MAX_PIXELS` limits the images that we decode.
+    """Wrap Pillow's private decompression bomb check, so that `IMAGE_PIXELS` limits the images that we decode.
 
     Pillow's default limit would refuse the photos of a 200-megapixel phone, and its public setting,
     `Image.MAX_IMAGE_PIXELS`, applies to the whole process. With this wrapper, the program that imports us keeps
@@ -174,13 +184,20 @@ def _patch_pillow_size_check() -> None:
         is_stricter = process_limit is not None and process_limit < _PILLOW_DEFAULT_MAX_PIXELS
         if is_stricter or not _is_decoding.get():
             pillow_check(size, **options)
-        elif math.prod(size) > MAX_PIXELS:
-            raise UnreadableError(f"it has more than {MAX_PIXELS // 10**6} megapixels; scale it down")
+        elif math.prod(size) > limits.IMAGE_PIXELS:
+            raise UnreadableError(f"it has more than {limits.IMAGE_PIXELS // 10**6} megapixels; scale it down")
 
     Image._decompression_bomb_check = check_size
 
 
+def _is_outside_decoding(_record: logging.LogRecord) -> bool:
+    """Filter out what a library logs about our images. It names no file, and we report those that are unreadable."""
+    return not _is_decoding.get()
+
+
 _patch_pillow_size_check()
+logging.getLogger("PIL.TiffImagePlugin").addFilter(_is_outside_decoding)
+logging.getLogger("tifffile").addFilter(_is_outside_decoding)
 
 
 @contextmanager
@@ -230,12 +247,17 @@ def _open_file(source: Any) -> IO[bytes]:
 
 
 @contextmanager
-def _open_image(source: Any) -> Iterator[Image.Image]:
+def _open_image(source: Any) -> Iterator[Image.Image | tiff.TiffImage]:
     """Open an encoded image. Only its header is read until its pixels are used."""
     with _open_file(source) as file:
-        signature = file.read(12)
+        signature = file.read(_SIGNATURE_BYTES)
         if not signature:
             raise UnreadableError("the file is empty")
+        if _DICOM_SIGNATURE.match(signature):
+            raise UnreadableError(f"it is a DICOM file. {DICOM_ADVICE}".removesuffix("."))
+        if signature.startswith(tiff.SIGNATURES):
+            yield _open_tiff(file, signature)
+            return
         try:
             image = Image.open(file, formats=_load_formats())
         except UnidentifiedImageError as error:
@@ -243,6 +265,50 @@ def _open_image(source: Any) -> Iterator[Image.Image]:
                 raise UnreadableError(extras.advice("heic", "HEIC")) from error
             raise UnreadableError("not an image in a known format") from error
         yield image
+
+
+def _open_tiff(file: IO[bytes], signature: bytes) -> Image.Image | tiff.TiffImage:
+    """Open an ordinary 8-bit TIFF with Pillow, and any other with tifffile."""
+    if not signature.startswith(tiff.BIG_ENDIAN_BIGTIFF):
+        with suppress(UnidentifiedImageError):
+            image = Image.open(file, formats=["TIFF"])
+            if tiff.suits_pillow(image):
+                return image
+    tiff_image = tiff.TiffImage(file)
+    Image._decompression_bomb_check(tiff_image.size)
+    return tiff_image
+
+
+def _render_tiff(image: tiff.TiffImage, pixel_range: PixelRange | None) -> Image.Image:
+    """Decode a TIFF's bands to an upright 8-bit PIL image."""
+    colour, alpha, is_premultiplied = image.read_bands()
+    if not image.takes_pixel_range:
+        pixel_range = None
+    band_count = colour.shape[2]
+    # As in a PNG, 16-bit colour without a range keeps its high bytes, while grey is rounded.
+    keeps_high_bytes = band_count > 1 and not pixel_range
+    pixels = _scale_tiff_values(colour, pixel_range, keeps_high_bytes)
+    if image.is_inverted:
+        pixels = 255 - pixels
+    height, width = pixels.shape[:2]
+    mode = {1: "L", 3: "RGB", 4: "CMYK"}[band_count]
+    picture = Image.frombytes(mode, (width, height), pixels.tobytes())
+    if alpha is None:
+        return picture
+    opacity = Image.fromarray(_scale_tiff_values(alpha, None, keeps_high_bytes))
+    channels = [*picture.convert("RGB").split(), opacity]
+    return Image.merge("RGBa" if is_premultiplied else "RGBA", channels).convert("RGBA")
+
+
+def _scale_tiff_values(values: np.ndarray, pixel_range: PixelRange | None, keeps_high_bytes: bool) -> np.ndarray:
+    """Scale a TIFF's values to 8 bits. Without a range, 65535 is white in all integers of 16 bits or more."""
+    if keeps_high_bytes and values.dtype == np.uint16:
+        return (values >> 8).astype(np.uint8)
+    if values.dtype.kind == "f":
+        white = 1
+    else:
+        white = 255 if values.dtype.itemsize == 1 else 65535
+    return _scale_to_uint8(values, white, pixel_range)
 
 
 def _request_jpeg_draft(image: Image.Image, size: Size) -> None:
@@ -270,39 +336,20 @@ def _is_high_depth(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _get_raw_mode(tile: Any) -> str:
-    """Return Pillow's name for the way that a tile's pixels are stored, such as `RGB;16B`."""
-    if isinstance(tile.args, tuple) and tile.args:
-        return str(tile.args[0])
-    return str(tile.args)
-
-
 def _has_16_bit_colour(image: Any) -> bool:
-    """Return whether the file stores 16 bits per colour channel, although Pillow reports an 8-bit mode."""
-    if image.format not in ("PNG", "TIFF"):
-        return False
-    raw_modes = map(_get_raw_mode, image.tile)
-    return any(_16_BIT_COLOUR_RAW_MODE.fullmatch(raw_mode) for raw_mode in raw_modes)
-
-
-def _swap_byte_order(tile: Any) -> Any:
-    """Return a tile that Pillow decodes in the opposite byte order."""
-    raw_mode = _get_raw_mode(tile)
-    opposite_order = "L" if raw_mode.endswith("B") else "B"
-    swapped_mode = raw_mode[:-1] + opposite_order
-    if isinstance(tile.args, tuple):
-        other_args = tile.args[1:]
-        return tile._replace(args=(swapped_mode, *other_args))
-    return tile._replace(args=swapped_mode)
+    """Return whether a PNG stores 16 bits per colour channel, although Pillow reports an 8-bit mode."""
+    return image.format == "PNG" and any(tile.args in _16_BIT_COLOUR_RAW_MODES for tile in image.tile)
 
 
 def _read_16_bit_colour(source: Any) -> np.ndarray:
-    """Read all 16 bits of a colour image.
+    """Read all 16 bits of a colour PNG.
 
     Pillow keeps only the high bytes. Decoding the file again in the opposite byte order gives the low ones.
     """
+    image: Any
+    swapped: Any
     with _open_image(source) as image, _open_image(source) as swapped:
-        swapped.tile = [_swap_byte_order(tile) for tile in swapped.tile]  # type: ignore[attr-defined]
+        swapped.tile = [tile._replace(args=tile.args.replace(";16B", ";16L")) for tile in swapped.tile]
         values = np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
         values <<= 8
         values |= np.asarray(ImageOps.exif_transpose(swapped))
