@@ -14,6 +14,7 @@ from finetune.config.serialize import to_plain
 from finetune.errors import InputError, did_you_mean
 from finetune.model.backbones import hub, weights
 from finetune.model.backbones.info import BackboneInfo
+from finetune.model.backbones.weights_file import WeightsFile
 
 HUB_PREFIX = "hf-hub:"
 PREFIX = HUB_PREFIX  # timm's own names need none, as it is the default library
@@ -81,8 +82,8 @@ def _create_model(name: str, pretrained: weights.Pretrained, arguments: dict[str
         except Exception as error:
             raise weights.explain_download_error(name, error) from error
     module = timm.create_model(name, pretrained=False, num_classes=0, **arguments)
-    if isinstance(pretrained, dict):
-        weights.load_state_dict(module, pretrained, name)
+    if isinstance(pretrained, WeightsFile):
+        weights.load_weights(module, pretrained, name)
     return module
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from finetune.errors import InputError, did_you_mean
 from finetune.model.backbones import weights
 from finetune.model.backbones.info import BackboneInfo
+from finetune.model.backbones.weights_file import WeightsFile
 
 PREFIX = "torchvision/"
 _AUXILIARY_HEADS = {"inception_v3": ["AuxLogits"], "googlenet": ["aux1", "aux2"]}
@@ -39,9 +40,8 @@ def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, Backbone
             raise weights.explain_download_error(name, error) from error
     else:
         module = rebuild(name, arguments)
-    if isinstance(pretrained, dict):
-        state = {_OLD_DENSENET_KEY.sub(r"\1\2", key): tensor for key, tensor in pretrained.items()}
-        weights.load_state_dict(module, state, name)
+    if isinstance(pretrained, WeightsFile):
+        weights.load_weights(module, pretrained, name, rename=lambda key: _OLD_DENSENET_KEY.sub(r"\1\2", key))
 
     info = BackboneInfo(
         library="torchvision",

@@ -4,6 +4,7 @@ No code is ever fetched: neither a repository's own, nor the Hub's kernels, whic
 """
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,13 +19,14 @@ from finetune.config import instantiate
 from finetune.errors import InputError, TrainingError, first_line, join_names
 from finetune.model.backbones import hub, image_processors, weights
 from finetune.model.backbones.info import BackboneInfo
-from finetune.model.backbones.weights import StateDict
+from finetune.model.backbones.weights_file import StateDict, WeightsFile
 from finetune.utils.console import warn
 
 PREFIX = "hf/"
 # A saved model without "bgr" among its arguments was not checked against its image processor. For these families that
 # means that it may have been trained on the wrong input.
 _NEED_PROCESSOR_CHECK = ("mobilevit", "mobilevitv2", "efficientnet", "vit_mae")
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, BackboneInfo]:
@@ -50,7 +52,7 @@ def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, Backbone
         elif pretrained is True:
             module = _build_with_weights(name, arguments, state=None)
         else:
-            module = _build_with_weights(name, arguments, state=pretrained)
+            module = _build_with_weights(name, arguments, state=_select_weights(name, arguments, pretrained))
 
     info = BackboneInfo(
         library="transformers",
@@ -138,8 +140,51 @@ def _restore_config(name: str, arguments: dict[str, Any]) -> Any:
     return AutoConfig.for_model(**settings)
 
 
+def _select_weights(name: str, arguments: dict[str, Any], file: WeightsFile) -> StateDict:
+    """Find the model's weights in a file by trying to load them, as only transformers knows their older names."""
+
+    def match(state: StateDict) -> weights.Match:
+        try:
+            module, unused = _load_model(name, arguments, state)
+        except InputError as error:
+            raise weights.MismatchError(str(error)) from error
+        loaded = module.state_dict()
+        extra_layers = _find_extra_layers(list(loaded), unused)
+        if extra_layers:
+            raise weights.MismatchError(f"left over: {join_names(extra_layers, 3)}")
+        return weights.Match(loaded, unused)
+
+    # A failed trial draws random weights, which must not change the rest of the run.
+    with torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
+            outline = rebuild(name, arguments)
+        return weights.select_weights(outline, file, name, match).state
+
+
+def _find_extra_layers(model_keys: list[str], unused_keys: list[str]) -> list[str]:
+    """Return the unused names that differ from the model's only in a layer's number, as a deeper network's do."""
+    endings = tuple(f".{key}" for key in model_keys)
+    patterns = tuple({_LAYER_NUMBER.sub("N", ending) for ending in endings})
+    extra_layers = []
+    for key in unused_keys:
+        dotted = f".{key}"
+        if _LAYER_NUMBER.sub("N", dotted).endswith(patterns) and not dotted.endswith(endings):
+            extra_layers.append(key)
+    return extra_layers
+
+
 def _build_with_weights(name: str, arguments: dict[str, Any], state: StateDict | None) -> nn.Module:
     """Build the model with the weights in `state`, or with its published weights if that is None."""
+    module, _ = _load_model(name, arguments, state)
+    # Loaded tensors can be views of a memory-mapped file, which may change or disappear during training.
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.data = tensor.data.clone()
+    _add_backbone_hooks(module, arguments)
+    return module
+
+
+def _load_model(name: str, arguments: dict[str, Any], state: StateDict | None) -> tuple[nn.Module, list[str]]:
+    """Have transformers load all of the model's weights. Return the model, and the names that it did not use."""
     config = _restore_config(name, arguments)
     model_class = _find_model_class(name, config)
     options = {
@@ -164,11 +209,7 @@ def _build_with_weights(name: str, arguments: dict[str, Any], state: StateDict |
     missing = sorted(loading_info["missing_keys"])
     if missing:
         raise InputError(f"The weights for {name} lack {join_names(missing, 3)}.")
-    # Loaded tensors can be views of a memory-mapped file, which may change or disappear during training.
-    for tensor in (*module.parameters(), *module.buffers()):
-        tensor.data = tensor.data.clone()
-    _add_backbone_hooks(module, arguments)
-    return module
+    return module, sorted(loading_info["unexpected_keys"])
 
 
 def _find_model_class(name: str, config: Any) -> Any:

@@ -14,6 +14,7 @@ from finetune.config.serialize import to_plain
 from finetune.errors import InputError
 from finetune.model.backbones import from_timm, from_torchvision, from_transformers, weights
 from finetune.model.backbones.info import BackboneInfo
+from finetune.model.backbones.weights_file import WeightsFile, read_weights_file
 from finetune.utils.console import note
 
 DEFAULT_BACKBONE = "hf/facebook/dinov2-small"
@@ -45,8 +46,8 @@ def load_backbone(backbone: Any, pretrained: bool | str | os.PathLike[str]) -> t
         return LIBRARIES[library].load(backbone, requested)
 
     module, info = _build_custom_backbone(backbone)
-    if isinstance(requested, dict):
-        weights.load_state_dict(module, requested, info.name)
+    if isinstance(requested, WeightsFile):
+        weights.load_weights(module, requested, info.name)
     elif requested and info.library == "class_path":
         _check_constructor_weights(info)
     return module, info
@@ -71,7 +72,7 @@ def _resolve_pretrained(pretrained: bool | str | os.PathLike[str]) -> weights.Pr
     """Read the weights file that `model.pretrained` names, if it names one."""
     if isinstance(pretrained, bool):
         return pretrained
-    return weights.read_state_dict(Path(pretrained).expanduser())
+    return read_weights_file(Path(pretrained).expanduser())
 
 
 def _find_library(name: str) -> str | None:
