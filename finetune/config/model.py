@@ -1,10 +1,13 @@
 """The options of the `model` section, which are also the arguments of `TransferLearningModel`."""
 
+import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, fields
+from itertools import pairwise
 from typing import Any, Literal
 
+from finetune import limits
 from finetune.config.options import convert_groups, option, raise_problems
 from finetune.config.serialize import OBJECT_KEY, find_values
 from finetune.errors import InputError
@@ -70,6 +73,20 @@ class HeadSettings:
     )
     class_path: str | None = option(None, help="Your own head, built as Head(in_features, out_features, **init_args).")
     init_args: dict[str, Any] = option({}, help="The other arguments of your own head.", takes_objects=True)
+
+    def find_size_problems(self, in_features: int = 0, out_features: int = 0) -> Iterator[str]:
+        """Yield a message if the built-in head is past a limit. A width that is not known yet is left at 0."""
+        if self.class_path:
+            return
+        widths = [in_features, *self.hidden, out_features]
+        parameter_count = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+        if any(width > limits.HEAD_WIDTH for width in self.hidden):
+            yield f"model.head.hidden: a width is past the limit of {limits.HEAD_WIDTH:,}. Use narrower layers."
+        elif parameter_count > limits.HEAD_PARAMETERS:
+            yield (
+                f"model.head: it would have at least {parameter_count:,} parameters, and the limit is "
+                f"{limits.HEAD_PARAMETERS:,}. Use narrower model.head.hidden layers, or model.head.features: last."
+            )
 
 
 @dataclass
@@ -254,6 +271,11 @@ class ModelConfig:
     def _find_problems(self) -> Iterator[str]:
         if self.backbone == "auto":
             yield "backbone: auto needs the data. Use `finetune.fit`, or name the winner of `finetune rank`."
+        if self.pretrained is None:
+            yield "model.pretrained has no value. Give true, false or a weights file."
+        class_count = len(self.classes) if isinstance(self.classes, Sized) else self.classes
+        if isinstance(class_count, numbers.Integral) and int(class_count) > limits.CLASSES:
+            yield f"model.classes: there are more than the limit of {limits.CLASSES:,} classes."
         yield from self._find_head_problems()
         yield from self._find_loss_problems()
         yield from self._find_optimization_problems()
@@ -271,6 +293,8 @@ class ModelConfig:
             yield "model.head.init_args needs model.head.class_path."
         if any(width < 1 for width in head.hidden):
             yield "model.head.hidden: each width must be at least 1."
+        else:
+            yield from head.find_size_problems()
         if not 0 <= head.dropout < 1:
             yield "model.head.dropout must be at least 0 and below 1."
 

@@ -3,6 +3,8 @@
 YAML misreads a config in silence in two ways, and both are closed here. A repeated key would replace the earlier one,
 so it is refused. `010` would be an octal 8 and `1:30` would be 90, so they stay text, which the parser then reads as a
 decimal number if the option is one.
+
+A short text can stand for a huge value through aliases, so its size and nesting are checked before any value is built.
 """
 
 import dataclasses
@@ -16,6 +18,7 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader, set_loader
 
+from finetune import limits
 from finetune.errors import InputError, first_line
 
 PARSER_MODE = "finetune"  # makes an ArgumentParser read configs and flags with `from_yaml`
@@ -23,10 +26,24 @@ OBJECT_KEY = "python_object"  # marks a Python object in a checkpoint or a confi
 
 _NOT_DECIMAL = re.compile(r"[-+]?(0\d+|\d+(:\d+)+(\.\d*)?)")
 _NOT_UTF_8 = re.compile("[\\ud800-\\udfff]")  # how Python holds the bytes of a file name in another encoding
+_PARSING_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the one whose parser jsonargparse uses
+_CHARACTERS_IN_A_VALUE = 100  # a longer text counts as several values, or its aliases could fill the memory
 
 
 class RepeatedKeyError(yaml.YAMLError):
     """A key stands twice, and the second would replace the first."""
+
+
+class LimitError(yaml.YAMLError):
+    """A text is nested too deeply, or holds too many values."""
+
+
+@dataclasses.dataclass
+class _Extent:
+    """The size of a YAML value with its aliases expanded."""
+
+    values: int = 1
+    levels: int = 0  # of the lists and mappings that it consists of
 
 
 def to_plain(value: Any) -> Any:
@@ -86,23 +103,22 @@ def is_plain(value: Any) -> bool:
 
 
 def from_yaml(text: str) -> Any:
-    """Read YAML as jsonargparse does, except for repeated keys and numbers that are not decimal."""
-    load = get_loader("yaml")
+    """Read YAML as jsonargparse does, except for repeated keys and numbers that are not decimal.
+
+    Raises:
+        yaml.YAMLError: The text cannot be read, for whatever reason.
+    """
     if _NOT_UTF_8.search(text):  # a file name from the command line
         return text
+    _check_limits(text)
     spaced = text.replace("\t", " ")  # JSON may be indented with tabs, which only libyaml takes
     try:
         root = yaml.compose(spaced, yaml.SafeLoader)
         tokens = list(yaml.scan(spaced, yaml.SafeLoader))
     except yaml.YAMLError:
-        return load(text)
+        return _load(text)
     _refuse_repeated_keys(root)
-    for token in reversed(tokens):
-        if isinstance(token, yaml.ScalarToken) and token.plain and _NOT_DECIMAL.fullmatch(token.value):
-            before = text[: token.start_mark.index]
-            after = text[token.end_mark.index :]
-            text = f'{before}"{token.value}"{after}'
-    return load(text)
+    return _load(_quote_non_decimals(text, tokens))
 
 
 def to_yaml(config: Mapping[str, Any]) -> str:
@@ -125,19 +141,117 @@ def describe_error(error: Exception) -> str:
     return first_line(error)
 
 
+def _check_limits(text: str) -> None:
+    """Raise a `LimitError` at the first place where YAML passes a limit, or another `YAMLError` if it is not YAML."""
+    anchors: dict[str, _Extent | None] = {}  # None marks a value that has not ended yet
+    parents: list[tuple[str, _Extent]] = []  # the lists and mappings around the present place, with their anchors
+    total = 0
+    for event in _parse_events(text):
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, extent = parents.pop()
+        elif isinstance(event, yaml.NodeEvent):
+            anchor = event.anchor or ""
+            extent = _measure_event(event, anchors)
+            total += extent.values
+            _refuse_excess(event, values=total, levels=len(parents) + extent.levels)
+        else:
+            continue
+
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors[anchor] = None
+            parents.append((anchor, extent))
+            continue
+        anchors[anchor] = extent
+        if parents:
+            _, parent = parents[-1]
+            parent.values += extent.values
+            parent.levels = max(parent.levels, extent.levels + 1)
+
+
+def _parse_events(text: str) -> Iterator[yaml.Event]:
+    """Yield the events of a YAML text, which takes no recursion and expands no alias."""
+    try:
+        yield from yaml.parse(text, _PARSING_LOADER)
+    except yaml.MarkedYAMLError as error:
+        # The scanner reads ahead, so in a run of brackets it reaches its own, higher limit before we see an event.
+        if "nesting depth" in str(error.problem):
+            raise LimitError(f"it is nested beyond the limit of {limits.NESTING} levels") from error
+        raise
+
+
+def _measure_event(event: Any, anchors: dict[str, _Extent | None]) -> _Extent:
+    """Return the extent of a scalar, of what an alias stands for, or of a list or mapping that has only begun."""
+    if isinstance(event, yaml.ScalarEvent):
+        return _Extent(values=1 + len(event.value) // _CHARACTERS_IN_A_VALUE)
+    if not isinstance(event, yaml.AliasEvent):
+        return _Extent(levels=1)
+    extent = anchors.get(event.anchor or "", _Extent())  # an unknown alias is reported when the text is loaded
+    if extent is None:
+        raise LimitError(
+            f"line {_find_line(event)}: the alias *{event.anchor} is inside its own value, so it is nested beyond the "
+            f"limit of {limits.NESTING} levels"
+        )
+    return extent
+
+
+def _refuse_excess(event: yaml.Event, values: int, levels: int) -> None:
+    """Refuse a count of values or a depth that is past its limit."""
+    if levels > limits.NESTING:
+        raise LimitError(f"line {_find_line(event)}: it is nested beyond the limit of {limits.NESTING} levels")
+    if values > limits.YAML_VALUES:
+        raise LimitError(
+            f"line {_find_line(event)}: with any aliases expanded, it is past the limit of "
+            f"{limits.YAML_VALUES:,} values"
+        )
+
+
+def _find_line(event: Any) -> int:
+    """Return the number of the line on which an event starts."""
+    return int(event.start_mark.line) + 1
+
+
+def _quote_non_decimals(text: str, tokens: list[Any]) -> str:
+    """Put quotes around the numbers that YAML would read as octal or sexagesimal."""
+    pieces = []
+    position = 0
+    for token in tokens:
+        if isinstance(token, yaml.ScalarToken) and token.plain and _NOT_DECIMAL.fullmatch(token.value):
+            pieces.append(text[position : token.start_mark.index])
+            pieces.append(f'"{token.value}"')
+            position = token.end_mark.index
+    pieces.append(text[position:])
+    return "".join(pieces)
+
+
+def _load(text: str) -> Any:
+    """Build the values with jsonargparse's loader."""
+    try:
+        return get_loader("yaml")(text)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        # PyYAML lets these through for a value that does not suit its type, such as `!!int a` or `0x_`.
+        raise yaml.YAMLError(f"a value cannot be read ({first_line(error)})") from error
+
+
 def _refuse_repeated_keys(root: yaml.Node | None) -> None:
+    """Refuse a key that would replace an earlier one."""
     first_lines: dict[str, int] = {}
+    first_members: dict[str, str] = {}  # by the name of a section, the first key inside it
     for name, key, value in _walk_entries(root, "", set()):
         line = key.start_mark.line + 1
-        replaced = [name] if name in first_lines else []
-        if isinstance(value, yaml.MappingNode):  # a section also replaces its own dotted keys that stand above it
-            replaced += [earlier for earlier in first_lines if earlier.startswith(f"{name}.")]
-        if replaced:
-            first = replaced[0]
+        replaced = name if name in first_lines else None
+        if replaced is None and isinstance(value, yaml.MappingNode):
+            replaced = first_members.get(name)  # a section also replaces its own dotted keys that stand above it
+        if replaced is not None:
             raise RepeatedKeyError(
-                f"line {line}: {name} repeats {first} from line {first_lines[first]}. Put the two together"
+                f"line {line}: {name} repeats {replaced} from line {first_lines[replaced]}. Put the two together"
             )
         first_lines[name] = line
+        if name.count(".") > limits.NESTING:
+            raise LimitError(f"line {line}: a dotted key is nested beyond the limit of {limits.NESTING} levels")
+        section, dot, _ = name.rpartition(".")
+        while dot and section not in first_members:
+            first_members[section] = name
+            section, dot, _ = section.rpartition(".")
 
 
 def _walk_entries(node: yaml.Node | None, prefix: str, visited: set[int]) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.config.model import HeadSettings
+from finetune.config.options import raise_problems
 from finetune.config.serialize import find_values, to_plain
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.preprocessing import Normalize
@@ -159,6 +160,8 @@ class Network(nn.Module):
     def build_head(self) -> None:
         """Make a new head for the architecture's classes. A model without classes waits for the data to name them."""
         architecture = self.architecture
+        in_features = sum(tap.width for tap in architecture.taps)
+        raise_problems(architecture.head.find_size_problems(in_features, len(self.classes)))
         self.fc = Head(architecture.head, architecture.taps, len(self.classes), architecture.standardized, self.task)
 
     @property

@@ -17,6 +17,7 @@ import yaml
 from finetune.config.options import walk_options
 from finetune.config.run import SECTIONS, RunConfig, check_version, flatten
 from finetune.config.serialize import (
+    LimitError,
     RepeatedKeyError,
     describe_error,
     from_yaml,
@@ -95,7 +96,7 @@ class Arguments:
             content = _read_yaml_file(Path(source))
             folder = Path(source).parent
         else:
-            content = _read_yaml_text(source)
+            content = _read_yaml_text(source, "--config")
             folder = Path()
         if not isinstance(content, dict):
             return source
@@ -108,6 +109,8 @@ class Arguments:
 
     def _add_flag(self, name: str, value: str | None) -> None:
         section, _, key = name.removeprefix("--").partition(".")
+        if value is not None:
+            _read_yaml_text(value, name)  # the parser would take a value that is past a limit for plain text
         if section not in CLASS_SECTIONS or value is None:
             self.flags.append((name, value))
         elif key == "help":
@@ -116,7 +119,7 @@ class Arguments:
             self.classes[section] = value
             self.flags.append((f"--{section}.class_path", value))
         elif key in ("", "init_args"):
-            content = _read_yaml_file(Path(value)) if _is_file(value) else _read_yaml_text(value)
+            content = _read_yaml_file(Path(value)) if _is_file(value) else _read_yaml_text(value, name)
             if isinstance(content, dict):
                 content = {"init_args": content} if key else content
                 value = to_yaml(self._flatten_section(section, content))
@@ -215,10 +218,12 @@ def _locate_config(given: str) -> str:
     return str(recipes[name])
 
 
-def _read_yaml_text(text: str) -> Any:
-    """Return None for text that is not YAML, of which the parser will complain."""
+def _read_yaml_text(text: str, flag: str) -> Any:
+    """Read a flag's value. Return None for text that is not YAML, of which the parser will complain."""
     try:
         return from_yaml(text)
+    except LimitError as error:
+        raise InputError(f"{flag}: {error}.") from error
     except yaml.YAMLError:
         return None
 
@@ -227,7 +232,7 @@ def _read_yaml_file(path: Path) -> dict[str, Any]:
     """The file is checked here because the parser's own complaints do not say which file they are about."""
     try:
         content = from_yaml(path.read_text(encoding="utf-8-sig"))
-    except RepeatedKeyError as error:
+    except (RepeatedKeyError, LimitError) as error:
         raise InputError(f"--config: {path}, {error}.") from error
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise InputError(

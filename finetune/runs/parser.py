@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import typing
 from argparse import ArgumentError
 from contextlib import chdir
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from finetune.config.model import DEFAULT_OPTIMIZER, ModelConfig
 from finetune.config.options import add_trust_option, format_parser_error, list_options, walk_options
 from finetune.config.run import SECTIONS, RunConfig, UserClass, check_version, flatten
 from finetune.config.serialize import PARSER_MODE, holds_object, is_same, to_plain
-from finetune.errors import InputError, did_you_mean
+from finetune.errors import InputError, did_you_mean, first_line
 from finetune.runs.arguments import Arguments
 from finetune.training import lightning_compat
 from finetune.training.datamodule import ImageDataModule
@@ -137,12 +138,22 @@ class FinetuneCLI(LightningCLI):
             self.config = parser.parse_args([*first, *self.arguments.to_args()])
         except ArgumentError as error:
             raise InputError(self._explain(error)) from error
+        except InputError:
+            raise
+        except RecursionError as error:
+            raise InputError("--config: a config includes itself, or is nested too deeply.") from error
+        except (ValueError, TypeError, AttributeError, OverflowError) as error:
+            # jsonargparse lets these through, as for a number too large for a float, or a file name with a NUL.
+            raise InputError(f"A setting's value cannot be read: {first_line(error)}.") from error
         finally:
             del parser.get_defaults
         check_version(self.config.format_version)
 
     def instantiate_classes(self) -> None:
         values = self._dump(self.config)
+        for section in SECTIONS:
+            if not isinstance(values[section], dict):
+                raise InputError(f"{section}: expected names with their values, but got {values[section]!r:.80}.")
         for section, objects in self.arguments.objects.items():
             values[section].update(objects)
         user_classes = {}
@@ -151,6 +162,8 @@ class FinetuneCLI(LightningCLI):
             signature = self._signatures.get(section)
             if signature:
                 user_classes[section] = self._take_user_class(section, given)
+            else:
+                _refuse_missing_numbers(section, given)
             self._refuse_unknown_objects(section, given)
             values[section] = config_class(**given)
         self.run_config = RunConfig(**values, user_classes=user_classes)
@@ -183,7 +196,10 @@ class FinetuneCLI(LightningCLI):
         return {key: value for key, value in given.items() if key in named or value != defaults.get(key)}
 
     def _dump(self, config: Namespace) -> dict[str, Any]:
-        text = self.parser.dump(config, format="json", skip_unset=False, skip_validation=True)
+        try:
+            text = self.parser.dump(config, format="json", skip_unset=False, skip_validation=True)
+        except TypeError as error:
+            raise InputError(f"A setting is not a number, text, list or mapping: {first_line(error)}.") from error
         values: dict[str, Any] = json.loads(text)
         return values
 
@@ -215,6 +231,25 @@ class FinetuneCLI(LightningCLI):
 
 def _list_actions(parser: ArgumentParser) -> list[Any]:
     return parser._actions  # argparse has no public name for them
+
+
+def _refuse_missing_numbers(section: str, given: dict[str, Any]) -> None:
+    """Refuse an empty value for an option that takes numbers. The parser lets null through for any type."""
+    values = flatten(given, section)
+    for declared in walk_options(_CONFIG_CLASSES[section], section):
+        is_empty = declared.key in values and values[declared.key] is None
+        if is_empty and _needs_numbers(declared.type):
+            raise InputError(f"{declared.key} has no value. Give one, or leave it out to get {declared.default!r}.")
+
+
+def _needs_numbers(annotation: Any) -> bool:
+    """Tell whether a type is a number, or a list or dict of numbers, with neither None nor any text as an option."""
+    members = typing.get_args(annotation)
+    if typing.get_origin(annotation) is dict:
+        members = members[1:]
+    if type(None) in members or str in members:
+        return False
+    return annotation in (int, float) or any(map(_needs_numbers, members))
 
 
 def _find_unknown_key(message: str) -> str | None:
