@@ -271,8 +271,16 @@ class ModelConfig:
     def _find_problems(self) -> Iterator[str]:
         if self.backbone == "auto":
             yield "backbone: auto needs the data. Use `finetune.fit`, or name the winner of `finetune rank`."
-        if self.pretrained is None:
-            yield "model.pretrained has no value. Give true, false or a weights file."
+        required = {
+            "pretrained": self.pretrained,
+            "freeze.trainable": self.freeze.trainable,
+            "freeze.frozen": self.freeze.frozen,
+            "freeze.stages": self.freeze.stages,
+            "head.pooling": self.head.pooling,
+        }
+        for key, value in required.items():
+            if value is None:  # the parser lets null through for any type
+                yield f"model.{key} has no value. Give one, or leave it out to get the default."
         class_count = len(self.classes) if isinstance(self.classes, Sized) else self.classes
         if isinstance(class_count, numbers.Integral) and int(class_count) > limits.CLASSES:
             yield f"model.classes: there are more than the limit of {limits.CLASSES:,} classes."

@@ -29,6 +29,7 @@ from finetune.training.module import TransferLearningModel
 
 _CONFIG_CLASSES: dict[str, Any] = {"data": DataConfig, "model": ModelConfig}
 _OUR_CLASSES: dict[str, Any] = {"data": ImageDataModule, "model": TransferLearningModel}
+_MAX_SEED = 2**32 - 1  # NumPy's
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
@@ -148,6 +149,9 @@ class FinetuneCLI(LightningCLI):
         finally:
             del parser.get_defaults
         check_version(self.config.format_version)
+        seed = self.config.seed_everything
+        if isinstance(seed, int) and not 0 <= seed <= _MAX_SEED:
+            raise InputError(f"seed_everything: {seed} is not in bounds. Give a number from 0 to {_MAX_SEED}.")
 
     def instantiate_classes(self) -> None:
         values = self._dump(self.config)

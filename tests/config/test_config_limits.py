@@ -142,7 +142,8 @@ def test_any_config_gives_settings_or_an_input_error(text):
     [
         ("model: {ema: }", "model.ema has no value"),
         ("data: {image_size: }", "data.image_size has no value"),
-        ("model: {pretrained: }", "model.pretrained has no value"),
+        ("model: {freeze: {trainable: }}", "model.freeze.trainable has no value"),
+        ("seed_everything: -1", "from 0 to 4294967295"),
         ("data: [1]", "data: expected names with their values"),
         ("model: {ema: " + "9" * 400 + "}", "too large"),
         ("trust_code: !!timestamp 2024-01-01", "not a number, text, list or mapping"),
