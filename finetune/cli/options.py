@@ -79,7 +79,7 @@ def read_data(options: Any, cache_indexes: bool) -> tuple["Sources", "PixelRange
         if black >= white:
             raise InputError(f"data.pixel_range: expected [black, white] such as [0, 4095], but got {[black, white]}.")
     train = options.source[0] if len(options.source) == 1 else options.source
-    settings = DataConfig(train, **data.as_dict() | {"pixel_range": "auto"})
+    settings = DataConfig(train, **data.as_dict() | {"pixel_range": "auto", "image_size": "auto"})
     settings.validate()
     sources = Sources(settings)
     sources.caches_indexes = cache_indexes

@@ -69,7 +69,7 @@ def _make_parser() -> PlainParser:
 
 def _format_fit_command(backbone: str, options: Namespace, defaults: Namespace) -> str:
     """Return the `finetune fit` command that trains this backbone with the data options that were given."""
-    command = ["finetune", "fit", "--data.train", options.source, "--model.backbone", backbone]
+    command = ["finetune", "fit", *options.source, "--model.backbone", backbone]
     data_options = vars(options.data.as_flat())
     data_defaults = vars(defaults.data.as_flat())
     for name, value in data_options.items():

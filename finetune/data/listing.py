@@ -36,6 +36,7 @@ class Listing:
         details: Sentences about how the source was interpreted, which the user can check.
         has_named_labels: Whether the source itself calls these the labels, as a column named `class` does.
         label_column: The name of the one column that the labels came from, if the source is such a table.
+        has_other_splits: Whether the source is a label file that also assigns images to other splits.
     """
 
     images: list[ImageRef] = field(default_factory=list)
@@ -47,6 +48,7 @@ class Listing:
     details: list[str] = field(default_factory=list)
     has_named_labels: bool = False
     label_column: str | None = None
+    has_other_splits: bool = False
 
     def add(self, image: ImageRef, label: Any) -> None:
         """Append one example."""

@@ -110,7 +110,8 @@ class Sources:
                 raise NoImagesError(f"{path} is not in a known format.")
             trial = type(reader)()  # The reader itself would keep the result, and so never print its warnings.
             with quietly():
-                first_split = next(iter(trial.find_splits(path, request)), split)
+                splits = trial.find_splits(path, request)
+                first_split = next((name for name in SPLITS if name in splits), split)
                 return trial.read(path, replace(request, split=first_split))
 
         request = ReadRequest(split, task, self.settings, self.caches_indexes, known_classes, train, try_read)

@@ -124,7 +124,7 @@ def test_the_table_shows_each_block(fit):
         "--data.views=1",
         "--trainer.max_epochs=1",
     )
-    table = {line.split()[0]: line.split()[2:] for line in done.err.splitlines()[2:7]}
+    table = {line.split()[0]: line.split()[2:] for line in done.err.splitlines()}
     assert table["stem"] == table["layer2.0"] == ["no", "-", "yes"]
     assert table["layer3.0"] == ["BatchNorm", "0.0005", "no"]
     assert table["layer4.0"] == ["yes", "0.001", "no"]

@@ -63,7 +63,6 @@ def test_fit_on_a_folder_alone_trains_on_it(cli, photos):
 
 def test_data_that_is_given_twice_is_refused(cli, photos):
     assert "given twice" in cli("fit", photos, "--data.train", photos).err
-    assert "Expected one data set" in cli("fit", photos, photos).err
 
 
 @pytest.mark.parametrize("flag", ["overfit_batches=1", "fast_dev_run=true", "profiler=simple", "detect_anomaly=true"])

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from datetime import datetime
 from pathlib import Path, PureWindowsPath
 
@@ -34,7 +34,8 @@ def load(content, backbone=OWN, selector=""):
 SETTINGS = {
     "args": argparse.Namespace(out=Path("runs"), data=PureWindowsPath("C:/data")),
     "metrics": [np.float64(0.9), np.int64(3), np.eye(2), np.array(["a"]), np.zeros(0), datetime(2024, 1, 1)],
-    "history": defaultdict(list, loss=[0.5]),
+    "history": defaultdict(list, loss=[0.5], recent=deque([0.5, 0.4], maxlen=2)),
+    "torch_version": torch.__version__,
     "hyper_parameters": AttributeDict(lr=0.1, steps=range(3), loss=torch.nn.CrossEntropyLoss(torch.ones(2))),
 }
 FORMS = {

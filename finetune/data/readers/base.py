@@ -21,6 +21,10 @@ class NoImagesError(InputError):
     """A file names no images. If it was only found in a folder, it is simply not a label file."""
 
 
+class NoLabelsError(NoImagesError):
+    """A file lists images, and gives no labels for them."""
+
+
 @dataclass(frozen=True)
 class ReadRequest:
     """What a reader is asked to list, and the settings that it may use.
@@ -121,6 +125,7 @@ class LabelFileReader(Reader):
     def read(self, source: Any, request: ReadRequest) -> Listing:
         listings = self._load_once(source, request)
         if request.split in listings:
+            listings[request.split].has_other_splits = len(listings) > 1
             return listings[request.split]
         if len(listings) > 1:
             raise InputError(f"{request.key}: the file is divided into splits, and has no {request.split} rows.")

@@ -10,9 +10,10 @@ from finetune.data.listing import Listing
 from finetune.data.readers.base import Reader, ReadRequest
 from finetune.data.readers.filesystem import files_under, list_subfolders, looks_like_image, names_folder, to_absolute
 from finetune.data.readers.label_values import build_listing
-from finetune.data.readers.names import is_named_like_masks, parse_split_name
-from finetune.errors import InputError, join_names
-from finetune.utils.console import note, warn
+from finetune.data.readers.masks import find_masks, warn_of_masks
+from finetune.data.readers.names import find_split_names
+from finetune.errors import InputError
+from finetune.utils.console import note
 
 
 class FileNameReader(Reader):
@@ -31,13 +32,14 @@ class FileNameReader(Reader):
     def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
         """Find the train, val and test folders in which the pattern matches some image."""
         subfolders = list_subfolders(to_absolute(source))
-        if len(subfolders) == 1 and any(parse_split_name(path.name) for path in list_subfolders(subfolders[0])):
+        if len(subfolders) == 1 and find_split_names(path.name for path in list_subfolders(subfolders[0])):
             subfolders = list_subfolders(subfolders[0])  # An archive often has one folder around everything.
-        if not any(parse_split_name(path.name) == "train" for path in subfolders):
+        split_by_name = find_split_names(path.name for path in subfolders)
+        if "train" not in split_by_name.values():
             return {}
         splits: dict[str, list[str]] = {}
         for path in subfolders:
-            split = parse_split_name(path.name)
+            split = split_by_name.get(path.name)
             if split == "train" or (split and any(_find_labels(list(files_under(path)), path, request))):
                 splits.setdefault(split, []).append(os.fspath(path))
             else:
@@ -53,7 +55,9 @@ class FileNameReader(Reader):
                 images.append(path)
             else:
                 others.skip("not_an_image", path)
-        listing = label_by_pattern(_without_masks(images, root), root, request)
+        masks = find_masks(images, root)
+        warn_of_masks(masks)
+        listing = label_by_pattern([path for path in images if path not in masks], root, request)
         listing.skipped.update(others.skipped)
         return listing
 
@@ -99,32 +103,3 @@ def _find_labels(paths: list[str], root: Path, request: ReadRequest) -> list[str
         if any(labels):
             break
     return labels
-
-
-def _without_masks(paths: list[str], root: Path) -> list[str]:
-    """Leave out the folders of segmentation masks, whose files repeat the names of the photos."""
-    by_folder: dict[str, list[str]] = {}
-    for path in paths:
-        by_folder.setdefault(path.rpartition(os.sep)[0], []).append(path)
-    suspects = []
-    for folder in by_folder:
-        if any(map(is_named_like_masks, Path(folder).relative_to(root).parts)):
-            suspects.append(folder)
-    if not suspects:
-        return paths
-
-    photo_stems: set[str] = set()
-    for folder in by_folder.keys() - suspects:
-        photo_stems.update(Path(path).stem for path in by_folder[folder])
-    mask_folders = set()
-    for folder in suspects:
-        repeated_count = sum(_remove_mask_ending(Path(path).stem) in photo_stems for path in by_folder[folder])
-        if 2 * repeated_count > len(by_folder[folder]):
-            mask_folders.add(folder)
-    if mask_folders:
-        warn(f"The images in {join_names(sorted(mask_folders))} look like masks of the others, so they are left out.")
-    return [path for path in paths if path.rpartition(os.sep)[0] not in mask_folders]
-
-
-def _remove_mask_ending(stem: str) -> str:
-    return re.sub(r"[ _-](mask|seg|segmentation|gt)$", "", stem, flags=re.IGNORECASE)

@@ -115,7 +115,9 @@ def explain_other_files(paths: Iterable[str]) -> str:
         if path.lower().endswith(_DICOM_SUFFIXES) or is_dicom(path):
             return f"{path} is a DICOM file. {DICOM_ADVICE}"
         if path.lower().endswith(".zip") and not archives.find_archive(Path(path).parent):
-            return f"To read {path}, give that file itself."
+            return (
+                f"{path} is a zip. Give the zip that holds the images as the data, or for a table as data.table.images."
+            )
         if path.lower().endswith(_ARCHIVE_SUFFIXES):
             return f"{path} is an archive that cannot be read in place. Unpack it."
     return ""

@@ -23,7 +23,8 @@ from finetune.data.readers.filesystem import (
 )
 from finetune.data.readers.label_files import LabelFiles
 from finetune.data.readers.label_values import build_listing
-from finetune.data.readers.names import is_named_like_part, parse_split_name
+from finetune.data.readers.masks import find_masks, warn_of_masks
+from finetune.data.readers.names import find_non_classes, find_split_names, parse_split_name
 from finetune.errors import InputError, join_names
 from finetune.utils.console import note, warn
 
@@ -49,18 +50,23 @@ class FolderReader(Reader):
             label_files = LabelFiles(folder, request)
         split_folders = _find_split_folders(folder)
         inner = _skip_wrapper_folders(folder)
-        if label_files and label_files.overrule(
-            _find_class_folders(split_folders or _find_split_folders(inner), inner)
-        ):
-            return label_files.find_splits()
+        class_folders = []
+        if label_files:
+            inner_splits = split_folders or _find_split_folders(inner)
+            class_folders = _find_class_folders(inner_splits.get("train", inner))
+            if label_files.overrule(class_folders, has_split_folders=bool(inner_splits)):
+                return label_files.find_splits()
 
         if not split_folders:
             child = _find_wrapped_folder(folder)  # It may have label files of its own.
             return {"train": os.fspath(child)} if child else {}
+        splits = {split: os.fspath(path) for split, path in split_folders.items()}
+        if label_files:
+            splits |= label_files.find_held_out_files(class_folders, besides=splits)
         for path in list_subfolders(folder):
-            if path not in split_folders.values():
+            if path not in split_folders.values() and parse_split_name(path.name) not in splits:
                 note(f"{path} is not used, as it is not a split with class folders or labels.")
-        return {split: os.fspath(path) for split, path in split_folders.items()}
+        return splits
 
     def read(self, source: Any, request: ReadRequest) -> Listing:
         """List the images. A folder's name is a class, unless the task makes it a single tag or a number."""
@@ -81,15 +87,17 @@ def _holds_images(folder: Path) -> bool:
 
 def _may_hold_labels(folder: Path) -> bool:
     """Return whether a folder has class folders or a label file in it, as opposed to only loose images."""
+    if list_subfolders(folder) == [folder / folder.name]:  # An unpacked archive repeats its name.
+        folder /= folder.name
     return any(is_folder(entry) or LabelFiles.may_be_one(entry.name) for entry in scan_folder(folder))
 
 
-def _find_class_folders(split_folders: dict[str, Path], folder: Path) -> list[Path]:
+def _find_class_folders(folder: Path) -> list[Path]:
     """Return the folders that would be the training classes if no label file were used, or none if that is absurd."""
-    root = _skip_wrapper_folders(split_folders.get("train", folder))
+    root = _skip_wrapper_folders(folder)
     subfolders = [path for path in list_subfolders(root) if _holds_images(path)]
     names = [path.name for path in subfolders]
-    if len(names) < 2 or _find_non_classes(names):
+    if len(names) < 2 or find_non_classes(names):
         return []
     return subfolders
 
@@ -97,11 +105,8 @@ def _find_class_folders(split_folders: dict[str, Path], folder: Path) -> list[Pa
 def _find_split_folders(folder: Path) -> dict[str, Path]:
     """Find the train, val and test folders inside a folder. Return none if it is not organized that way."""
     subfolders = list_subfolders(folder)
-    split_by_path = {}
-    for path in subfolders:
-        split = parse_split_name(path.name)
-        if split:
-            split_by_path[path] = split
+    split_by_name = find_split_names(path.name for path in subfolders)
+    split_by_path = {folder / name: split for name, split in split_by_name.items()}
     splits = {split: path for path, split in split_by_path.items()}
 
     # Among photos of vehicles, `train` is a class. Then it holds no class folders, or has only classes beside it.
@@ -161,6 +166,8 @@ def _list_class_folders(root: Path, request: ReadRequest) -> Listing:
     real_root = os.path.realpath(root)
     nested_classes = set()
     class_names = []
+    masks: set[str] = set()
+    may_guess = request.settings.format != FolderReader.name
     for entry in list_folder(root):
         if not is_folder(entry):
             reason = "no_label" if looks_like_image(entry.path) else "not_an_image"
@@ -183,13 +190,18 @@ def _list_class_folders(root: Path, request: ReadRequest) -> Listing:
             listing.skip("empty_class_folder", entry.path)
         else:
             class_names.append(entry.name)
+        if may_guess and request.settings.nested != "path":
+            masks |= find_masks(list(map(str, listing.images[count_before:])), entry.path)
 
     if not listing.images:
         raise InputError(f"{key}: cannot use {root}: {_explain_emptiness(listing)}")
-    if request.settings.format != FolderReader.name:
+    if may_guess:
         new_names = [name for name in class_names if name not in request.known_classes]
         _check_class_names(new_names, nested_classes, root, key)
         listing = _without_unlabelled_folders(listing, new_names, class_names)
+    if masks:
+        warn_of_masks(masks, "To keep them, set data.format: folders.")
+        listing = listing.only([index for index, image in enumerate(listing.images) if image not in masks])
     if nested_classes and request.settings.nested != "path":
         note(f"{key}: the top folders are the classes. With data.nested: path, each folder inside them would be one.")
     return listing
@@ -203,22 +215,13 @@ def _explain_emptiness(listing: Listing) -> str:
     return f"it holds no images.\n{explain_other_files(other_files) or advice}"
 
 
-def _find_non_classes(names: list[str]) -> list[str]:
-    """Return those of a folder's subfolders that are named like splits, or like the parts of a download."""
-    parts = [name for name in names if is_named_like_part(name)]
-    splits = [name for name in names if parse_split_name(name.rstrip("0123456789"))]
-    if parts or len(splits) > 1:
-        return [name for name in names if name in parts or name in splits]
-    return []
-
-
 def _check_class_names(names: list[str], nested_classes: set[str], root: Path, key: str) -> None:
     """Refuse folders that are plainly not classes, and warn of one that may not be."""
-    non_classes = _find_non_classes(names)
+    non_classes = find_non_classes(names)
     if non_classes:
         raise InputError(
-            f"{key}: in {root}, the folders {join_names(non_classes)} look like splits or parts of a download, so they "
-            "are not classes.\n"
+            f"{key}: the folders in {root} are not classes, as some are named like splits or parts of a download: "
+            f"{join_names(non_classes)}.\n"
             "Give the file that labels the images, or the folder that holds the class folders. If they are classes "
             f"after all, set data.format: folders.\n{_PATTERN_ADVICE}"
         )

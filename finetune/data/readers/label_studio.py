@@ -66,6 +66,7 @@ class LabelStudioReader(TableReader):
             converted = {cell: _convert_cell(cell) for cell in set(cells) if cell.startswith(("{", "[{"))}
             if converted:
                 table.columns[column] = [converted.get(cell, cell) for cell in cells]
+        table.has_explicit_lists = True
         labels = super().find_labels(table, request, [*reserved, *_find_other_columns(table)])
 
         # An empty cell is a valid multi-label answer only if somebody has looked at the image.

@@ -5,12 +5,14 @@ import re
 from pathlib import Path
 
 from finetune.data.listing import Listing
-from finetune.data.readers.base import ALL_ROWS, LabelFileReader, ReadRequest
+from finetune.data.readers.base import ALL_ROWS, LabelFileReader, NoLabelsError, ReadRequest
 from finetune.data.readers.file_names import label_by_pattern
 from finetune.data.readers.label_values import build_listing
+from finetune.data.readers.names import find_non_classes
+from finetune.data.readers.tables.formats import reading_errors
 from finetune.data.readers.tables.paths import NAMED_FILE_SETTINGS, PathResolver, resolve_names
 from finetune.data.readers.text import check_lines, read_head, read_text
-from finetune.errors import InputError
+from finetune.errors import InputError, join_names
 from finetune.utils.console import note
 
 _SAMPLED_LINES = 100
@@ -36,7 +38,8 @@ class ListReader(LabelFileReader):
         return 2 * location.file_count > len(lines) and not location.kept_parts
 
     def load(self, source: Path, request: ReadRequest) -> dict[str, Listing]:
-        check_lines(source)
+        with reading_errors():
+            check_lines(source)
         lines = _number_lines(read_text(source, request.settings.table.encoding))
         found = resolve_names([line for _, line in lines], source, request.settings.table.images)
         skipped = Listing()
@@ -75,14 +78,29 @@ def _number_lines(text: str) -> list[tuple[int, str]]:
 
 def _name_folders(paths: list[str], root: Path, request: ReadRequest) -> list[str]:
     """Return each image's class, as class folders under `root` would give it."""
-    prefix = os.fspath(root) + os.sep
-    folders = [path.removeprefix(prefix).rpartition(os.sep)[0].replace(os.sep, "/") for path in paths]
-    if not any(folders) and root.name not in request.known_classes:
-        raise InputError(
-            f"it has no labels, and all its images are in one folder, {root}.\n"
-            "Add a column of labels, or for labels in file names, set data.label_pattern."
+    folders = _list_relative_folders(paths, root)
+    known = set(request.known_classes)
+    if known.isdisjoint(folders) and known.isdisjoint(folder.partition("/")[0] for folder in folders):
+        # A list of only one class has that class's folder, or one inside it, as the common root.
+        root = next((path.parent for path in (root, *root.parents) if path.name in known), root)
+        folders = _list_relative_folders(paths, root)
+
+    top_folders = [folder.partition("/")[0] for folder in folders]
+    advice = "Add a column of labels, or for labels in file names, set data.label_pattern."
+    if not any(folders):
+        raise NoLabelsError(f"it has no labels, and all its images are in one folder, {root}.\n{advice}")
+    non_classes = find_non_classes(sorted(set(top_folders) - known))
+    if non_classes and request.settings.format != ListReader.name:
+        raise NoLabelsError(
+            f"it has no labels, and its folders are named like splits or parts: {join_names(non_classes)}.\n"
+            f"{advice} If they are classes after all, set data.format: lists."
         )
-    if request.settings.nested != "path" and any("/" in folder for folder in folders):
+    if request.settings.nested != "path" and top_folders != folders:
         note(f"{request.key}: the top folders are the classes. With data.nested: path, each inner one would be one.")
-        folders = [folder.partition("/")[0] for folder in folders]
+        folders = top_folders
     return [folder or root.name for folder in folders]
+
+
+def _list_relative_folders(paths: list[str], root: Path) -> list[str]:
+    prefix = os.fspath(root) + os.sep
+    return [path.removeprefix(prefix).rpartition(os.sep)[0].replace(os.sep, "/") for path in paths]

@@ -1,6 +1,8 @@
 """What the names of files and folders say about them: a split, a part of a download, or masks."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 
 _SPLIT_ALIASES = {
     "train": "train",
@@ -26,10 +28,18 @@ _LABEL_FOLDER = re.compile(r"annotations?|meta(data)?|labels|(train[_-]?test[_-]
 # These are never the name of a class, unlike photos, masks or labels.
 _PART_FOLDER = re.compile(
     r"(jpeg)?images|imgs|annotations|trimaps|.*tfrecords?"
-    r"|.*images?[ _-]?(part[ _-]?)?\d+|(.*[ _-])?(part|shard|chunk|batch|fold)[ _-]?\d+",
+    r"|.*images?[ _-]?(part[ _-]?)?\d+|(.*[ _-])?(part|shard|chunk|batch|fold)[ _-]?0*\d\d?",
     re.IGNORECASE,
 )
-_SAMPLE_SUBMISSION = re.compile(r"(sample|example).?(submi|solution)|^submission|submission.?(sample|example|format)")
+# Each of these could be a class, but not most of a data set's classes.
+_CONTAINER_FOLDER = re.compile(
+    r"(data(set)?|input|raw|pred(ict(ion)?s?)?|inference|holdout|jpe?g|png|tiff?|rgb|depth|segmim|thumb(nail)?s)"
+    r"([ _-]?\d+)?",
+    re.IGNORECASE,
+)
+_SAMPLE_SUBMISSION = re.compile(
+    r"(sample|example).?(submi|sub$|solution)|^submission|submission.?(sample|example|format)"
+)
 
 
 def parse_split_name(name: str) -> str | None:
@@ -41,12 +51,50 @@ def parse_split_name(name: str) -> str | None:
 def find_split_word(name: str) -> str | None:
     """Return the one split that is among a name's words, as in instances_val2017 or train-00000-of-00002."""
     words = [word.lower() for word in _WORD.findall(name)]
+    if "partition" in words:  # CelebA's list_eval_partition.txt assigns the splits, and is not one of them.
+        return None
     if "trainval" in words:
         return "train"
     splits = {_SPLIT_ALIASES[word] for word in words if word in _SPLIT_ALIASES}
     if len(splits) != 1:
         return parse_split_name(name)
     return splits.pop()
+
+
+def find_split_names(names: Iterable[str]) -> dict[str, str]:
+    """Return the split of each of a folder's subfolders that is one.
+
+    Besides the common spellings, these are names that differ in nothing but the split, as cars_train and cars_test do.
+    """
+    splits = {}
+    by_remainder: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        plain_split = parse_split_name(name)
+        if plain_split:
+            splits[name] = plain_split
+        elif split := find_split_word(name):
+            remainder = _WORD.sub(lambda word: "" if word[0].lower() in _SPLIT_ALIASES else word[0], name)
+            by_remainder[remainder][name] = split
+    for siblings in by_remainder.values():
+        if len(set(siblings.values())) > 1:
+            splits.update(siblings)
+    return splits
+
+
+def find_non_classes(names: list[str]) -> list[str]:
+    """Return those of a folder's subfolders whose names show that they are splits or the parts of a download."""
+    parts = set(filter(_is_named_like_part, names))
+    splits = set(find_split_names(names))
+    splits.update(name for name in names if parse_split_name(name.rstrip("0123456789")))
+    containers = {name for name in names if _CONTAINER_FOLDER.fullmatch(name) or is_named_like_images(name)}
+    masks = set(filter(is_named_like_masks, names))
+    telling = splits | containers | masks
+    # Masks alone say nothing, since mask and no_mask are well-known classes.
+    if containers and len(telling) > max(1, len(names) / 2):
+        return [name for name in names if name in telling or name in parts]
+    if parts or len(splits) > 1:
+        return [name for name in names if name in parts or name in splits]
+    return []
 
 
 def is_named_like_images(name: str) -> bool:
@@ -64,7 +112,7 @@ def is_named_like_labels(name: str) -> bool:
     return bool(_LABEL_FOLDER.fullmatch(name))
 
 
-def is_named_like_part(name: str) -> bool:
+def _is_named_like_part(name: str) -> bool:
     """Return whether a folder's name marks it as a part of a download, and so as no class.
 
     A bare split name does not, since a train is also a vehicle.

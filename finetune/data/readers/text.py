@@ -21,6 +21,7 @@ _GARBLED = re.compile(
     r"[À-ÿ]{4}"  # a run of accented letters
     r"|(?<![!-+\-./-:<-{}~\x80-\uffff])[¡-ÿ]{2,}(?![!-+\-./-:<-{}~\x80-\uffff])"  # a word with no plain character
     r"|[¤¦¨¬¯¸ƒ†‡ˆ˜‰¹³¶¼½¾¥¢§£€”„](?<!\d.)(?<!\W„)[^\W\d_]"  # a symbol inside a word  # noqa: RUF001
+    r"|[a-z][ŠŒŽŸ]|[àèìòù]{2}"  # a capital inside a word, or two grave accents
     r"|[ÃÂÅÐÑ][¡-¿]|â€"  # UTF-8, in a file that mixes two encodings
 )
 _ENCODING_ADVICE = "Set data.table.encoding to its encoding, such as cp1251 or shift_jis, or save it as UTF-8."

@@ -37,6 +37,7 @@ _VALUE_TYPES = {
     "pathlib": _PATH_TYPES,
     "pathlib._local": _PATH_TYPES,
     "torch.nn.modules.loss": torch.nn.modules.loss.__all__,
+    "torch.torch_version": ["TorchVersion"],
     "types": ["SimpleNamespace"],
     "typing": ["Any"],
 }
@@ -49,6 +50,7 @@ _DICT_TYPES = {
     "pytorch_lightning.utilities.parsing": ["AttributeDict"],
     "yacs.config": ["CfgNode"],
 }
+_LIST_TYPES = {"collections": ["deque"]}
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,13 @@ class _PlainDict:
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
+
+
+class _PlainList:
+    """Stands in for another sequence that is filled item by item."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return []
 
 
 def read_weights_file(path: Path) -> WeightsFile:
@@ -121,7 +130,7 @@ def _list_stand_ins() -> list[Any]:
             allowed_names.add(f"{allowed.__module__}.{allowed.__qualname__}")
 
     stand_ins: list[tuple[type, str]] = []
-    for stand_in, types in ((_IgnoredValue, _VALUE_TYPES), (_PlainDict, _DICT_TYPES)):
+    for stand_in, types in ((_IgnoredValue, _VALUE_TYPES), (_PlainDict, _DICT_TYPES), (_PlainList, _LIST_TYPES)):
         for module, names in types.items():
             stand_ins += [(stand_in, f"{module}.{name}") for name in names]
     return [(stand_in, name) for stand_in, name in stand_ins if name not in allowed_names]

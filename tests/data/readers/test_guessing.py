@@ -1,5 +1,6 @@
 """Where a wrong reading is plausible, it is refused or named."""
 
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from layouts import (
     sizes,
     skipped,
     write,
+    write_parquet,
 )
 
 from finetune import InputError
@@ -39,6 +41,12 @@ def refusal(*args, **settings):
         ["images", "masks"],
         ["train", "test", "unsorted"],
         ["part1", "part2"],
+        ["cars_train", "cars_test"],
+        ["train-jpg", "test-jpg", "test-jpg-additional"],
+        ["image", "mask"],
+        ["jpg", "segmim"],
+        ["DATA", "TEST"],
+        ["train", "predict"],
     ],
 )
 def test_parts_of_a_download_are_not_classes_unless_the_format_says_so(names):
@@ -50,13 +58,137 @@ def test_parts_of_a_download_are_not_classes_unless_the_format_says_so(names):
 
 @pytest.mark.parametrize(
     "names",
-    [["mask", "no_mask"], ["photos", "drawings"], ["valid", "invalid"], ["test", "control"], ["label", "no_label"]],
+    [
+        ["mask", "no_mask"],
+        ["photos", "drawings"],
+        ["valid", "invalid"],
+        ["test", "control"],
+        ["label", "no_label"],
+        ["bullet_train", "test_tube"],
+        ["part_1001", "part_1002"],
+        ["raw", "cooked"],
+    ],
 )
 def test_classes_that_only_sound_like_parts_stay_classes(names):
     for name in names:
         images(f"set/{name}/{{i}}.png", 2)
     write("set/annotations/notes.md", "none yet")
     assert read().classes == sorted(names)
+
+
+def test_folders_that_differ_only_in_a_split_are_splits():
+    images("set/signs_train/signs_train/{label}/{label}_{i}.png")
+    images("set/signs_test/{label}/{label}_{i}.png", 6, 24)
+    assert sizes(read()) == {"train": 24, "test": 6}
+    assert sizes(read(label_pattern="(.+)_")) == {"train": 24, "test": 6}
+    images("cars/cars_train/cars_train/{i}.png")
+    images("cars/cars_test/cars_test/{i}.png")
+    assert "not classes" in refusal("cars")
+
+
+@pytest.mark.parametrize("mask", ["{label}/masks/{i}.png", "{label}/images/{i}_mask.png"])
+def test_masks_inside_class_folders_are_left_out(mask, capsys):
+    images("set/{label}/images/{i}.png")
+    images(f"set/{mask}")
+    assert counts(read()) == EIGHT_EACH
+    assert "look like masks" in capsys.readouterr().err
+    assert sizes(read(format="folders")) == {"train": 48}
+
+
+@pytest.mark.parametrize("folder", ["set", "set/Images"])
+def test_lists_beside_class_folders_keep_the_test_images_out(folder):
+    images(folder + "/{label}/{i}.png", 30)
+    write("set/TrainImages.txt", rows("", "{label}/{i}.png"))
+    write("set/TestImages.txt", rows("", "{label}/{i}.png", 6, 24))
+    assert sizes(read()) == {"train": 24, "test": 6}
+
+
+def test_a_split_column_beside_class_folders_is_used():
+    images("set/{label}/{i}.png", 30)
+    held_out = rows("", "{label}/{i}.png,{label},test", 6, 24)
+    write("set/labels.csv", rows("path,label,split", "{label}/{i}.png,{label},train") + held_out)
+    assert sizes(read()) == {"train": 24, "test": 6}
+
+
+@pytest.mark.parametrize(("label", "expected"), [("{label}", {"train": 24, "val": 6}), ("ant", {"train": 24})])
+def test_a_table_may_label_the_loose_images_of_a_held_out_split(label, expected):
+    images("set/train/{label}/{i}.png")
+    images("set/val/v{i}.png", 6)
+    write("set/val.csv", rows("id,label", "v{i}," + label, 6))
+    assert sizes(read()) == expected
+
+
+def test_a_held_out_table_without_a_header_is_read_by_the_known_classes():
+    images("set/train/{label}/images/{i}.png")
+    images("set/val/images/v{i}.png", 6)
+    write("set/val/val_annotations.txt", rows("", "v{i}.png\t{label}\t{i}\t{number}", 6))
+    assert counts(read(), "val") == dict.fromkeys(NAMES, 2)
+
+
+@pytest.mark.parametrize("name", ["sample_sub.csv", "sample.csv", "test_labels.csv"])
+def test_a_table_of_the_test_images_is_not_the_training_data(name):
+    images("set/train/{label}.{i}.png")
+    images("set/test/t{i}.png")
+    write(f"set/{name}", rows("id,label", "t{i},{label}"))
+    assert "not classes" in refusal()
+
+
+def test_a_list_takes_no_classes_from_the_parts_of_a_download(capsys):
+    images("set/images_001/{i}.png", 12)
+    images("set/images_002/{i}.png", 12, 12)
+    names = write("set/train_list.txt", rows("", "{i}.png", 18))
+    write("set/test_list.txt", rows("", "{i}.png", 6, 18))
+    assert "data.format: lists" in refusal(names)
+    write("set/entries.csv", rows("file,finding", "{i}.png,{label}"))
+    assert counts(read()) == EIGHT_EACH
+    assert "test_list.txt lists held-out images" in capsys.readouterr().err
+
+
+def test_a_list_of_one_class_is_read_as_that_class():
+    images("set/images/{label}/shoot{i}/scan.png")
+    write("set/meta/train.txt", rows("", "{label}/shoot{i}/scan.png", 18))
+    write("set/meta/test.txt", ["ant/shoot18/scan.png", "ant/shoot21/scan.png"])
+    assert read().listing("test").labels == ["ant", "ant"]
+
+
+def test_a_file_of_partitions_is_not_the_labels():
+    images("set/faces/{i}.png")
+    write("set/list_eval_partition.txt", rows("", "{i}.png {number}"))
+    write("set/list_attr.txt", ["24", "Hat Young", *(f"{i}.png 1 {1 if i % 2 else -1}" for i in range(24))])
+    assert counts(read()) == {"Hat": 24, "Young": 12}
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("metadata.csv", ["path,blurry,dark", *(f"{LABELS[i]}/{i}.png,{i % 2},{1 - i % 2}" for i in range(24))]),
+        ("train.csv", ["path,width", *(f"{LABELS[i]}/{i}.png,10{i % 2}" for i in range(24))]),
+        ("train.csv", [*rows("path,label", "{label}/{i}.png,{label}", 5), "fly/5.png,bee"]),
+        ("labels.csv", ["path,label", *(f"{LABELS[i]}/{i}.png,{LABELS[i - 1]}" for i in range(24))]),
+    ],
+)
+def test_a_doubtful_table_does_not_replace_class_folders(name, lines):
+    images("set/{label}/{i}.png")
+    write(f"set/{name}", lines)
+    assert "could be the folders ant, bee, fly" in refusal()
+
+
+def test_parquet_shards_are_joined_whatever_their_hashes_but_not_across_names():
+    for number, ending in enumerate("1e2c"):
+        write_parquet(f"set/data/train-0000{number}-of-00004-{'a' * 15}{ending}.parquet", 6, 6 * number)
+    assert counts(read()) == EIGHT_EACH
+    for name in ("fit", "holdout"):
+        write_parquet(f"other/data/{name}-00000-of-00001.parquet")
+    assert "could be the train data" in refusal("other")
+
+
+def test_a_damaged_list_in_a_zip_is_refused():
+    images("set/{label}/{i}.png")
+    write("set/all.txt", rows("", "{label}/{i}.png"))
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        archive.write("set/all.txt", "all.txt")
+    write("set.zip", Path("set.zip").read_bytes().replace(b"ant/3", b"ant/6"))
+    assert "cannot read it" in refusal("set.zip/all.txt", format="lists")
 
 
 def write_days():
@@ -95,11 +227,20 @@ def test_a_train_table_overrules_the_folders_and_says_so(capsys):
         ("predictions.csv", "path,label,confidence,status,error", "{label}/{i}.png,ant,0.5,ok,"),
         ("sizes.csv", "path,width,height", "{label}/{i}.png,{i},1{i}"),
         ("budget.csv", "item,cost", "lens,{i}"),
+        ("training_history.csv", "epoch,loss,steps", "{i},0.{number},1{number}"),
+        ("annotations.csv", "file,x,y", "{label}/{i}.png,{number},1{number}"),
     ],
 )
 def test_class_folders_stay_so_beside_a_table_that_says_nothing_else(name, header, row):
     images("set/{label}/{i}.png")
     write(f"set/{name}", rows(header, row))
+    assert counts(read()) == EIGHT_EACH
+
+
+def test_a_table_of_the_classes_is_not_taken_for_one_of_the_images():
+    for split in ("train", "test"):
+        images(f"set/{split}/{{label}}/{{i}}.png")
+    write("set/labels.csv", rows("ClassId,Name", "{i},sign {i}", 3))
     assert counts(read()) == EIGHT_EACH
 
 
@@ -211,6 +352,14 @@ def test_ids_that_may_have_matched_other_images_are_warned_of(folders, words, ca
     assert any(words in line for line in warnings)
 
 
+@pytest.mark.parametrize(("table", "own", "other"), [("labels", "train/train", "test"), ("val", "val/more", "train")])
+def test_names_mean_the_files_of_their_own_split(table, own, other):
+    expected = images(f"set/{own}/{{i}}.png")
+    images(f"set/{other}/{{i}}.png", 20)
+    listing = read(write(f"set/{table}.csv", rows("file,label", "{i}.png,{label}"))).listing("train")
+    assert listing.images == [str(Path(path).absolute()) for path in expected]
+
+
 def test_long_comments_are_not_a_header():
     images("set/images/{i}.jpg")
     comments = ["#Image CLASS-ID SPECIES BREED ID", "#BREED ID: 1-2:Cat 1:1:Dog", "#all the other names belong to dogs"]
@@ -302,6 +451,33 @@ def test_a_single_row_with_two_classes_stops_the_run():
     assert counts(read(table, task="multilabel")) == {"ant": 9, "bee": 9, "fly": 8}
 
 
+@pytest.mark.parametrize("row", ["0,0", "#N/A,0"])
+def test_one_odd_row_among_one_hot_rows_is_skipped(row, capsys):
+    sources = read(labelled([row, *["1,0", "0,1"] * 12], "path,ant,bee"))
+    assert sources.task.name == "multiclass"
+    assert skipped(sources) == {"no_label": 1}
+    assert "warning" in capsys.readouterr().err
+
+
+def test_a_single_row_with_two_marks_stops_the_run():
+    assert "data.task" in refusal(labelled(["1,1", *["1,0", "0,1"] * 12], "path,ant,bee"))
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "setting"),
+    [("path,Edema", ["1.0", "0.0", "-1.0"], "data.table.uncertain"), ("path,a,valid", ["1,0", "1,1"], "table.split")],
+)
+def test_a_class_that_may_mean_something_else_is_named(header, cells, setting, capsys):
+    read(labelled(cells * 4, header))
+    assert setting in capsys.readouterr().err
+
+
+def test_a_choice_in_label_studio_is_one_class_whatever_its_punctuation():
+    names = ["No, clear", "No; dark", "Yes, clear"]
+    tasks = [{"image": path, "choice": names[i % 3], "annotation_id": i} for i, path in enumerate(images("{i}.png"))]
+    assert read(write("export.json", tasks)).classes == names
+
+
 def test_a_number_with_a_decimal_zero_is_the_same_class_in_every_split(capsys):
     table = labelled(["0", "1", "0.0", "1.0", "1.10", "1.1"])
     sources = read(table, val=write("set/val.csv", ["path,label", "images/0.png,1.00"]))
@@ -326,6 +502,8 @@ def test_intervals_are_classes_and_pairs_of_class_numbers_are_not():
         (["猫", "狗"], "gbk"),
         (["고양이", "개"], "euc_kr"),
         (["żółw", "kot"], "cp1250"),
+        (["kůň", "pes"], "cp1250"),
+        (["café", "tea"], "mac_roman"),
         (["Äpfel", "Birne"], "mac_roman"),
         (["ant", "bee"], "utf-32"),
     ],

@@ -12,14 +12,12 @@ from finetune.data.readers.tables.detection import Table
 from finetune.data.readers.tables.formats import to_text
 from finetune.data.readers.tables.indicators import FALSE_VALUES, TRUE_VALUES
 from finetune.data.readers.tables.numbers import is_number
-from finetune.data.readers.tables.parsed_labels import Labels
-from finetune.errors import InputError, join_names
+from finetune.data.readers.tables.parsed_labels import Labels, find_spreadsheet_errors
+from finetune.errors import InputError
 from finetune.tasks import MULTICLASS, MULTILABEL, Task
 from finetune.utils.console import warn
 
 _HTML_ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
-# What Excel, Google Sheets and LibreOffice show for a failed formula. The names are translated, but not the form.
-_SPREADSHEET_ERROR = re.compile(r"#(N/[AD]|NV|N\.A\.|[^\Wa-z\d]{3,}(/0)?[!?]|¡[A-Z/0]+!)|Err:5\d\d")
 _INTERVAL = re.compile(r"\[(-?[\d.]+|-inf), ?(-?[\d.]+|inf)\]")
 # Cells with several parts count as odd, and not as a sign of the task, if they are this rare.
 _ODD_FRACTION = 0.02
@@ -29,9 +27,7 @@ _MIN_ROWS_FOR_ODD_ONE = 20
 def parse_name_column(table: Table, column: int, task: Task | None, delimiter: str | None) -> Labels:
     """Parse the column. If `task` is None, its cells decide between multi-class and multi-label."""
     cells = table.columns[column]
-    errors = {cell for cell in set(cells) if _SPREADSHEET_ERROR.fullmatch(cell)}
-    if errors:
-        warn(f"{table.quote_name(column)} holds the spreadsheet error {join_names(sorted(errors))}, which is no label.")
+    errors = find_spreadsheet_errors(table, column)
     counts = Counter(cell for cell in cells if cell and cell not in errors)
     labels = _parse_cells(table, column, counts, task, delimiter)
     if errors:
@@ -58,7 +54,7 @@ def _parse_cells(table: Table, column: int, counts: Counter[str], task: Task | N
             lists[cell] = items
     if len(lists) == len(counts) and _are_multi_hot(lists.values()):
         return _parse_multi_hot_lists(cells, lists, description)
-    if not lists and not delimiter:
+    if not lists and not delimiter and not table.has_explicit_lists:
         delimiter = _detect_delimiter(set(counts), is_multilabel=task is not None)
     if task is None and not lists and not delimiter:
         return _parse_single_names(cells, description)

@@ -36,6 +36,7 @@ class Table:
         location: Where those files are.
         separator: The separator, if the table is delimited text.
         sheet: The name of the sheet, if the table is in a workbook.
+        has_explicit_lists: Whether the format writes several labels as a list, so that punctuation separates nothing.
     """
 
     names: list[str]
@@ -45,6 +46,7 @@ class Table:
     location: ImageLocation
     separator: str | None
     sheet: str | None
+    has_explicit_lists: bool = False
 
     @property
     def row_count(self) -> int:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from finetune.config.data import TableSettings
 from finetune.data.readers.tables.detection import Table
-from finetune.data.readers.tables.parsed_labels import Labels
+from finetune.data.readers.tables.parsed_labels import Labels, find_spreadsheet_errors
 from finetune.errors import InputError, join_names
 from finetune.tasks import MULTICLASS, MULTILABEL, Task
 from finetune.utils.console import warn
@@ -35,6 +35,12 @@ def is_nearly_indicator(cells: list[str]) -> bool:
     return counts[invalid_values[0]] < max_fraction * counts.total()
 
 
+def may_mark_uncertainty(cells: list[str]) -> bool:
+    """Return whether a column has 1, 0 and -1, as a finding in a medical table does."""
+    values = {cell.lower() for cell in set(cells)}
+    return is_indicator(cells) and all(values & spellings for spellings in (TRUE_VALUES, FALSE_VALUES, _MINUS_ONES))
+
+
 def parse_indicator_columns(table: Table, columns: list[int], task: Task | None, settings: TableSettings) -> Labels:
     """Parse an indicator column for every class. One-hot rows are multi-class, unless the task says otherwise."""
     names = [table.get_name(column) for column in columns]
@@ -56,9 +62,10 @@ def parse_indicator_columns(table: Table, columns: list[int], task: Task | None,
     is_not_one_hot = [label is not None and len(label) != 1 for label in labels]
     if task is None:
         task = MULTILABEL if any(is_not_one_hot) or len(columns) == 1 else MULTICLASS
-        if sum(is_not_one_hot) == 1 and len(rows) >= _MIN_ROWS_FOR_ODD_ONE:
-            line_number = table.line_numbers[is_not_one_hot.index(True)]
-            warn(f"The task is multilabel only because line {line_number} does not have exactly one label.")
+        if sum(is_not_one_hot) == 1 and len(columns) > 1 and len(rows) >= _MIN_ROWS_FOR_ODD_ONE:
+            odd_row = is_not_one_hot.index(True)
+            _report_odd_row(table.line_numbers[odd_row], is_empty=not labels[odd_row])
+            task = MULTICLASS
     if not task.is_single_label:
         return Labels(MULTILABEL, labels, names, description)
 
@@ -70,9 +77,18 @@ def parse_indicator_columns(table: Table, columns: list[int], task: Task | None,
     return Labels(MULTICLASS, values, None, description)
 
 
+def _report_odd_row(line_number: int, is_empty: bool) -> None:
+    """Keep the only row that is not one-hot from deciding the task."""
+    advice = "If an image can have any number of classes, set data.task: multilabel."
+    if not is_empty:
+        raise InputError(f"line {line_number} has several labels, and no other row has.\n{advice} Otherwise fix it.")
+    warn(f"Line {line_number} is the only one without a label, so it is skipped. {advice}")
+
+
 def _interpret_cells(table: Table, columns: list[int], settings: TableSettings) -> dict[str, bool | None]:
     """Return what every distinct cell says: that the class is present, that it is absent, or None for unknown."""
-    cells_by_column = {column: set(table.columns[column]) for column in columns}
+    errors: set[str] = set().union(*(find_spreadsheet_errors(table, column) for column in columns))
+    cells_by_column = {column: set(table.columns[column]) - errors for column in columns}
     for column, cells in cells_by_column.items():
         invalid = {cell for cell in cells if cell and cell.lower() not in _VALID_VALUES}
         if invalid:
@@ -85,7 +101,7 @@ def _interpret_cells(table: Table, columns: list[int], settings: TableSettings) 
     if settings.uncertain is None:
         _check_minus_one_means_no(table, cells_by_column, all_cells)
 
-    meanings: dict[str, bool | None] = {}
+    meanings: dict[str, bool | None] = dict.fromkeys(errors)
     for cell in all_cells - {""}:
         meanings[cell] = cell.lower() in TRUE_VALUES
         if cell in _MINUS_ONES and settings.uncertain:

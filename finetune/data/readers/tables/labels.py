@@ -14,11 +14,17 @@ from finetune.data.listing import folded
 from finetune.data.readers.tables.class_names import parse_name_column
 from finetune.data.readers.tables.detection import Table
 from finetune.data.readers.tables.formats import SPACE_SEPARATORS
-from finetune.data.readers.tables.indicators import is_indicator, is_nearly_indicator, parse_indicator_columns
+from finetune.data.readers.tables.indicators import (
+    is_indicator,
+    is_nearly_indicator,
+    may_mark_uncertainty,
+    parse_indicator_columns,
+)
 from finetune.data.readers.tables.numbers import is_number, parse_numbers
 from finetune.data.readers.tables.parsed_labels import Labels
 from finetune.errors import InputError, join_names
 from finetune.tasks import REGRESSION, Task
+from finetune.utils.console import warn
 
 _LABEL_COLUMN_NAME = re.compile(r"(label|class|classe|category|categorie|tag|target)s?([_.-]?(name|id)s?)?")
 _MIN_ROWS_TO_DETECT_IDS = 10
@@ -50,6 +56,8 @@ def _parse_label_columns(table: Table, columns: list[int], settings: TableSettin
     elif are_indicators:
         labels = parse_indicator_columns(table, columns, task, settings)
     else:
+        if task is None and may_mark_uncertainty(table.columns[columns[0]]):
+            warn(f"-1 in {table.quote_name(columns[0])} is a class. If it means uncertain, set data.table.uncertain.")
         return parse_name_column(table, columns[0], task, settings.delimiter)
     if settings.delimiter:
         raise InputError(

@@ -1,9 +1,16 @@
-"""The result of parsing a table's label columns."""
+"""What the parsers of a table's label columns share: their result, and the cells that are no label."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from finetune.data.readers.tables.detection import Table
+from finetune.errors import join_names
 from finetune.tasks import Task
+from finetune.utils.console import warn
+
+# What Excel, Google Sheets and LibreOffice show for a failed formula. The names are translated, but not the form.
+_SPREADSHEET_ERROR = re.compile(r"#(N/[AD]|NV|N\.A\.|[^\Wa-z\d]{3,}(/0)?[!?]|¡[A-Z/0]+!)|Err:5\d\d")
 
 
 @dataclass
@@ -25,3 +32,11 @@ class Labels:
     description: str
     source_columns: list[int] = field(default_factory=list)
     has_label_name: bool = False
+
+
+def find_spreadsheet_errors(table: Table, column: int) -> set[str]:
+    """Return a column's cells that are errors such as #N/A, and warn of them."""
+    errors = set(filter(_SPREADSHEET_ERROR.fullmatch, set(table.columns[column])))
+    if errors:
+        warn(f"{table.quote_name(column)} holds the spreadsheet error {join_names(sorted(errors))}, which is no label.")
+    return errors

@@ -52,7 +52,7 @@ class ImageLocation:
         matches: The file of every sampled cell that has one.
         kept_parts: How many parts at the end of a cell's path are used. 0 means the whole path.
         alternatives: Other folders that hold different files of the same names, which make the location ambiguous.
-        namesake: A file further away that one of the ids could also mean, with another suffix.
+        namesake: Another file, further away, that one of the cells could also mean.
     """
 
     folders: Folders
@@ -220,7 +220,7 @@ class PathResolver:
         if self._holds_masks(location):
             warn(f"The names match files in {folders[0]}, which may be masks. {advice}")
         elif location.namesake:
-            warn(f"The ids match files in {folders[0]}, which are used, and also {location.namesake}. {advice}")
+            warn(f"The names match files in {folders[0]}, which are used, and also {location.namesake}. {advice}")
         own_split = find_split_word(self._table_stem)
         for folder in folders:
             splits = {own_split, parse_split_name(folder.name)}
@@ -235,7 +235,8 @@ class PathResolver:
             locations = self._find_locations(cells, kept_parts)
             most_files = max((location.file_count for location in locations), default=0)
             plausible = [location for location in locations if 2 * location.file_count > most_files]
-            plausible = [location for location in plausible if not self._holds_masks(location)] or plausible
+            for is_unlikely in (self._holds_masks, self._is_in_another_split):
+                plausible = [location for location in plausible if not is_unlikely(location)] or plausible
             if plausible:
                 return replace(plausible[0], namesake=_find_namesake(plausible))
         return ImageLocation(folders=(), matches={})
@@ -247,6 +248,15 @@ class PathResolver:
         if any("/" in self.to_path(cell) for cell in location.matches):
             return False
         return all(is_named_like_masks(Path(file).parent.name) for file in location.matches.values())
+
+    def _is_in_another_split(self, location: ImageLocation) -> bool:
+        """Return whether the files all lie in the folder of a split that the table is not named for."""
+        own_split = find_split_word(self._table_stem) or "train"
+        for file in location.matches.values():
+            top_folder, _, _ = file.removeprefix(f"{self.root}{os.sep}").partition(os.sep)
+            if parse_split_name(top_folder) in (None, own_split):
+                return False
+        return True
 
     def _find_locations(self, cells: list[str], kept_parts: int) -> list[ImageLocation]:
         """Return every location that holds a file of some of the cells, nearest first."""
@@ -430,10 +440,10 @@ def _is_complete(location: ImageLocation, cells: list[str]) -> bool:
 
 
 def _find_namesake(locations: list[ImageLocation]) -> str | None:
-    """Return a file in a later location that has the id of one in the first, and another suffix."""
+    """Return a file in a later location that has the name of another one in the first."""
     for other in locations[1:]:
         for cell, file in other.matches.items():
-            if Path(locations[0].matches.get(cell, file)).suffix != Path(file).suffix:
+            if os.path.realpath(locations[0].matches.get(cell, file)) != os.path.realpath(file):
                 return file
     return None
 

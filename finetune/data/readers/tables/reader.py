@@ -13,9 +13,16 @@ from finetune.data.readers.tables.detection import Table, detect_table
 from finetune.data.readers.tables.formats import TABLE_SUFFIXES, RawTable, is_dataframe, parse_source
 from finetune.data.readers.tables.indicators import FALSE_VALUES
 from finetune.data.readers.tables.labels import read_labels
+from finetune.data.readers.tables.numbers import is_number
 from finetune.data.readers.tables.parsed_labels import Labels
 from finetune.data.readers.tables.paths import NAMED_FILE_SETTINGS, PathResolver
-from finetune.data.readers.tables.roles import Roles, find_roles, holds_predictions, warn_of_qualifiers
+from finetune.data.readers.tables.roles import (
+    Roles,
+    find_roles,
+    holds_predictions,
+    warn_of_qualifiers,
+    warn_of_split_flags,
+)
 from finetune.data.refs import ImageRef
 from finetune.errors import InputError, join_names
 from finetune.tasks import MULTILABEL
@@ -94,6 +101,7 @@ class TableReader(LabelFileReader):
         used = {table.path_column, *roles.columns, *labels.source_columns}
         unused = [column for column, cells in enumerate(table.columns) if column not in used and any(cells)]
         warn_of_qualifiers(table, unused, settings, table_name)
+        warn_of_split_flags(table, labels.source_columns, settings)
         details = _describe_table(table, where, labels, roles, unused)
         listings = {}
         for split, listing in _build_listings(table, table_name, images, labels, roles).items():
@@ -120,6 +128,11 @@ def _inherit_label_columns(table: Table, request: ReadRequest, reserved: Collect
     for column, cells in enumerate(table.columns):
         if table.get_name(column) == train.label_column and column not in reserved and any(cells):
             return replace(settings, label=column)
+    known = {"", *request.known_classes}
+    matching = [column for column, cells in enumerate(table.columns) if any(cells) and known.issuperset(cells)]
+    # Numbers are too common to tell a column by.
+    if len(matching) == 1 and matching[0] not in reserved and not any(map(is_number, known)):
+        return replace(settings, label=matching[0])
     return settings
 
 

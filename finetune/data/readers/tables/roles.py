@@ -74,6 +74,15 @@ def warn_of_qualifiers(table: Table, unused: Collection[int], settings: TableSet
             )
 
 
+def warn_of_split_flags(table: Table, label_columns: list[int], settings: TableSettings) -> None:
+    """Warn if one of several detected 0/1 columns is named like a held-out split."""
+    if len(label_columns) < 2 or settings.label is not None:
+        return
+    for column in label_columns:
+        if parse_split_name(table.names[column]) in ("val", "test"):
+            warn(f"The column {table.quote_name(column)} is a class. If it gives a split, set data.table.split to it.")
+
+
 def holds_predictions(table: Table, unused: Collection[int]) -> bool:
     """Return whether the labels come with a score, as a model's predictions do."""
     return any(folded(table.names[column]) in _SCORE_COLUMN_NAMES for column in unused)
