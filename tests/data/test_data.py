@@ -125,7 +125,7 @@ def test_a_test_folder_without_labels_is_left_out_and_named(tmp_path, capsys):
 @pytest.mark.parametrize("names", [["train", "test"], ["scans_images_part_1", "scans_images_part_2"]])
 def test_folders_that_are_plainly_no_classes_are_refused(names, tmp_path):
     make_photos(tmp_path / "set", dict.fromkeys(names, (9, 9, 9)), each=1)
-    with pytest.raises(finetune.InputError, match="look like splits or parts"):
+    with pytest.raises(finetune.InputError, match="named like splits or parts"):
         finetune.ImageDataModule("set").sources.listing("train")
 
 

@@ -31,7 +31,7 @@ class CocoReader(LabelFileReader):
         content = read_json(source, request.settings.table.encoding, _drop_geometry)
         category_names = {}
         for category in _get_section(content, "categories"):
-            category_names[_get_field(category, "id")] = _get_field(category, "name")
+            category_names[_get_field(category, "id")] = _get_field(category, "name").strip()
         images = {}
         for image in _get_section(content, "images"):
             image_id = _get_field(image, "id")

@@ -27,6 +27,7 @@ from finetune.tasks import MULTILABEL
 _BOOKKEEPING_COLUMNS = ("id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement")
 _JSON_MARK = re.compile(r'"(annotations|completions|annotation_id)"\s*:|data\\?/(upload|local-files)')
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+_LINES_BEFORE_HEADER = 10
 _CONTROL_MARK = "from_name"  # an extra key of a record, whose value lists the record's controls
 
 
@@ -41,8 +42,8 @@ class LabelStudioReader(TableReader):
         head = read_head(path)
         if path.suffix.lower() == ".json":
             return head.startswith("[") and bool(_JSON_MARK.search(head))
-        header = head.partition("\n")[0]
-        return "annotation_id" in header and "annotator" in header
+        first_lines = head.lower().splitlines()[:_LINES_BEFORE_HEADER]
+        return any("annotation_id" in line and "annotator" in line for line in first_lines)
 
     def make_resolver(self, path: Path | None, image_folder: str | None) -> PathResolver:
         return _AddressResolver(path, image_folder)
@@ -182,7 +183,7 @@ def _convert_cell(cell: str) -> str:
 def _find_other_columns(table: Table) -> list[int]:
     """Return the columns that hold no labels: Label Studio's own, and the tasks' data if the file tells them apart."""
     if _CONTROL_MARK not in table.names:
-        return [column for column, name in enumerate(table.names) if name in _BOOKKEEPING_COLUMNS]
+        return [column for column, name in enumerate(table.names) if name.lower() in _BOOKKEEPING_COLUMNS]
     controls = set()
     for cell in set(table.columns[table.names.index(_CONTROL_MARK)]):
         controls.update(re.findall(r'"([^"]*)"', cell))

@@ -560,3 +560,9 @@ def test_a_run_on_several_sources_can_be_resumed_from_elsewhere(cli, monkeypatch
 def test_a_list_of_pairs_is_still_one_dataset():
     paths = images("set/{i}.png", 3)
     assert read(list(zip(paths, NAMES, strict=True))).classes == NAMES
+
+
+def test_a_label_studio_table_is_known_after_a_spreadsheet_has_changed_its_header():
+    images("set/{i}.png")
+    lines = rows("Annotation_ID,Annotator,Choice,Image", "{i},{number},{label},/data/upload/1/abcdef01-{i}.png")
+    assert counts(read(write("set/export.csv", ["sep=,", *lines]))) == EIGHT_EACH
