@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from finetune import metrics
+from finetune.cache.engine_choice import choose_engine
 from finetune.cache.frozen_pass import FrozenPart
 from finetune.cache.images import ImageCache
 from finetune.cache.store import Store
@@ -28,7 +29,7 @@ from finetune.model.backbones.loading import load_backbone
 from finetune.model.engine import Engine
 from finetune.model.network import Architecture, Network
 from finetune.model.structure import Structure
-from finetune.utils.console import format_table, note
+from finetune.utils.console import format_table, note, quietly
 
 # All are Apache-2.0. The likeliest winners come first, in case the time runs out while they load.
 CANDIDATES = (
@@ -82,6 +83,7 @@ class Setting:
     scale: float
     engine: Engine
     pretrained: bool
+    engine_setting: str  # the value of `model.engine`
 
 
 def rank(
@@ -126,8 +128,12 @@ class _Candidate:
             task=dataset.task.name,
         )
         self.network = Network(net, architecture).to(setting.device)
-        self.frozen_part = FrozenPart(self.network, structure.taps, size, setting.engine)
         self.image_cache = ImageCache(dataset.images, size, setting.pixel_range, store)
+        with quietly():
+            engine = choose_engine(
+                setting.engine_setting, setting.engine, self.network, structure.taps, self.image_cache, store
+            )
+        self.frozen_part = FrozenPart(self.network, structure.taps, size, engine or setting.engine)
         self.dataset = dataset
         self.store = store
         self.entry = entry

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from finetune.cache.engine_choice import choose_engine
 from finetune.cache.frozen_pass import FrozenPart, StoredOutputs, to_device
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import as_ids, tensor_digest
@@ -60,6 +61,10 @@ class FeatureCache:
     """Runs the frozen part of a network over a list of images, and keeps the results in a store.
 
     Without a `store`, pooled features last for this process only, and no activations are cached.
+
+    Attributes:
+        engine: It runs in the Trainer's precision, and computes the activations that training continues from.
+        chosen_engine: If `choose_engine` has set it, it computes the pooled features instead.
     """
 
     def __init__(
@@ -76,6 +81,7 @@ class FeatureCache:
         self.images = images
         self.store = store
         self.engine = engine
+        self.chosen_engine: Engine | None = None
         self.batch_size = batch_size
         self.plan = CachePlan()
         self.seconds_per_view: list[float] = []  # what caching each view has taken so far
@@ -98,6 +104,18 @@ class FeatureCache:
     def has_features(self) -> bool:
         return self._features is not None
 
+    @property
+    def pooled_engine(self) -> Engine:
+        """The engine that computes the pooled features."""
+        return self.chosen_engine or self.engine
+
+    def choose_engine(self, setting: str, is_checked: bool) -> None:
+        """Decide `model.engine`. The arguments are those of `engine_choice.choose_engine`."""
+        store = self.store or Store.scratch()
+        self.chosen_engine = choose_engine(
+            setting, self.engine, self.network, self.taps, self.images, store, is_checked
+        )
+
     def extract_features(self, indices: np.ndarray | None = None) -> StoredOutputs:
         """Return the pooled features of the backbone as it is now, and compute those that the store lacks.
 
@@ -105,7 +123,7 @@ class FeatureCache:
         """
         if self._features is not None:
             return self._features
-        part = FrozenPart(self.network, self.taps, self.images.size, self.engine)
+        part = FrozenPart(self.network, self.taps, self.images.size, self.pooled_engine)
         count = len(self.images.keys if indices is None else indices)
         store = self._store_with_room(count, part.layout.bytes)
         features = part.load_or_compute(self.images, store, "Extracting features", self.batch_size, indices)

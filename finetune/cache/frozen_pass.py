@@ -21,7 +21,7 @@ from finetune.config.serialize import to_plain
 from finetune.data.decoding import Size
 from finetune.errors import TrainingError, join_names
 from finetune.model.blocks import Block
-from finetune.model.engine import Engine
+from finetune.model.engine import Engine, count_cpu_batch
 from finetune.model.freezing import eval_mode
 from finetune.model.network import CachedBatch, Network
 from finetune.model.pooling import Tap
@@ -32,8 +32,6 @@ Augment = Callable[[np.ndarray, Tensor], Tensor]
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in the repr of a function, and different in each process
 _FLOAT32_BYTES = 4
-# On a CPU, small batches stay in the processor's cache.
-_CPU_PIXELS_PER_BATCH = 8 * 224 * 224
 # Results stay on a GPU until there are this many batches or bytes of them.
 _BATCHES_PER_TRANSFER = 32
 _BYTES_PER_TRANSFER = 128 * 2**20
@@ -151,12 +149,13 @@ class FrozenPart:
 
     @cached_property
     def layout(self) -> RowLayout:
-        """The layout of this part's rows, found by running one image through it."""
+        """The layout of this part's rows, which takes a pass with one image if they hold an activation."""
+        if self.cut is None:
+            return RowLayout(pooled=sum(tap.width for tap in self.taps), used=self.network.fc.in_features)
         features = self._run(noise_images(1, self.size))
         pooled_count = features.pooled.shape[1]
         activation = features.activation
-        if activation is None:
-            return RowLayout(pooled=pooled_count, used=self.network.fc.in_features)
+        assert activation is not None
         channels_last = activation.ndim == 4 and activation.is_contiguous(memory_format=torch.channels_last)
         if channels_last:
             activation = activation.permute(0, 2, 3, 1)
@@ -203,7 +202,7 @@ class FrozenPart:
         title: str,
         batch_size: int,
         indices: np.ndarray | None = None,
-        view: tuple[Any, Augment] | None = None,
+        view: tuple[Any, Augment | None] | None = None,
     ) -> StoredOutputs:
         """Return this part's output for `images`, running it on those that the store lacks.
 
@@ -220,8 +219,7 @@ class FrozenPart:
         """
         view_key, augment = view or (None, None)
         if self.device.type == "cpu":
-            cpu_batch_size = max(1, _CPU_PIXELS_PER_BATCH // math.prod(self.size))
-            batch_size = min(batch_size, cpu_batch_size)
+            batch_size = min(batch_size, count_cpu_batch(self.size))
 
         def compute(missing: np.ndarray) -> Iterator[RowBatch]:
             if indices is not None:
@@ -283,7 +281,12 @@ class FrozenPart:
         )
 
     def _run(self, images: Tensor) -> CachedBatch:
-        return self.engine.run(self.network, images.to(self.device), self.taps, self.cut)
+        return self._converted_engine.run(self.network, images.to(self.device), self.taps, self.cut)
+
+    @cached_property
+    def _converted_engine(self) -> Engine:
+        """It is made on first use, so that nothing is converted if the store has every row."""
+        return self.engine.convert(self.network, self.size)
 
     def _make_cache_key(self) -> list[Any]:
         """Return all that this part's output depends on besides the image."""

@@ -13,6 +13,7 @@ from finetune.cli.evaluate import format_split
 from finetune.run_folder import Run
 from finetune.utils.console import printable
 from finetune.utils.shipped_files import shipped
+from finetune.utils.system import pausing_garbage_collection
 from finetune.utils.units import format_seconds
 
 
@@ -21,8 +22,9 @@ def fit(args: list[str]) -> None:
         print(fit_help.format_help("fit", fit_help.FIT, args))
         return
     started = time.perf_counter()  # importing torch counts towards a time budget
-    from finetune.runs.launch import launch_fit
-    from finetune.utils.launcher import is_main_process
+    with pausing_garbage_collection():
+        from finetune.runs.launch import launch_fit
+        from finetune.utils.launcher import is_main_process
 
     run = launch_fit(args, started=started)
     if is_main_process():

@@ -28,6 +28,7 @@ Train a classifier, and write it into a run folder with its metrics and a report
   --out DIR                          the run folder (a new one under runs/)
   --resume RUN                       continue a run that was stopped
   --time_budget 10m                  fit the whole schedule into this time
+  --keep last                        save the last epoch, even if the linear probe validates better
   --model.backbone NAME              a timm name, torchvision/NAME, hf/NAME or auto (hf/facebook/dinov2-small)
   --model.init_from RUN              start from an earlier run's weights
   --model.freeze.last_blocks N       make the last N blocks trainable (0)

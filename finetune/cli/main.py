@@ -1,5 +1,6 @@
 """The entry point. It imports nothing heavy until a command needs it."""
 
+import gc
 import os
 import signal
 import sys
@@ -87,7 +88,9 @@ def run() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with handling_stops(stop_at_once):
-            sys.exit(main(sys.argv[1:]))
+            status = main(sys.argv[1:])
+        gc.freeze()  # or the interpreter would spend most of a second collecting the libraries' objects as it exits
+        sys.exit(status)
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

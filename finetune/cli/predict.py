@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from finetune.cli.options import PlainParser, add_device_option, chosen_device
 from finetune.cli.outputs import checked_output
@@ -15,6 +15,7 @@ from finetune.errors import InputError
 from finetune.run_folder import run_folder_of
 from finetune.utils import files
 from finetune.utils.console import Progress, format_table, note, printable, warn
+from finetune.utils.system import pausing_garbage_collection
 
 if TYPE_CHECKING:
     from finetune.inference.classifier import Classifier, Prediction
@@ -32,9 +33,10 @@ def predict(args: list[str]) -> None:
     output = checked_output(options.output, (".csv", ".jsonl"), run_folder_of(options.run))
 
     # These import torch, which --help and a mistyped option should not wait for.
-    from finetune.inference.classifier import load
-    from finetune.inference.shared_stream import joining_any_ranks, shared_stream
-    from finetune.utils import launcher
+    with pausing_garbage_collection():
+        from finetune.inference.classifier import load
+        from finetune.inference.shared_stream import joining_any_ranks, shared_stream
+        from finetune.utils import launcher
 
     _check_paths_exist(options.paths)
     device = chosen_device(options.device)
@@ -50,6 +52,7 @@ def predict(args: list[str]) -> None:
             tta=options.tta,
             min_confidence=options.min_confidence,
             unknown=options.unknown,
+            engine=options.engine,
         )
         predictions = _require_readable_image(predictions)
         if launcher.is_main_process():
@@ -69,6 +72,12 @@ def _build_parser() -> PlainParser:
     parser.add_argument("--tta", action="store_true", help="Test-time augmentation: average over up to four views.")
     parser.add_argument("--min_confidence", type=float, default=0.0, help="Below this, the status is unsure.")
     parser.add_argument("--unknown", action="store_true", help="Mark out-of-distribution images as unknown.")
+    parser.add_argument(
+        "--engine",
+        type=Literal["auto", "fp32"],
+        default="auto",
+        help="auto lets a CPU run many images in bf16 or int8, with the same labels. fp32 gives exact probabilities.",
+    )
     add_device_option(parser)
     add_trust_option(parser)
     return parser

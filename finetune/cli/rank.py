@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import asdict
+from typing import Literal
 
 from jsonargparse import Namespace
 
@@ -33,7 +34,9 @@ def rank(args: list[str]) -> None:
     if isinstance(size, int):
         size = (size, size)
     engine = default_engine(device)
-    setting = backbone_ranking.Setting(device, pixel_range, size, 1.0, engine, options.model.pretrained)
+    setting = backbone_ranking.Setting(
+        device, pixel_range, size, 1.0, engine, options.model.pretrained, options.model.engine
+    )
     cache_limit = parse_bytes(options.model.cache_limit, "model.cache_limit")
     store = Store.shared(cache_limit)
     backbones = options.backbones or backbone_ranking.CANDIDATES
@@ -60,6 +63,12 @@ def _make_parser() -> PlainParser:
         help="The image size. By default, each backbone's own.",
     )
     parser.add_argument("--model.pretrained", type=bool, default=True, help="false compares random weights.")
+    parser.add_argument(
+        "--model.engine",
+        type=Literal["auto", "fp32", "bf16", "int8"],
+        default="auto",
+        help="The arithmetic of the frozen pass, as in `fit`.",
+    )
     parser.add_argument("--model.cache_limit", default="20GB", help="The most that the cache may hold.")
     parser.add_argument("--seed", type=int, default=0, help="The seed for sampling the images and the folds.")
     parser.add_argument("--output", type=str | None, help="Also write the table to this .json file.")

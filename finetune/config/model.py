@@ -194,6 +194,12 @@ class ModelConfig:
         "false, only pooled features are stored, in a temporary folder that lasts for the run.",
     )
     cache_limit: str | int = option("20GB", help="The cache's largest size. The least recently used files go first.")
+    engine: Literal["auto", "fp32", "bf16", "int8"] = option(
+        "auto",
+        help="The arithmetic of the frozen pass. auto takes bf16 or int8 on a CPU where that is faster and accurate "
+        "enough. fp32 also keeps training and prediction in fp32.",
+        may_change_on_resume=True,
+    )
     loss: Spec | Any = option(
         None,
         help="Any nn.Module that takes logits and labels. By default cross-entropy, its binary form, or squared error.",
@@ -278,6 +284,8 @@ class ModelConfig:
             "freeze.stages": self.freeze.stages,
             "head.pooling": self.head.pooling,
         }
+        if self.engine not in ("auto", "fp32", "bf16", "int8"):
+            yield "model.engine must be auto, fp32, bf16 or int8."
         for key, value in required.items():
             if value is None:  # the parser lets null through for any type
                 yield f"model.{key} has no value. Give one, or leave it out to get the default."

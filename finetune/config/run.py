@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from finetune.config.data import DataConfig
 from finetune.config.model import ModelConfig
@@ -45,6 +45,12 @@ class RunConfig:
     report: bool = option(
         True,
         help="Write the report and its lists, and prepare `predict --unknown`.",
+        may_change_on_resume=True,
+        training_only=True,
+    )
+    keep: Literal["auto", "last"] = option(
+        "auto",
+        help="auto saves the model that validates best, which may be the linear probe. last saves the last epoch's.",
         may_change_on_resume=True,
         training_only=True,
     )

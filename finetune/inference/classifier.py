@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from finetune.data.readers.huggingface import ParquetReader, list_embedded_image
 from finetune.data.readers.shards import names_shards, samples, shard_urls
 from finetune.data.refs import ParquetItem, ShardItem, content, safe_threads
 from finetune.errors import InputError
+from finetune.inference.fast_pass import FastPass
 from finetune.inference.saved_model import SavedModel
 from finetune.model.freezing import eval_mode
 from finetune.model.network import CachedBatch, Network, require_trust
@@ -65,13 +66,16 @@ class Classifier(Network):
         tta: bool = False,
         min_confidence: float = 0.0,
         unknown: bool = False,
+        engine: Literal["auto", "fp32"] = "auto",
     ) -> list[Prediction]:
         """Return one prediction for each image, in order.
 
         It takes paths, folders, shards, a file's bytes, binary file objects, PIL images, arrays or tensors.
         The options are those of `stream`.
         """
-        return list(self.stream(images, batch_size, tta=tta, min_confidence=min_confidence, unknown=unknown))
+        return list(
+            self.stream(images, batch_size, tta=tta, min_confidence=min_confidence, unknown=unknown, engine=engine)
+        )
 
     def stream(
         self,
@@ -81,6 +85,7 @@ class Classifier(Network):
         tta: bool = False,
         min_confidence: float = 0.0,
         unknown: bool = False,
+        engine: Literal["auto", "fp32"] = "auto",
     ) -> Iterator[Prediction]:
         """Yield what `predict` returns, while holding only a batch or two in memory.
 
@@ -90,7 +95,10 @@ class Classifier(Network):
             tta: Average over the picture and a closer crop of it, each also flipped if training allowed that.
             min_confidence: Below this, the status is `unsure`.
             unknown: Give the status `unknown` to out-of-distribution images.
+            engine: auto lets a CPU run many images in bf16 or int8, with the same labels.
         """
+        if engine not in ("auto", "fp32"):
+            raise InputError(f"engine must be auto or fp32, not {engine!r}.")
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}.")
         if not 0 <= min_confidence <= 1 or (min_confidence and not self.task.is_classification):
@@ -99,14 +107,28 @@ class Classifier(Network):
             raise InputError(
                 "This model has no out-of-distribution detector: it is a checkpoint, or its run had `report: false`."
             )
-        return self._predict_all(each_image(images), batch_size, tta, min_confidence, unknown)
+        # These options decide by more than the label, which is all that a fast engine keeps.
+        needs_fp32 = engine == "fp32" or tta or min_confidence or unknown
+        fast_pass = FastPass(self) if self._suits_fast_pass and not needs_fp32 else None
+        return self._predict_all(each_image(images), batch_size, tta, min_confidence, unknown, fast_pass)
+
+    @property
+    def _suits_fast_pass(self) -> bool:
+        is_plain_classifier = self.task.is_classification and not self.has_custom_forward
+        return self.architecture.allows_fast_engines and is_plain_classifier and self.normalize.mean.is_cpu
 
     def _predict_all(
-        self, sources: Iterator[Any], batch_size: int, tta: bool, min_confidence: float, unknown: bool
+        self,
+        sources: Iterator[Any],
+        batch_size: int,
+        tta: bool,
+        min_confidence: float,
+        unknown: bool,
+        fast_pass: FastPass | None,
     ) -> Iterator[Prediction]:
         for batch in self._decode_batches(sources, batch_size):
             readable = [decoded for _, decoded in batch if isinstance(decoded, Tensor)]
-            results = iter(self._predict_batch(readable, tta, unknown))
+            results = iter(self._predict_batch(readable, tta, unknown, fast_pass))
             for source, decoded in batch:
                 path = str(source) if isinstance(source, str | os.PathLike | ShardItem | ParquetItem) else None
                 if isinstance(decoded, str):
@@ -139,13 +161,18 @@ class Classifier(Network):
         except UnreadableError as error:
             return str(error)
 
-    def _predict_batch(self, images: list[Tensor], tta: bool, unknown: bool) -> list[tuple[list[float], bool]]:
+    def _predict_batch(
+        self, images: list[Tensor], tta: bool, unknown: bool, fast_pass: FastPass | None
+    ) -> list[tuple[list[float], bool]]:
         """Return each image's probabilities, and whether it is out of distribution."""
         if not images:
             return []
         batch = torch.stack(images).to(self.normalize.mean.device)
         with eval_mode(self), torch.no_grad():
-            if self.has_custom_forward:
+            features = None
+            if fast_pass:
+                logits = [fast_pass.compute_logits(batch)]
+            elif self.has_custom_forward:
                 logits = [self(batch)]
                 features = self.features(batch) if unknown else None
             else:

@@ -80,7 +80,7 @@ def _predict_readable(classifier: Classifier, images: Sequence[Any]) -> tuple[li
     """Return the images that can be read, and the probabilities or values that `predict` gives for them."""
     readable_images = []
     rows = []
-    for image, prediction in zip(images, classifier.predict(images), strict=True):
+    for image, prediction in zip(images, classifier.predict(images, engine="fp32"), strict=True):
         if prediction.status == "ok":
             outputs = prediction.values or prediction.probabilities
             readable_images.append(image)

@@ -47,11 +47,14 @@ class Architecture:
     may_mirror: bool = True  # whether test-time augmentation may flip images
     subclass: dict[str, Any] | None = None  # the class_path and init_args of a subclass that predictions depend on
     target_offsets: list[float] | None = None  # a regression's outputs are relative to them; see `tasks.base`
+    allows_fast_engines: bool = False  # whether predicting many images on a CPU may use bf16 or int8
 
     def to_plain(self) -> dict[str, Any]:
         plain = {"format_version": FORMAT_VERSION, **to_plain(self)}
         if self.subclass is None:
             del plain["subclass"]
+        if not self.allows_fast_engines:
+            del plain["allows_fast_engines"]
         if self.target_offsets is None:
             del plain["target_offsets"]
             plain["format_version"] = 1
@@ -80,6 +83,7 @@ class Architecture:
                 may_mirror=stored.get("may_mirror", True),
                 subclass=stored.get("subclass"),
                 target_offsets=stored.get("target_offsets"),
+                allows_fast_engines=stored.get("allows_fast_engines", False),
             )
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(f"{where} is damaged, or was not written by finetune ({error!r}).") from error

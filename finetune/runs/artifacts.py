@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.utils import make_grid
 
 from finetune import run_folder
 from finetune.analysis.label_issues import find_label_issues
@@ -132,6 +131,8 @@ def draw_training_batch(data: ImageDataModule) -> Image.Image:
     cell_width = _BATCH_PICTURE_WIDTH // columns - _BATCH_PADDING
     cell_height = max(1, round(cell_width * height / width))
     cells = resize(images, (cell_height, cell_width))
+    from torchvision.utils import make_grid  # most runs draw no batch, and need not wait for this import
+
     grid = make_grid(cells[: 2 * columns], columns, padding=_BATCH_PADDING, pad_value=255)
     return Image.fromarray(grid.permute(1, 2, 0).numpy())
 

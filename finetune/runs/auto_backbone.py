@@ -35,6 +35,7 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
             data.settings.image_scale,
             engine,
             bool(settings.pretrained),
+            settings.engine,
         )
         limit = parse_bytes(settings.cache_limit, "model.cache_limit")
         store = Store.shared(limit) if settings.cache else Store.scratch()

@@ -20,6 +20,7 @@ from finetune import run_folder
 from finetune.config.run import RunConfig
 from finetune.config.serialize import to_yaml
 from finetune.errors import TrainingError
+from finetune.model.engine import is_large_job
 from finetune.run_folder import Run
 from finetune.runs import artifacts, build, finalize, folder
 from finetune.runs.auto_backbone import choose_backbone
@@ -30,7 +31,7 @@ from finetune.runs.progress import EpochProgress
 from finetune.runs.recorder import RunRecorder
 from finetune.runs.resume import ResumeState
 from finetune.runs.time_budget import TimeBudget, check_time_budget
-from finetune.runs.trainer import build_fit_trainer
+from finetune.runs.trainer import build_fit_trainer, train_in_bf16_if_fast
 from finetune.training import evaluation, lightning_compat
 from finetune.training.callbacks.monitor import NotFiniteError
 from finetune.training.datamodule import ImageDataModule, global_seed
@@ -54,7 +55,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
     with ExitStack() as stack:
         # 1. Build the Trainer, and join the other ranks.
         metrics_csv = MetricsCSV()
-        trainer = build_fit_trainer(config.trainer, device, metrics_csv)
+        trainer = build_fit_trainer(config, device, metrics_csv)
         if trainer.world_size > 1:
             trainer.strategy.setup_environment()
             stack.enter_context(launcher.together())
@@ -80,7 +81,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         # before `LinearProbe` rescales it, and copies the averaged weights before `EMA` swaps them out again.
         recorder = RunRecorder(config, out, model, trainer, metrics_csv, resume_state, started)
         stack.enter_context(recorder.user_loggers.reporting_failure())
-        selection = ModelSelection(model, metrics_csv)
+        selection = ModelSelection(model, metrics_csv, keeps_last=config.keep == "last")
         last_checkpoint = LastCheckpoint(model, out / run_folder.LAST, stops)
         saves_checkpoints = config.trainer["enable_checkpointing"] is not False
         shows_bars = config.trainer["enable_progress_bar"] is not False and trainer.progress_bar_callback is None
@@ -184,6 +185,10 @@ def _complete_trainer(
     """Give the Trainer the settings that depend on the model and the folder."""
     if config.trainer["max_epochs"] is None and trainer.max_steps == -1:  # `fast_dev_run` sets max_steps too
         lightning_compat.set_max_epochs(trainer, build.choose_max_epochs(model, data, trainer))
+    if isinstance(data, ImageDataModule) and model.freeze_plan.trains_backbone and not config.resume:
+        size = data.settings.given_size or model.freeze_plan.structure.native_size
+        if is_large_job(model, len(data.sources.listing("train").images), size):
+            train_in_bf16_if_fast(trainer, config)
     if not config.trainer["default_root_dir"]:
         lightning_compat.set_default_root_dir(trainer, str(out))
     lightning_compat.disable_hyperparameter_logging(model)  # the loggers get the run's whole config instead

@@ -54,15 +54,19 @@ class ModelSelection(pl.Callback):
 
     If validation is a held-out fraction of the training data, a probe gets a bonus of one standard error. That is
     because a probe can afterwards be refitted on that fraction too, and a head from gradient descent cannot.
+
+    With `keeps_last`, only the two candidates from the last epoch compete in the end.
     """
 
-    def __init__(self, model: TransferLearningModel, metrics_csv: MetricsCSV) -> None:
+    def __init__(self, model: TransferLearningModel, metrics_csv: MetricsCSV, keeps_last: bool = False) -> None:
+        self.keeps_last = keeps_last
         self.model = model
         self.metrics_csv = metrics_csv
         self.initial: Candidate | None = None
         self.best: Candidate | None = None
         self._best_weights: dict[str, Tensor] = {}
         self._best_step: int | None = None
+        self._best_trained_score: float | None = None  # of any candidate but the initial model
         self._validated_step: int | None = None
         self._last_epoch: int | None = None
         self._head_is_inherited = False
@@ -108,7 +112,9 @@ class ModelSelection(pl.Callback):
             refits_probe = self.model.uses_probe and trains_backbone
             if data and refits_probe:
                 data.fit_data.feature_cache.extract_features()  # one pass serves both candidates
-            if self._validated_step != trainer.global_step:
+            if self.keeps_last:
+                self.best = None
+            if self.keeps_last or self._validated_step != trainer.global_step:
                 self._consider(self._score(self._last_epoch))
             if data and refits_probe:
                 dataset = data.fit_data.dataset
@@ -165,9 +171,13 @@ class ModelSelection(pl.Callback):
         return candidate
 
     def _consider(self, candidate: Candidate) -> None:
+        if candidate.scores and candidate.epoch is not None:
+            score = candidate.scores[self.metric]
+            if self._best_trained_score is None or score > self._best_trained_score:
+                self._best_trained_score = score
         if self.best and self.best.scores and candidate.scores:
             floor = -math.inf
-            if self.initial and self.initial.scores:
+            if self.initial and self.initial.scores and not self.keeps_last:
                 floor = self.initial.scores[self.metric]
             # Written so that a NaN loses.
             reaches_floor = candidate.scores[self.metric] >= floor
@@ -194,8 +204,11 @@ class ModelSelection(pl.Callback):
         if not is_unbeaten:
             note(f"Keeping {best.description}.")
             return
+        if self.model.freeze_plan.trains_backbone and self._best_trained_score is not None:
+            warn(self._describe_lost_finetuning(best, self._best_trained_score))
+            return
         note(f"Keeping {best.description}, as no epoch was clearly better on validation.")
-        if not best.is_linear_probe or self.model.freeze_plan.trains_backbone:
+        if not best.is_linear_probe:
             return
         # A user would expect these to shape the head, but the closed form does not see them.
         settings = self.model.settings
@@ -214,6 +227,18 @@ class ModelSelection(pl.Callback):
                 "To train the head with them, set model.head.solve: false."
             )
 
+    def _describe_lost_finetuning(self, initial: Candidate, trained_score: float) -> str:
+        assert initial.scores is not None
+        initial_score = initial.scores[self.metric]
+        score_format = ".1%" if self.metric.endswith("accuracy") else ".3f"
+        verdict = "was not clearly better than" if trained_score > initial_score else "did not beat"
+        return (
+            f"Fine-tuning {verdict} {initial.description} ({self.metric.replace('_', ' ')} "
+            f"{trained_score:{score_format}} against {initial_score:{score_format}}, on "
+            f"{int(initial.scores['images']):,} validation images), so {initial.description} is saved.\n"
+            "`--keep last` saves the fine-tuned model. With `--resume`, that needs no new training."
+        )
+
     @property
     def state_key(self) -> str:
         """Stored checkpoints hold this callback's state under this name, and under the keys of `state_dict`."""
@@ -226,11 +251,13 @@ class ModelSelection(pl.Callback):
             "weights": self._best_weights,
             "last_epoch": self._last_epoch,
             "validated_step": self._validated_step,
+            "best_trained_score": self._best_trained_score,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._last_epoch = state_dict["last_epoch"]
         self._validated_step = state_dict.get("validated_step")
+        self._best_trained_score = state_dict.get("best_trained_score")
         if state_dict["start"]:
             self.initial = Candidate(**state_dict["start"])
         if state_dict["leader"]:

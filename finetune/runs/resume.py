@@ -47,6 +47,8 @@ def parse_resumed_config(folder: Path, arguments: Arguments) -> tuple[RunConfig,
         named = {to_plain(cls) for cls in arguments.classes.values()}
         class_paths = [stored[section].get("class_path") for section in CLASS_SECTIONS]
         require_trust([path for path in class_paths if path and path not in named], folder)
+    if stored.get("trainer", {}).get("precision") is None and "class_path" not in stored["model"]:
+        stored["model"].setdefault("engine", "fp32")  # a run from before that option goes on as it began
     object_keys = _remove_objects(stored, arguments)
     arguments.add_base_config(stored)
 
@@ -106,6 +108,8 @@ def find_differences(given: Mapping[str, Any], stored: Mapping[str, Any]) -> lis
 
 def _agrees(key: str, value: Any, stored: Any) -> bool:
     if value in (stored, "auto") or key.startswith("model.cache"):  # the cache does not shape a model
+        return True
+    if key == "model.engine" and stored == "auto":  # a checkpoint holds the setting, and the config what it became
         return True
     if key == "data.image_size" and isinstance(value, int):
         return bool(stored == [value, value])

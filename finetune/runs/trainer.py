@@ -15,19 +15,22 @@ import torch
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 from pytorch_lightning.cli import LightningArgumentParser
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins import CheckpointIO, Precision
+from pytorch_lightning.plugins import CheckpointIO, MixedPrecision, Precision
 from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from finetune.config.run import RunConfig
 from finetune.config.serialize import PARSER_MODE, find_values, holds_object
 from finetune.errors import InputError, TrainingError, first_line
+from finetune.model.cpu_arithmetic import detect_instructions
 from finetune.model.engine import default_engine
 from finetune.runs.checkpointing import AtomicCheckpointIO
 from finetune.training import lightning_compat
 from finetune.training.checks import check_strategy
 from finetune.training.devices import is_out_of_memory
-from finetune.utils import extras, launcher, nvidia
+from finetune.utils import distributed, extras, launcher, nvidia
 from finetune.utils.console import log_levels, note
+from finetune.utils.system import reuse_freed_memory
 
 _LOGGER_EXTRAS = {"TensorBoardLogger": "tensorboard", "MLFlowLogger": "mlflow"}
 _NO_OUTPUT = {
@@ -99,12 +102,18 @@ def choose_device_defaults(device: torch.device, arguments: Mapping[str, Any]) -
     return chosen
 
 
-def build_fit_trainer(settings: dict[str, Any], device: torch.device, own_logger: Logger) -> pl.Trainer:
-    """Build the Trainer of a fit. The defaults that are chosen for the device are added to `settings`."""
+def build_fit_trainer(config: RunConfig, device: torch.device, own_logger: Logger) -> pl.Trainer:
+    """Build the Trainer of a fit. The defaults that are chosen for the device are added to the config."""
+    settings = config.trainer
+    # Either way of asking for fp32 holds for both training and the frozen pass.
+    if str(settings["precision"]) in ("32", "32-true") and config.model.engine == "auto":
+        config.model.engine = "fp32"
     if settings["barebones"]:
         raise InputError("trainer.barebones turns off the logging and the checkpoints that a run needs. Leave it out.")
     arguments = instantiate_arguments(settings)
     chosen = choose_device_defaults(device, arguments)
+    if config.model.engine == "fp32":
+        chosen.pop("precision", None)
     settings.update(chosen)
     arguments.update(chosen)
 
@@ -125,6 +134,18 @@ def build_fit_trainer(settings: dict[str, Any], device: torch.device, own_logger
         )
     lightning_compat.disable_signal_handling(trainer)
     return trainer
+
+
+def train_in_bf16_if_fast(trainer: pl.Trainer, config: RunConfig) -> None:
+    """Switch to bf16 mixed precision on a CPU that has the instructions, unless the config has chosen a precision."""
+    is_left_alone = config.trainer["precision"] is None and type(trainer.precision_plugin) is Precision
+    if not is_left_alone or config.model.engine == "fp32" or trainer.strategy.root_device.type != "cpu":
+        return
+    if all(distributed.all_gather(detect_instructions().bf16)):
+        trainer.strategy.precision_plugin = MixedPrecision("bf16-mixed", "cpu")
+        config.trainer["precision"] = "bf16-mixed"
+        reuse_freed_memory()
+        note("trainer.precision: bf16-mixed, as this CPU has bf16. Set it to 32 for fp32.")
 
 
 def instantiate_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:

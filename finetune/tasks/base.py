@@ -185,6 +185,10 @@ class Task(ABC):
     ) -> tuple[Any, Any]:
         """Turn one image's activated outputs into a raw label and a confidence, which is None if the task has none."""
 
+    def measure_margins(self, logits: Tensor, thresholds: list[float] | None) -> Tensor:
+        """Return how far each image's logits are from giving another label. It is 0 if any change matters."""
+        return logits.new_zeros(len(logits))
+
     def prediction_columns(self, classes: list[str]) -> list[str]:
         """Return the outputs that get a column of their own in the table that `predict` writes."""
         return classes

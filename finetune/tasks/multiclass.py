@@ -160,6 +160,10 @@ class Multiclass(Task):
         confidence = max(activated)
         return classes[activated.index(confidence)], confidence
 
+    def measure_margins(self, logits: Tensor, thresholds: list[float] | None) -> Tensor:
+        top_two = logits.topk(min(2, logits.shape[1])).values
+        return top_two[:, 0] - top_two[:, -1]
+
     def prediction_columns(self, classes: list[str]) -> list[str]:
         """Give no class a column, since the label and its confidence say enough."""
         return []

@@ -141,6 +141,10 @@ class Multilabel(Task):
         confidences = np.where(is_predicted, probabilities, 1 - probabilities)
         return self.decode(is_predicted, classes), float(confidences.min())
 
+    def measure_margins(self, logits: Tensor, thresholds: list[float] | None) -> Tensor:
+        cutoffs = logits.new_tensor(thresholds or _DEFAULT_THRESHOLD).logit()
+        return (logits - cutoffs).abs().amin(dim=1)
+
     def predictions_agree(
         self,
         expected: np.ndarray,

@@ -317,6 +317,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         architecture = self.architecture
         architecture.temperature = 1.0  # training makes an earlier calibration void
         architecture.thresholds = None
+        architecture.allows_fast_engines = self.settings.engine != "fp32"
         if not self.classes or isinstance(data, ImageDataModule):
             self._adopt_classes(getattr(data, "classes", None) or getattr(data, "num_classes", None))
         if isinstance(data, ImageDataModule):
@@ -351,6 +352,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             network=self,
             freeze_plan=self.freeze_plan,
             cache_limit=cache_limit if self.settings.cache else None,
+            engine=self.settings.engine,
             override=self._find_override(_METHODS_WITH_IMAGES),
             has_teacher=bool(self.settings.distill.teacher),
         )

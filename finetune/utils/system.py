@@ -1,7 +1,10 @@
 """The machine's resources, and how much of them this process may use. This module imports nothing heavy."""
 
+import ctypes
+import gc
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +16,8 @@ _CACHE_FORMAT_VERSION = 1
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _WANTED_OPEN_FILES = 65536
+_M_TRIM_THRESHOLD = -1  # the numbers of these two settings in glibc's malloc.h
+_M_MMAP_THRESHOLD = -3
 
 
 def cache_folder() -> Path:
@@ -94,6 +99,37 @@ def threads_within_quota() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous_threads)
+
+
+@contextmanager
+def pausing_garbage_collection() -> Iterator[None]:
+    """Collect no garbage inside a block that imports large libraries, whose objects all stay alive anyway.
+
+    The collector would scan them over and over, which takes about a quarter of the time of importing.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            # Together, these move everything to the oldest generation without scanning it.
+            if not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed blocks of a few megabytes, for the rest of the process.
+
+    It would hand each activation back to the system, and fault in fresh pages for the next one. In a virtual machine
+    that can take as long as the arithmetic.
+    """
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def allow_many_open_files() -> None:

@@ -21,6 +21,7 @@ from finetune.model.backbones import hub, image_processors, weights
 from finetune.model.backbones.info import BackboneInfo
 from finetune.model.backbones.weights_file import StateDict, WeightsFile
 from finetune.utils.console import warn
+from finetune.utils.system import pausing_garbage_collection
 
 PREFIX = "hf/"
 # A saved model without "bgr" among its arguments was not checked against its image processor. For these families that
@@ -47,6 +48,8 @@ def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, Backbone
         stored_config = json.loads(config.to_json_string(use_diff=False))
         stored_config["_name_or_path"] = ""
         arguments = {"config": stored_config, "bgr": normalisation.is_bgr}
+        if config.model_type == "siglip_vision_model" and getattr(config, "vision_use_head", True):
+            arguments["pooled"] = True  # it has no class token, and was trained on the output of its attention pooling
         if pretrained is False:
             module = rebuild(name, arguments)
         elif pretrained is True:
@@ -237,7 +240,7 @@ def _add_backbone_hooks(module: Any, arguments: dict[str, Any]) -> None:
         module.register_forward_pre_hook(_to_bgr)
     if module.config.model_type == "vit_mae" and not module.config.mask_ratio:
         module.register_forward_pre_hook(_patches_in_order, with_kwargs=True)
-    module.register_forward_hook(_last_hidden_state)
+    module.register_forward_hook(_pooler_output if arguments.get("pooled") else _last_hidden_state)
 
 
 def _at_any_size(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -266,19 +269,24 @@ def _last_hidden_state(_module: nn.Module, _args: Any, output: Any) -> Any:
     return output[0]
 
 
+def _pooler_output(_module: nn.Module, _args: Any, output: Any) -> Any:
+    return output.pooler_output
+
+
 @contextmanager
 def _silence_transformers() -> Iterator[None]:
     """Hide the progress bars of transformers, and its report of the classifier weights that are left out on purpose."""
-    from transformers.utils import logging
+    with pausing_garbage_collection():  # transformers imports most of itself on first use
+        from transformers.utils import logging
 
-    previous_level = logging.get_verbosity()
-    previous_hook = logging.set_tqdm_hook(_create_disabled_bar)
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(previous_level)
-        logging.set_tqdm_hook(previous_hook)
+        previous_level = logging.get_verbosity()
+        previous_hook = logging.set_tqdm_hook(_create_disabled_bar)
+        logging.set_verbosity_error()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(previous_level)
+            logging.set_tqdm_hook(previous_hook)
 
 
 def _create_disabled_bar(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:

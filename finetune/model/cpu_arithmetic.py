@@ -1,0 +1,167 @@
+"""Runs a backbone's linear layers in bf16 or int8 on an x86 CPU, through the oneDNN kernels that torch ships.
+
+The network itself is never changed. Inside a `with` block, its calls of `linear` are routed to converted copies of the
+weights. The kernels' names are private to torch, and `tests/model/test_engine.py` holds their contract.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+Linear = Callable[[Tensor], Tensor]
+# Converts a layer, given its weight, its bias and an example of its input.
+Converter = Callable[[Tensor, Tensor | None, Tensor], Linear]
+
+_ZERO_POINT = 128
+# Adding 1.5 * 2^23 to a float32 rounds it to an integer, which is then in its lowest byte. A cast is much slower.
+_ROUNDING_OFFSET = 1.5 * 2**23 + _ZERO_POINT
+_SMOOTHING_FLOOR = 0.2  # as a fraction of the mean, so that a channel which is idle in the example is not blown up
+_MAX_ATTENTION_SCORES = 2**23  # above this, the fused kernel wins because it never holds them all
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """The kinds of low-precision arithmetic that are faster than fp32 on this CPU.
+
+    Attributes:
+        bf16: It has AVX512-BF16. Without that, bf16 is emulated, and several times slower than fp32.
+        amx: It has matrix units, which make bf16 so fast that int8 adds little.
+        int8_weight_bits: 8 with VNNI. 7 with AVX2 alone, whose sums of two products overflow otherwise. Else 0.
+    """
+
+    bf16: bool = False
+    amx: bool = False
+    int8_weight_bits: int = 0
+
+
+@cache
+def detect_instructions() -> Instructions:
+    """Find what this CPU can do, within any limit that ATEN_CPU_CAPABILITY and ONEDNN_MAX_CPU_ISA set."""
+    level = torch.backends.cpu.get_cpu_capability()
+    if level not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
+        return Instructions()
+    features = torch.cpu.get_capabilities()
+    bf16 = level == "AVX512" and bool(features.get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return Instructions(bf16, bf16 and bool(features.get("amx_bf16")), 7 if _int8_sums_overflow() else 8)
+
+
+def _int8_sums_overflow() -> bool:
+    ones = torch.ones(16, 64)
+    product = Int8Linear(ones, None, ones, weight_bits=8)(ones)
+    return not torch.allclose(product, ones @ ones.T, rtol=0.01)
+
+
+class Bf16Linear:
+    """A linear layer whose weights are cast, and laid out for the kernel, only once."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, example: Tensor) -> None:
+        row_count = example.numel() // example.shape[-1]
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), row_count)
+        self.bias = None if bias is None else bias.bfloat16()
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.bfloat16(), self.weight, self.bias, "none", [], "")
+        return outputs
+
+
+class Int8Linear:
+    """A linear layer in int8, with a scale for each output channel and another for each token.
+
+    The tokens' scales are found as they pass, so an image's result does not depend on the rest of its batch.
+    A few input channels of a transformer are far larger than the others, and would use up the 256 levels. So part of
+    each channel's size is moved into the weights, as in SmoothQuant (Xiao et al., 2023).
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, example: Tensor, weight_bits: int) -> None:
+        self.weight = weight
+        self.bias = bias
+        tokens = example.float().flatten(0, -2)
+        input_sizes = _measure_columns(tokens / _measure_rows(tokens))
+        self.smoothing = (_measure_columns(weight) / input_sizes).sqrt()
+
+        smoothed = weight / self.smoothing
+        scales = _measure_rows(smoothed) / (2 ** (weight_bits - 1) - 1)
+        self.packed = torch.ops.onednn.qlinear_prepack(smoothed.div_(scales).round_().to(torch.int8).contiguous(), None)
+        self.scales = scales.flatten()
+        self.zero_points = torch.zeros(len(weight), dtype=torch.int64)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        smoothed = (inputs * self.smoothing).contiguous()
+        token_scales = _measure_rows(smoothed).div_(127)
+        smoothed.mul_(token_scales.reciprocal()).add_(_ROUNDING_OFFSET)
+        quantised = smoothed.view(torch.int32).to(torch.uint8)
+        # The input must be unsigned. For a signed one, oneDNN has only a reference kernel on most CPUs.
+        outputs: Tensor = torch.ops.onednn.qlinear_pointwise(
+            quantised, 1.0, _ZERO_POINT, self.packed, self.scales, self.zero_points, None, 1.0, 0, torch.float32,
+            "none", [], "",
+        )  # fmt: skip
+        outputs.mul_(token_scales)
+        if self.bias is not None:
+            outputs.add_(self.bias)
+        if inputs.ndim == 3:
+            # In early blocks the class token hardly differs between images, so int8 would round the difference away.
+            with torch.autocast("cpu", enabled=False):
+                outputs[:, 0] = functional.linear(inputs[:, 0].float(), self.weight, self.bias)
+        return outputs
+
+
+def _measure_rows(matrix: Tensor) -> Tensor:
+    """Return the largest magnitude along the last dimension."""
+    largest = torch.maximum(matrix.amax(-1, keepdim=True), -matrix.amin(-1, keepdim=True))
+    return largest.clamp_(min=1e-12)
+
+
+def _measure_columns(matrix: Tensor) -> Tensor:
+    """Return the root mean square of each column, with a floor."""
+    sizes = matrix.square().mean(0).sqrt()
+    return sizes.clamp(min=_SMOOTHING_FLOOR * float(sizes.mean()) + 1e-12)
+
+
+class ConvertedLinears(TorchFunctionMode):
+    """Inside this context, the current thread's calls of `linear` go to converted layers.
+
+    Args:
+        layers: The converted layers, by the id of their weight.
+        convert: If given, each layer that is met for the first time is converted with it, and added to `layers`.
+    """
+
+    def __init__(self, layers: dict[int, Linear], convert: Converter | None = None) -> None:
+        super().__init__()
+        self.layers = layers
+        self.convert = convert
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.linear and len(args) == 3:
+            inputs, weight, bias = args
+            # Anything but a parameter, such as a weight with LoRA merged in, is made anew in each pass.
+            is_constant = isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter | None)
+            if self.convert and is_constant and inputs.ndim > 2 and id(weight) not in self.layers:
+                with torch.autocast("cpu", enabled=False):
+                    self.layers[id(weight)] = self.convert(weight, bias, inputs)
+            if id(weight) in self.layers:
+                return self.layers[id(weight)](inputs)
+        if function is functional.scaled_dot_product_attention and _suits_plain_attention(args, kwargs):
+            query, key, value = args
+            scale = kwargs.get("scale") or query.shape[-1] ** -0.5
+            scores = (query * scale).bfloat16() @ key.bfloat16().mT
+            return scores.softmax(-1) @ value.bfloat16()
+        return function(*args, **kwargs)
+
+
+def _suits_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether two matrix products can replace torch's fused attention, which is slower in bf16 without AMX."""
+    if len(args) != 3 or not torch.is_autocast_enabled("cpu") or detect_instructions().amx:
+        return False
+    if kwargs.get("attn_mask") is not None or any(
+        kwargs.get(name) for name in ("dropout_p", "is_causal", "enable_gqa")
+    ):
+        return False
+    query, key, _ = args
+    return bool(query.shape[:-1].numel() * key.shape[-2] <= _MAX_ATTENTION_SCORES)

@@ -1,0 +1,207 @@
+"""The fast engines. These tests are also the contract of the private kernels that `cpu_arithmetic.py` calls."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from kit import make_photos
+from torch import nn
+from torch.nn import functional
+
+import finetune
+from finetune.cache import engine_choice
+from finetune.inference import fast_pass
+from finetune.model import cpu_arithmetic, engine
+from finetune.model.cpu_arithmetic import Bf16Linear, ConvertedLinears, Instructions, Int8Linear
+from finetune.model.pooling import Tap
+from finetune.runs import trainer
+
+CPU = cpu_arithmetic.detect_instructions()
+needs_int8 = pytest.mark.skipif(not CPU.int8_weight_bits, reason="this CPU has no AVX2")
+needs_bf16 = pytest.mark.skipif(not CPU.bf16, reason="this CPU has no bf16")
+VIT = {"backbone": "test_vit", "pretrained": False}
+FLAGS = ("--model.backbone=test_vit", "--data.image_size=64")
+
+
+@pytest.fixture
+def every_job_is_large(monkeypatch):
+    monkeypatch.setattr(engine, "_MIN_PARAMETERS", 0)
+    monkeypatch.setattr(engine, "_MIN_PIXELS", 0)
+
+
+def stored(name, run="run"):
+    return yaml.safe_load(Path(run, name).read_text())
+
+
+def relative_error(actual, expected):
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+@pytest.fixture
+def layer():
+    return nn.Linear(64, 48).requires_grad_(False)
+
+
+@needs_int8
+@pytest.mark.parametrize("bits", sorted({7, CPU.int8_weight_bits or 7}))
+def test_int8_is_close_to_fp32_even_with_an_outlier_channel(layer, bits):
+    inputs = torch.randn(4, 10, 64)
+    inputs[..., 3] *= 100
+    layer.weight[:, 3] /= 100
+    outputs = Int8Linear(layer.weight, layer.bias, inputs[:2], bits)(inputs)
+    assert 0 < relative_error(outputs, layer(inputs)) < 0.03
+    torch.testing.assert_close(outputs[:, 0], layer(inputs)[:, 0])
+
+
+@needs_int8
+def test_an_images_int8_result_does_not_depend_on_its_batch(layer):
+    inputs = torch.randn(2, 10, 64)
+    converted = Int8Linear(layer.weight, None, inputs, CPU.int8_weight_bits)
+    beside_a_bright_one = converted(torch.stack([inputs[0], 1000 * inputs[1]]))
+    assert torch.equal(converted(inputs)[0], beside_a_bright_one[0])
+
+
+@needs_bf16
+def test_bf16_layers_and_attention_are_close_to_fp32(layer):
+    inputs = torch.randn(2, 3, 10, 64)
+
+    def attend():
+        projected = layer(inputs)
+        return functional.scaled_dot_product_attention(projected, projected, projected, scale=0.3)
+
+    layers = {}
+    with torch.autocast("cpu", torch.bfloat16), ConvertedLinears(layers, Bf16Linear):
+        outputs = attend()
+    assert len(layers) == 1
+    assert 0 < relative_error(outputs, attend()) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("cpu", "backbone", "expected"),
+    [
+        (Instructions(), "test_vit", []),
+        (Instructions(int8_weight_bits=7), "test_vit", ["int8"]),
+        (Instructions(int8_weight_bits=8), "test_resnet", []),
+        (Instructions(bf16=True, int8_weight_bits=8), "test_vit", ["int8", "bf16"]),
+        (Instructions(bf16=True, int8_weight_bits=8), "test_resnet", ["bf16"]),
+        (Instructions(bf16=True, amx=True, int8_weight_bits=8), "test_vit", ["bf16", "int8"]),
+    ],
+)
+def test_only_the_arithmetic_that_a_cpu_is_fast_at_is_tried(cpu, backbone, expected, monkeypatch):
+    monkeypatch.setattr(engine, "detect_instructions", lambda: cpu)
+    model = finetune.TransferLearningModel(backbone, 2, pretrained=False)
+    assert [each.setting for each in engine.list_fast_engines(model)] == expected
+
+
+def test_the_deviation_is_relative_to_the_differences_between_images_at_the_worst_tap():
+    taps = [Tap("", "vector", "auto", 1)] * 2
+    exact = torch.tensor([[1000.0, 10.0], [1002.0, -10.0]])
+    assert engine.measure_deviation(exact + 0.5, exact, taps) == pytest.approx(0.5)
+    assert engine.measure_deviation(torch.ones(2, 2), torch.ones(2, 2), taps) > engine.MAX_DEVIATION
+
+
+def test_a_small_job_converts_nothing(fit):
+    assert "model.engine" not in fit(*FLAGS).err
+    assert stored("summary.json")["engine"] == "32-true"
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_the_choice_is_printed_recorded_in_the_cache_key_and_kept_on_resume(fit, cli, monkeypatch):
+    first = fit(*FLAGS)
+    setting = stored("config.yaml")["model"]["engine"]
+    assert setting in ("int8", "bf16")
+    assert f"model.engine: {setting}" in first.err
+    assert "from the cache" not in first.err
+    assert "42 from the cache" in fit(*FLAGS, "--out=again").err
+    assert "from the cache" not in fit(*FLAGS, "--out=exact", "--model.engine=fp32").err
+
+    monkeypatch.setattr(engine_choice, "MAX_DEVIATION", 0)
+    assert cli("fit", "--resume=run", "--trainer.max_epochs=4").status == 0
+    assert stored("summary.json")["engine"].startswith(setting)
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_an_engine_that_differs_too_much_is_not_used(fit, monkeypatch):
+    monkeypatch.setattr(engine_choice, "MAX_DEVIATION", 1e-6)
+    assert "int8 is not used" in fit(*FLAGS).err
+    assert stored("config.yaml")["model"]["engine"] == "fp32"
+
+
+def test_an_engine_that_the_cpu_lacks_is_named(fit, monkeypatch):
+    monkeypatch.setattr(engine, "detect_instructions", Instructions)
+    assert "warning: model.engine: bf16 is not available" in fit("--model.engine=bf16").err
+
+
+@pytest.mark.usefixtures("every_job_is_large")
+@pytest.mark.parametrize("flag", ["--model.engine=fp32", "--trainer.precision=32"])
+def test_one_setting_forces_fp32_everywhere(flag, fit, monkeypatch):
+    monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=True))
+    fit(*FLAGS, flag, "--model.freeze.last_blocks=1", "--trainer.max_epochs=1")
+    assert stored("config.yaml")["trainer"]["precision"] in (None, 32, "32")
+    assert stored("summary.json")["engine"] == "32-true"
+    assert not finetune.load("run").architecture.allows_fast_engines
+
+
+@pytest.mark.usefixtures("every_job_is_large")
+@pytest.mark.parametrize(("has_bf16", "expected"), [(True, "bf16-mixed"), (False, None)])
+def test_fine_tuning_takes_bf16_where_the_cpu_has_it(has_bf16, expected, fit, monkeypatch):
+    monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=has_bf16))
+    assert fit(*FLAGS, "--model.freeze.last_blocks=1", "--trainer.max_epochs=1").status == 0
+    assert stored("config.yaml")["trainer"]["precision"] == expected
+
+
+def test_a_run_from_before_the_option_resumes_and_predicts_in_fp32(fit, cli, monkeypatch):
+    fit(*FLAGS)
+    config = stored("config.yaml")
+    del config["model"]["engine"]
+    Path("run/config.yaml").write_text(json.dumps(config))
+    monkeypatch.setattr(engine, "_MIN_PARAMETERS", 0)
+    monkeypatch.setattr(engine, "_MIN_PIXELS", 0)
+    assert cli("fit", "--resume=run", "--trainer.max_epochs=4").status == 0
+    assert stored("summary.json")["engine"] == "32-true"
+    assert "allows_fast_engines" not in stored("model.json")
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_many_predictions_use_a_fast_engine_and_keep_their_labels(photos):
+    run = finetune.fit(photos, model=VIT, data={"image_size": 64}, report=False)
+    many = make_photos(Path("many"), each=20, seed=2)
+    classifier = finetune.load(run.path)
+    fast = classifier.predict(many)
+    exact = classifier.predict(many, engine="fp32")
+    assert [each.label for each in fast] == [each.label for each in exact]
+    assert fast[0].confidence == pytest.approx(exact[0].confidence, abs=1e-6)
+    assert [each.probabilities for each in fast[16:]] != [each.probabilities for each in exact[16:]]
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_a_close_decision_is_made_in_fp32():
+    model = finetune.TransferLearningModel("test_vit", 2, pretrained=False).eval()
+    images = torch.randint(256, (32, 3, 64, 64), dtype=torch.uint8) // torch.arange(1, 33).view(-1, 1, 1, 1).byte()
+    with torch.no_grad():
+        logits = model(images)
+        model.fc.last_linear.bias[0] -= logits[20, 0] - logits[20, 1]  # which puts this image on the boundary
+        exact = model(images)
+        stream = fast_pass.FastPass(model)
+        fast = torch.cat([stream.compute_logits(batch) for batch in images.split(16)])
+    assert stream.engine.setting != "fp32"
+    errors = (fast - exact).abs().amax(1)
+    assert errors[20] < 1e-5 < errors[16:].max()
+    assert torch.equal(fast.argmax(1)[21:], exact.argmax(1)[21:])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("every_job_is_large", "cuda")
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("--model.engine=auto", "16-mixed"), ("--model.engine=fp32", "32-true")]
+)
+def test_a_gpu_takes_no_cpu_engine(flag, expected, fit, cli, photos):
+    assert fit(*FLAGS, flag).status == 0
+    assert stored("summary.json")["engine"].endswith(expected)
+    assert cli("predict", "run", photos).status == 0
