@@ -32,8 +32,10 @@ from finetune.model.structure import Structure
 from finetune.utils.console import format_table, note, quietly
 
 # All are Apache-2.0. The likeliest winners come first, in case the time runs out while they load.
+_SIGLIP = "hf/google/siglip2-base-patch16-224"
 CANDIDATES = (
     "hf/facebook/dinov2-small",
+    _SIGLIP,
     "hf/facebook/dinov2-base",
     "resnet18.a1_in1k",
     "convnext_tiny.fb_in22k",
@@ -41,6 +43,8 @@ CANDIDATES = (
     "efficientnet_b0.ra_in1k",
     "hf/google/vit-base-patch16-224",
 )
+# The values of `data.image_scale` at which a backbone competes, if not only 1. SigLIP 2 is twice as fast at 160 pixels.
+_SCALES = {_SIGLIP: (0.72, 1.0)}
 DEFAULT_SECONDS = 600
 
 _MAX_IMAGES = 4000
@@ -61,6 +65,8 @@ class Entry:
         interval: The score's 95% confidence interval.
         images: The number of images that it was scored on.
         note: Why the candidate went no further.
+        image_scale: The value of `data.image_scale` that it was run at.
+        image_size: The height and width which that gave.
     """
 
     backbone: str
@@ -71,6 +77,8 @@ class Entry:
     parameters: int | None = None
     licence: str | None = None
     note: str = ""
+    image_scale: float = 1.0
+    image_size: Size | None = None
 
 
 @dataclass
@@ -96,10 +104,22 @@ def rank(
 ) -> list[Entry]:
     """Compare the backbones on training images only, and return their results with the best first."""
     tournament = _Tournament(sources, seconds, setting, store, seed)
-    entries = [Entry(name) for name in dict.fromkeys(backbones)]
+    entries = _list_entries(backbones, setting)
     tournament.run_first_round(entries)
     tournament.run_later_rounds()
     return sorted(entries, key=_ranking_key)
+
+
+def _list_entries(backbones: Sequence[str], setting: Setting) -> list[Entry]:
+    """List each backbone at each of its sizes, unless the user has chosen one. Second sizes come last."""
+    chooses_size = setting.size is None and setting.scale == 1
+    first_sizes = []
+    other_sizes = []
+    for name in dict.fromkeys(backbones):
+        first_scale, *other_scales = _SCALES.get(name, (1.0,)) if chooses_size else (setting.scale,)
+        first_sizes.append(Entry(name, image_scale=first_scale))
+        other_sizes += [Entry(name, image_scale=scale) for scale in other_scales]
+    return first_sizes + other_sizes
 
 
 def _ranking_key(entry: Entry) -> tuple[bool, bool, int, float]:
@@ -115,7 +135,7 @@ class _Candidate:
     def __init__(self, entry: Entry, dataset: ImageDataset, aspect: float, setting: Setting, store: Store) -> None:
         net, info = load_backbone(entry.backbone, setting.pretrained)
         structure = Structure(net, info)
-        size = structure.automatic_size(net, aspect, setting.scale)
+        size = structure.automatic_size(net, aspect, entry.image_scale)
         if setting.size:
             size = structure.fitted_size(net, setting.size, "data.image_size")
         architecture = Architecture(
@@ -139,6 +159,7 @@ class _Candidate:
         self.entry = entry
 
         entry.backbone = info.name
+        entry.image_size = size
         entry.licence = info.licence
         entry.parameters = sum(parameter.numel() for parameter in net.parameters())
         entry.images_per_second = self.frozen_part.images_per_second()
@@ -313,9 +334,19 @@ def _shuffle_stratified(strata: np.ndarray, seed: int) -> np.ndarray:
 
 def ranking_table(entries: Sequence[Entry], metric: str) -> str:
     """Format the results as a table for the terminal."""
-    header = ["backbone", metric.replace("_", " "), "95% interval", "images", "images/s", "size", "licence", ""]
+    header = [
+        "backbone",
+        metric.replace("_", " "),
+        "95% interval",
+        "images",
+        "images/s",
+        "size",
+        "pixels",
+        "licence",
+        "",
+    ]
     rows = [_format_entry(entry, metric) for entry in entries]
-    return format_table(header, rows, right=[1, 3, 4, 5])
+    return format_table(header, rows, right=[1, 3, 4, 5, 6])
 
 
 def _format_entry(entry: Entry, metric: str) -> list[str]:
@@ -334,4 +365,5 @@ def _format_entry(entry: Entry, metric: str) -> list[str]:
     if entry.parameters:
         size = f"{entry.parameters / 1e6:.1f} M"
         licence = licence or "unknown"
-    return [entry.backbone, score, interval, images, speed, size, licence, entry.note]
+    pixels = " x ".join(map(str, entry.image_size or ()))
+    return [entry.backbone, score, interval, images, speed, size, pixels, licence, entry.note]

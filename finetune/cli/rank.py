@@ -47,15 +47,14 @@ def rank(args: list[str]) -> None:
         results = [asdict(entry) for entry in entries]
         files.write_json(output, {"metric": metric, "backbones": results})
     print(backbone_ranking.ranking_table(entries, metric))
-    best_backbone = entries[0].backbone
-    command = _format_fit_command(best_backbone, options, parser.get_defaults())
+    command = _format_fit_command(entries[0].backbone, entries[0].image_scale, options, parser.get_defaults())
     print(printable(f"\nCross-validated with a frozen backbone. To use the first:\n  {command}"))
 
 
 def _make_parser() -> PlainParser:
     parser = PlainParser(prog="finetune rank", description="Compare frozen backbones on a data set's training images.")
     add_data_options(parser)
-    parser.add_argument("--backbones", nargs="+", help="The backbones. By default, seven with permissive licences.")
+    parser.add_argument("--backbones", nargs="+", help="The backbones. By default, eight with permissive licences.")
     parser.add_argument("--time_budget", default="10m", help="Weak candidates are dropped early to stay within it.")
     parser.add_argument(
         "--data.image_size",
@@ -76,9 +75,11 @@ def _make_parser() -> PlainParser:
     return parser
 
 
-def _format_fit_command(backbone: str, options: Namespace, defaults: Namespace) -> str:
+def _format_fit_command(backbone: str, image_scale: float, options: Namespace, defaults: Namespace) -> str:
     """Return the `finetune fit` command that trains this backbone with the data options that were given."""
     command = ["finetune", "fit", *options.source, "--model.backbone", backbone]
+    if image_scale != 1:
+        command += ["--data.image_scale", str(image_scale)]
     data_options = vars(options.data.as_flat())
     data_defaults = vars(defaults.data.as_flat())
     for name, value in data_options.items():

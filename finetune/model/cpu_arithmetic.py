@@ -18,9 +18,8 @@ Linear = Callable[[Tensor], Tensor]
 # Converts a layer, given its weight, its bias and an example of its input.
 Converter = Callable[[Tensor, Tensor | None, Tensor], Linear]
 
-_ZERO_POINT = 128
 # Adding 1.5 * 2^23 to a float32 rounds it to an integer, which is then in its lowest byte. A cast is much slower.
-_ROUNDING_OFFSET = 1.5 * 2**23 + _ZERO_POINT
+_ROUNDING_OFFSET = 1.5 * 2**23
 _SMOOTHING_FLOOR = 0.2  # as a fraction of the mean, so that a channel which is idle in the example is not blown up
 _MAX_ATTENTION_SCORES = 2**23  # above this, the fused kernel wins because it never holds them all
 
@@ -32,12 +31,12 @@ class Instructions:
     Attributes:
         bf16: It has AVX512-BF16. Without that, bf16 is emulated, and several times slower than fp32.
         amx: It has matrix units, which make bf16 so fast that int8 adds little.
-        int8_weight_bits: 8 with VNNI. 7 with AVX2 alone, whose sums of two products overflow otherwise. Else 0.
+        int8_input_bits: 8 with VNNI. 7 with AVX2 alone, whose sums of two products overflow otherwise. Else 0.
     """
 
     bf16: bool = False
     amx: bool = False
-    int8_weight_bits: int = 0
+    int8_input_bits: int = 0
 
 
 @cache
@@ -52,9 +51,9 @@ def detect_instructions() -> Instructions:
 
 
 def _int8_sums_overflow() -> bool:
-    ones = torch.ones(16, 64)
-    product = Int8Linear(ones, None, ones, weight_bits=8)(ones)
-    return not torch.allclose(product, ones @ ones.T, rtol=0.01)
+    ones = torch.ones(16, 64, dtype=torch.float32, device="cpu")
+    product = Int8Linear(ones, None, ones, input_bits=8)(ones)
+    return not torch.allclose(product, torch.full_like(product, 64), rtol=0.01)
 
 
 class Bf16Linear:
@@ -78,28 +77,29 @@ class Int8Linear:
     each channel's size is moved into the weights, as in SmoothQuant (Xiao et al., 2023).
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, example: Tensor, weight_bits: int) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, example: Tensor, input_bits: int) -> None:
         self.weight = weight
         self.bias = bias
+        self.zero_point = 2 ** (input_bits - 1)
         tokens = example.float().flatten(0, -2)
         input_sizes = _measure_columns(tokens / _measure_rows(tokens))
         self.smoothing = (_measure_columns(weight) / input_sizes).sqrt()
 
         smoothed = weight / self.smoothing
-        scales = _measure_rows(smoothed) / (2 ** (weight_bits - 1) - 1)
+        scales = _measure_rows(smoothed) / 127
         self.packed = torch.ops.onednn.qlinear_prepack(smoothed.div_(scales).round_().to(torch.int8).contiguous(), None)
         self.scales = scales.flatten()
-        self.zero_points = torch.zeros(len(weight), dtype=torch.int64)
+        self.weight_zero_points = torch.zeros(len(weight), dtype=torch.int64)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         smoothed = (inputs * self.smoothing).contiguous()
-        token_scales = _measure_rows(smoothed).div_(127)
-        smoothed.mul_(token_scales.reciprocal()).add_(_ROUNDING_OFFSET)
+        token_scales = _measure_rows(smoothed).div_(self.zero_point - 1)
+        smoothed.mul_(token_scales.reciprocal()).add_(_ROUNDING_OFFSET + self.zero_point)
         quantised = smoothed.view(torch.int32).to(torch.uint8)
         # The input must be unsigned. For a signed one, oneDNN has only a reference kernel on most CPUs.
         outputs: Tensor = torch.ops.onednn.qlinear_pointwise(
-            quantised, 1.0, _ZERO_POINT, self.packed, self.scales, self.zero_points, None, 1.0, 0, torch.float32,
-            "none", [], "",
+            quantised, 1.0, self.zero_point, self.packed, self.scales, self.weight_zero_points, None, 1.0, 0,
+            torch.float32, "none", [], "",
         )  # fmt: skip
         outputs.mul_(token_scales)
         if self.bias is not None:

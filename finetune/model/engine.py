@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from finetune.data.decoding import Size
 from finetune.model.cpu_arithmetic import (
@@ -22,7 +23,6 @@ from finetune.model.cpu_arithmetic import (
 from finetune.model.freezing import eval_mode
 from finetune.model.network import CachedBatch, Network
 from finetune.model.pooling import Tap
-from finetune.model.tracing import noise_images
 from finetune.utils.system import reuse_freed_memory
 
 # An engine's features may differ from those of fp32 by this much of the images' differences from one another.
@@ -60,7 +60,7 @@ class Engine:
     def convert(self, network: Network, size: Size) -> "Engine":
         """Return this engine with the network's present weights converted. That takes about as long as a few images.
 
-        The example input is noise, so that the result depends on the weights alone, and cached features suit any data.
+        The example input is synthetic. So the result depends on the weights alone, and cached features suit any data.
         """
         if self.converter is None:
             return self
@@ -73,7 +73,7 @@ class Engine:
                 yield
 
         converting = replace(self, context=partial(routing, self.converter))
-        converting.run(network, noise_images(2, size), network.fc.taps)
+        converting.run(network, _make_clouds(2, size), network.fc.taps)
         return Engine(self.name, routing)
 
 
@@ -97,9 +97,9 @@ def list_fast_engines(network: Network) -> list[Engine]:
         return []
     cpu = detect_instructions()
     engines = []
-    if cpu.int8_weight_bits and _is_mostly_linear(network.feature_extractor):
-        name = f"int8, with {cpu.int8_weight_bits}-bit weights and the rest in {'bf16' if cpu.bf16 else 'fp32'}"
-        converter = partial(Int8Linear, weight_bits=cpu.int8_weight_bits)
+    if cpu.int8_input_bits and _is_mostly_linear(network.feature_extractor):
+        name = f"int8, with {cpu.int8_input_bits}-bit inputs and the rest in {'bf16' if cpu.bf16 else 'fp32'}"
+        converter = partial(Int8Linear, input_bits=cpu.int8_input_bits)
         engines.append(Engine(name, _BF16_AUTOCAST if cpu.bf16 else nullcontext, converter))
     if cpu.bf16:
         engines.insert(0 if cpu.amx else len(engines), Engine("bf16", _BF16_AUTOCAST, Bf16Linear))
@@ -127,6 +127,17 @@ def measure_deviation(features: Tensor, exact: Tensor, taps: Sequence[Tap]) -> f
     spreads = (exact - exact.mean(0)).split(widths, dim=1)
     ratios = torch.stack([error.norm() / spread.norm() for error, spread in zip(errors, spreads, strict=True)])
     return float(ratios.nan_to_num(torch.inf).max())
+
+
+def _make_clouds(count: int, size: Size) -> Tensor:
+    """Return fixed noise with structure at every scale. A backbone's activations for it are much like a photo's."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.zeros(count, 3, *size)
+    for side in (2, 4, 8, 16, 32, 64, 128):
+        colour = torch.randn(count, 3, side, side, generator=generator)
+        brightness = torch.randn(count, 1, side, side, generator=generator)
+        images += functional.interpolate(brightness + colour / 2, size, mode="bilinear") * side**-0.3
+    return (128 + 40 * images).clamp(0, 255).byte()
 
 
 def _is_mostly_linear(backbone: nn.Module) -> bool:

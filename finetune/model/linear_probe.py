@@ -2,6 +2,9 @@
 
 This module standardises the features, cross-validates, and writes the result into the head. The task supplies what
 differs by task: the kind of linear model, the choice of its hyperparameters, and how its scores become logits.
+
+Features from every depth help with textures and subtle defects. With few images or noisy labels, the backbone's own
+embedding does better alone. So models on both are cross-validated, and the task chooses among them or weighs them.
 """
 
 import copy
@@ -16,10 +19,9 @@ from torch.nn import functional
 from finetune.data.splits import folds
 from finetune.model.freezing import eval_mode
 from finetune.model.head import TRAINING_GAIN, Head
-from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, ProbeHyperparameters
+from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, Member, ProbeHyperparameters
 from finetune.utils.batching import batched, subsample
 
-_SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FOLD_COUNT = 5
 _ENOUGH_HELD_OUT = 1500  # images; more would not change the choice of hyperparameters
 _MIN_VALIDATION_IMAGES = 50
@@ -229,8 +231,10 @@ class _ProbeFitter:
                 yield self.fit(indices[~is_held_out]), indices[is_held_out]
 
     def tune(self, fitted_folds: Iterable[_Fold]) -> ProbeHyperparameters:
-        """Score the held-out images at every shrinkage, and let the task choose the hyperparameters."""
-        scores: dict[float, list[Tensor]] = {shrinkage: [] for shrinkage in _SHRINKAGES}
+        """Score the held-out images with every candidate member, and let the task choose the hyperparameters."""
+        head = self.head
+        members = head.task.list_probe_members(_list_feature_ranges(head), len(self.data.indices), head.out_features)
+        scores: dict[Member, list[Tensor]] = {member: [] for member in members}
         targets = []
         offsets = []
         for form, indices in fitted_folds:
@@ -239,19 +243,29 @@ class _ProbeFitter:
                 features = self.read_features(indices)
                 targets.append(self.targets[indices])
                 offsets.append(form.offsets.expand(len(indices), -1))
-                for shrinkage in _SHRINKAGES:
-                    weight, bias = form.solve(shrinkage)
-                    scores[shrinkage].append(functional.linear(features, weight, bias))
+                for member in members:
+                    weight, bias = form.solve(member)
+                    scores[member].append(functional.linear(features[:, member.start : member.stop], weight, bias))
             del form  # frees its covariance matrix before the next fold builds one
         if not targets:
             return ProbeHyperparameters()
 
         held_out = HeldOutScores(
-            by_shrinkage={shrinkage: torch.cat(scores.pop(shrinkage)) for shrinkage in _SHRINKAGES},
+            by_member={member: torch.cat(scores.pop(member)) for member in members},
             offsets=torch.cat(offsets),
             targets=torch.cat(targets),
         )
         return self.head.task.tune_probe(held_out, self.data.balanced)
+
+
+def _list_feature_ranges(head: Head) -> list[tuple[int, int]]:
+    """Return the range of all the features and, if that is another, the range of the backbone's own embedding."""
+    last = head.taps[-1]
+    start = head.in_features - last.width
+    width = last.width
+    if last.special_tokens and last.pooling == "auto":
+        width //= 2  # the class token comes before the mean of the patches
+    return list(dict.fromkeys([(0, head.in_features), (start, start + width)]))
 
 
 def _choose_fold_count(image_count: int, predict_all: bool) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from finetune.analysis import backbone_ranking
+from finetune.analysis.backbone_ranking import Entry
 from finetune.cache.store import Store
 from finetune.config.model import ModelConfig
 from finetune.errors import InputError
@@ -17,8 +18,8 @@ from finetune.utils.units import parse_bytes
 _SHARE_OF_A_BUDGET = 1 / 3
 
 
-def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_budget: float | None) -> str:
-    """Return the name of the backbone whose linear probe does best."""
+def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_budget: float | None) -> Entry:
+    """Return the backbone, with its image size, whose linear probe does best."""
     engine = engine_of(trainer)
     if not isinstance(data, ImageDataModule):
         raise InputError(f"model.backbone: auto cannot rank backbones on a {type(data).__name__}. Name one.")
@@ -27,7 +28,7 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
     if engine.name.endswith("-true") and engine.name != "32-true":
         raise InputError("model.backbone: auto needs trainer.precision to be 32 or a mixed one.")
 
-    def choose() -> str:
+    def choose() -> Entry:
         conditions = backbone_ranking.Setting(
             trainer.strategy.root_device,
             choose_pixel_range(data.settings, data.sources, None, is_fitting=True),
@@ -44,6 +45,6 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
         entries = backbone_ranking.rank(data.sources, candidates, seconds, conditions, store, data.split_seed)
         note(backbone_ranking.ranking_table(entries, data.sources.task.main_metric))
         note(f"model.backbone: {entries[0].backbone}")
-        return entries[0].backbone
+        return entries[0]
 
     return distributed.on_rank_zero(choose)

@@ -71,8 +71,14 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         budget = None if config.time_budget is None else parse_seconds(config.time_budget, "time_budget")
         if config.model.backbone == "auto" and resume_state:
             config.model.backbone = resume_state.architecture.backbone.name
+            if isinstance(data, ImageDataModule) and not data.settings.given_size:
+                data.settings.image_size = resume_state.architecture.image_size or "auto"
+                data.settings.image_scale = 1.0
         elif config.model.backbone == "auto":
-            config.model.backbone = choose_backbone(config.model, data, trainer, budget)
+            winner = choose_backbone(config.model, data, trainer, budget)
+            assert isinstance(data, ImageDataModule)
+            config.model.backbone = winner.backbone
+            data.settings.image_scale = winner.image_scale
             pl.seed_everything(verbose=False)  # back to the run's seed, as if the backbone had been named
         model = resume_state.build_model(data) if resume_state else build.build_model(config, data)
         _complete_trainer(trainer, config, model, data, out)

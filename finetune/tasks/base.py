@@ -19,10 +19,12 @@ import torch
 from torch import Tensor, nn
 
 from finetune import metrics
-from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, ProbeHyperparameters, Ridge
+from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, Member, ProbeHyperparameters, Ridge
 
 ReportSection = Literal["per_class", "per_target", "confusion_matrix", "coverage", "calibration"]
 Thresholds = Sequence[float] | Tensor | None
+
+_SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 
 
 class Task(ABC):
@@ -159,18 +161,17 @@ class Task(ABC):
         """Fit this task's kind of linear model on the images with these indices."""
         return Ridge(read_features, targets.float(), indices)
 
+    def list_probe_members(self, ranges: list[tuple[int, int]], image_count: int, output_count: int) -> list[Member]:
+        """List the linear models to cross-validate. `ranges` are those of all the features, and of the embedding."""
+        return [Member(start, stop, shrinkage) for start, stop in ranges for shrinkage in _SHRINKAGES]
+
     def tune_probe(self, held_out: HeldOutScores, balanced: bool) -> ProbeHyperparameters:
-        """Choose the probe's hyperparameters. The default takes the shrinkage with the least squared error."""
-
-        def compute_error(shrinkage: float) -> float:
-            predictions = held_out.by_shrinkage[shrinkage] + held_out.offsets
-            return float((predictions - held_out.targets).square().mean())
-
-        return ProbeHyperparameters(shrinkage=min(held_out.by_shrinkage, key=compute_error))
+        """Choose the probe's hyperparameters. The default takes the one member with the least squared error."""
+        return ProbeHyperparameters.combining({held_out.find_least_squared_error(): 1.0})
 
     def solve_probe(self, form: ClosedForm, hyperparameters: ProbeHyperparameters) -> tuple[Tensor, Tensor]:
         """Return the weight and the bias of the linear layer that gives this task's outputs."""
-        weight, bias = form.solve(hyperparameters.shrinkage)
+        weight, bias = form.combine(hyperparameters)
         return weight, bias + form.offsets
 
     # Predictions

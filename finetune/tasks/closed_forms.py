@@ -1,22 +1,43 @@
 """The two linear models behind the linear probe: linear discriminant analysis (LDA) and ridge regression.
 
 Neither needs gradient descent. Both solve (S + shrinkage * I) w = m for a covariance matrix S. Features are read one
-batch at a time, so memory does not grow with the number of images.
+batch at a time, so memory does not grow with the number of images. A model on only some of the features needs no new
+pass over them, as its covariance is a block of S.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.tasks.logistic import fit_logistic_regression
 from finetune.utils.batching import batched
 
 FeatureReader = Callable[[np.ndarray], Tensor]  # returns the features of the images with these indices
 
 _WITHIN_CLASS_FLOOR = 0.02  # added to each feature's within-class variance, in units of its total variance
+
+
+class Member(NamedTuple):
+    """One linear model that a probe can be made of. A probe is a weighted sum of a few, and so is linear too.
+
+    Attributes:
+        start: The first of the features that it uses.
+        stop: The end of that range.
+        shrinkage: Its regularisation.
+        is_logistic: It is a logistic regression, and not the task's closed form.
+    """
+
+    start: int
+    stop: int
+    shrinkage: float
+    is_logistic: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,11 +48,19 @@ class ProbeHyperparameters:
         shrinkage: The regularisation that is added to the covariance's diagonal.
         sharpness: The logit scale, which turns the closed form's scores into logits. Multi-label has one per label.
         shift: The bias of each label's Platt scaling, for multi-label.
+        members: The fields of each `Member`, with its `weight`. None means the closed form on all the features.
     """
 
     shrinkage: float = 1.0
     sharpness: float | list[float] | None = None
     shift: list[float] | None = None
+    members: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def combining(cls, weights: dict[Member, float], sharpness: float | None = None) -> "ProbeHyperparameters":
+        """Describe a weighted sum of members, in the plain values that a checkpoint can hold."""
+        members = [member._asdict() | {"weight": weight} for member, weight in weights.items()]
+        return cls(shrinkage=next(iter(weights)).shrinkage, sharpness=sharpness, members=members)
 
 
 @dataclass(frozen=True)
@@ -39,14 +68,23 @@ class HeldOutScores:
     """The scores of closed forms on images that they were not fitted on, with one row per image.
 
     Attributes:
-        by_shrinkage: The scores for each candidate shrinkage, without the offsets.
+        by_member: The scores of each candidate, without the offsets.
         offsets: The offsets of the closed form that scored the image.
         targets: The encoded labels.
     """
 
-    by_shrinkage: dict[float, Tensor]
+    by_member: dict[Member, Tensor]
     offsets: Tensor
     targets: Tensor
+
+    def find_least_squared_error(self) -> Member:
+        """Return the member whose scores are closest to the targets."""
+
+        def compute_error(member: Member) -> float:
+            predictions = self.by_member[member] + self.offsets
+            return float((predictions - self.targets).square().mean())
+
+        return min(self.by_member, key=compute_error)
 
 
 class ClosedForm(ABC):
@@ -57,10 +95,25 @@ class ClosedForm(ABC):
     """
 
     offsets: Tensor
+    covariance: "_Covariance"
 
     @abstractmethod
-    def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
-        """Return the weight and the bias, without the offsets."""
+    def solve(self, member: Member) -> tuple[Tensor, Tensor]:
+        """Return the weight for the member's own features, and the bias without the offsets."""
+
+    def combine(self, hyperparameters: ProbeHyperparameters) -> tuple[Tensor, Tensor]:
+        """Return the weight for all the features, and the bias without the offsets."""
+        width = self.covariance.width
+        if hyperparameters.members is None:
+            return self.solve(Member(0, width, hyperparameters.shrinkage))
+        weight = torch.zeros(len(self.offsets), width)
+        bias = torch.zeros(len(self.offsets))
+        for stored in hyperparameters.members:
+            member = Member(*(stored[name] for name in Member._fields))
+            member_weight, member_bias = self.solve(member)
+            weight[:, member.start : member.stop] += stored["weight"] * member_weight
+            bias += stored["weight"] * member_bias
+        return weight, bias
 
     def can_predict(self, targets: Tensor) -> np.ndarray:
         """Return a mask of the targets that this model has a chance of predicting."""
@@ -75,6 +128,8 @@ class LinearDiscriminant(ClosedForm):
         w_c . z - w_c . m_c / 2 + log prior_c,    where w_c = (S + shrinkage * D)^-1 m_c, and D is S's diagonal.
 
     The `offsets` are the log priors, which `balanced` makes equal.
+
+    A member that is a logistic regression is fitted on the same images when it is asked for.
     """
 
     def __init__(
@@ -87,6 +142,7 @@ class LinearDiscriminant(ClosedForm):
     ) -> None:
         image_count = len(indices)
         width = read_features(indices[:1]).shape[1]
+        self._fit_logistic = partial(fit_logistic_regression, read_features, labels, indices, class_count)
         self.class_sizes = torch.bincount(labels[indices], minlength=class_count)
         priors = self.class_sizes
         if balanced:
@@ -112,11 +168,14 @@ class LinearDiscriminant(ClosedForm):
 
         self.covariance = _Covariance(map(read_residuals, batched(indices)), image_count, width)
 
-    def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
-        means = self.class_means / self.within_std
-        weight = self.covariance.solve(means, shrinkage)
+    def solve(self, member: Member) -> tuple[Tensor, Tensor]:
+        used = slice(member.start, member.stop)
+        if member.is_logistic:
+            return self._fit_logistic(used, member.shrinkage)
+        means = self.class_means[:, used] / self.within_std[used]
+        weight = self.covariance.restrict(used).solve(means, member.shrinkage)
         bias = -0.5 * (weight * means).sum(1)
-        return weight / self.within_std, bias
+        return weight / self.within_std[used], bias
 
     def can_predict(self, targets: Tensor) -> np.ndarray:
         """Rule out classes that this model has not seen, as when a class's only image is held out."""
@@ -144,9 +203,10 @@ class Ridge(ClosedForm):
         centred_batches = (read_features(batch) - self.feature_mean for batch in batched(indices))
         self.covariance = _Covariance(centred_batches, image_count, width)
 
-    def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
-        weight = self.covariance.solve(self.cross_covariance, shrinkage)
-        bias = -weight @ self.feature_mean
+    def solve(self, member: Member) -> tuple[Tensor, Tensor]:
+        used = slice(member.start, member.stop)
+        weight = self.covariance.restrict(used).solve(self.cross_covariance[:, used], member.shrinkage)
+        bias = -weight @ self.feature_mean[used]
         return weight, bias
 
 
@@ -158,6 +218,8 @@ class _Covariance:
 
     def __init__(self, centred_batches: Iterable[Tensor], row_count: int, width: int) -> None:
         self.row_count = row_count
+        self.width = width
+        self._restricted: dict[tuple[int, int], _Covariance] = {}
         self.rows: Tensor | None = None
         if row_count < width:
             self.rows = torch.cat(list(centred_batches))
@@ -166,6 +228,23 @@ class _Covariance:
             self.products = torch.zeros(width, width)
             for batch in centred_batches:
                 self.products.addmm_(batch.T, batch)
+
+    def restrict(self, used: slice) -> "_Covariance":
+        """Return the covariance of a range of the features."""
+        width = used.stop - used.start
+        if width == self.width:
+            return self
+        key = (used.start, used.stop)
+        if key not in self._restricted:
+            if self.rows is None:
+                part = copy.copy(self)
+                part.width = width
+                part._restricted = {}
+                part.products = self.products[used, used]
+            else:
+                part = _Covariance([self.rows[:, used]], self.row_count, width)
+            self._restricted[key] = part
+        return self._restricted[key]
 
     def solve(self, vectors: Tensor, shrinkage: float) -> Tensor:
         """Multiply each row of `vectors` by the inverse of the shrunk covariance."""

@@ -8,20 +8,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from finetune.tasks import logistic
 from finetune.tasks.base import Task, Thresholds
 from finetune.tasks.closed_forms import (
     ClosedForm,
     FeatureReader,
     HeldOutScores,
     LinearDiscriminant,
+    Member,
     ProbeHyperparameters,
 )
+from finetune.tasks.stacking import stack_members
 
 _DEFAULT_MARGIN = 3  # in logits
+_MIN_LOGISTIC_FRACTION = 0.25
 
 
 class Multiclass(Task):
-    """A softmax over the classes, with LDA as the linear probe.
+    """A softmax over the classes, whose linear probe weighs LDA and logistic regression.
 
     `accuracy` is the fraction of images that are classified correctly, and `balanced_accuracy` is the mean recall of
     the classes that are present. `log_loss` is the plain cross-entropy, whichever loss the model was trained with.
@@ -121,26 +125,26 @@ class Multiclass(Task):
     ) -> ClosedForm:
         return LinearDiscriminant(read_features, targets, indices, class_count, balanced)
 
-    def tune_probe(self, held_out: HeldOutScores, balanced: bool) -> ProbeHyperparameters:
-        """Choose the shrinkage and the logit scale by log loss, which ranks candidates more steadily than accuracy.
+    def list_probe_members(self, ranges: list[tuple[int, int]], image_count: int, output_count: int) -> list[Member]:
+        """Add a logistic regression on the embedding, unless it would see too few of the images to help."""
+        members = super().list_probe_members(ranges, image_count, output_count)
+        start, stop = ranges[-1]
+        if logistic.count_logistic_rows(stop - start, output_count) >= image_count * _MIN_LOGISTIC_FRACTION:
+            members.append(Member(start, stop, logistic.PENALTY, is_logistic=True))
+        return members
 
-        LDA needs the logit scale because its own scores are overconfident.
-        """
+    def tune_probe(self, held_out: HeldOutScores, balanced: bool) -> ProbeHyperparameters:
+        """Weigh the members by stacking. The weights also scale the logits, as LDA's own are overconfident."""
         class_weights = None
         if balanced:
             class_count = held_out.offsets.shape[1]
             class_sizes = held_out.targets.bincount(minlength=class_count)
             class_weights = 1 / class_sizes.clamp(min=1)
-        candidates = []
-        for shrinkage, scores in held_out.by_shrinkage.items():
-            loss, logit_scale = _fit_logit_scale(scores, held_out.offsets, held_out.targets, class_weights)
-            candidates.append((loss, logit_scale, shrinkage))
-        _, logit_scale, shrinkage = min(candidates)
-        return ProbeHyperparameters(shrinkage=shrinkage, sharpness=logit_scale)
+        return ProbeHyperparameters.combining(stack_members(held_out, class_weights), sharpness=1.0)
 
     def solve_probe(self, form: ClosedForm, hyperparameters: ProbeHyperparameters) -> tuple[Tensor, Tensor]:
         assert isinstance(form, LinearDiscriminant)
-        weight, bias = form.solve(hyperparameters.shrinkage)
+        weight, bias = form.combine(hyperparameters)
         logit_scale = hyperparameters.sharpness
         if not logit_scale:
             # There was nothing to cross-validate on, so put each class's own mean a few logits ahead.
@@ -196,25 +200,6 @@ class Multiclass(Task):
         if headline_metric != "accuracy":
             return ""
         return f"The balanced accuracy (mean recall per class) is {scores['balanced_accuracy']:.1%}."
-
-
-def _fit_logit_scale(
-    scores: Tensor,
-    log_priors: Tensor,
-    targets: Tensor,
-    class_weights: Tensor | None,
-) -> tuple[float, float]:
-    """Return the least log loss that a multiple of the scores reaches, and that multiple."""
-    # Smoothing the labels by one image's worth keeps the scale finite when every prediction is correct.
-    smoothing = 1 / (len(targets) + 2)
-    score_std = float(scores.std(dim=1).mean().clamp(min=1e-9))
-    scales = (1 / score_std) * np.geomspace(0.05, 100, 48)
-    candidates = []
-    for scale in scales.tolist():
-        logits = scores * scale + log_priors
-        loss = functional.cross_entropy(logits, targets, class_weights, label_smoothing=smoothing)
-        candidates.append((float(loss), scale))
-    return min(candidates)
 
 
 MULTICLASS = Multiclass()

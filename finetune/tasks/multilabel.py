@@ -1,6 +1,7 @@
 """Multi-label classification: an image has any number of the labels."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -109,15 +110,11 @@ class Multilabel(Task):
     # The linear probe
 
     def tune_probe(self, held_out: HeldOutScores, balanced: bool) -> ProbeHyperparameters:
-        """Choose the shrinkage by squared error, then fit Platt scaling, as ridge regression does not give logits."""
-        shrinkage = super().tune_probe(held_out, balanced).shrinkage
-        scores = held_out.by_shrinkage[shrinkage] + held_out.offsets
+        """Choose a member by squared error, then fit Platt scaling, as ridge regression does not give logits."""
+        member = held_out.find_least_squared_error()
+        scores = held_out.by_member[member] + held_out.offsets
         scales, biases = _fit_platt_scaling(scores, held_out.targets)
-        return ProbeHyperparameters(
-            shrinkage=shrinkage,
-            sharpness=scales.tolist(),
-            shift=biases.tolist(),
-        )
+        return replace(ProbeHyperparameters.combining({member: 1.0}), sharpness=scales.tolist(), shift=biases.tolist())
 
     def solve_probe(self, form: ClosedForm, hyperparameters: ProbeHyperparameters) -> tuple[Tensor, Tensor]:
         weight, bias = super().solve_probe(form, hyperparameters)

@@ -81,3 +81,15 @@ def test_auto_uses_the_winner_and_its_features_and_never_sees_the_test_images(fi
     )
     with pytest.raises(finetune.InputError, match="auto needs the data"):
         finetune.TransferLearningModel("auto", 3)
+
+
+def test_the_choice_covers_the_image_size(cli, many, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", ("test_resnet",))
+    monkeypatch.setattr(backbone_ranking, "_SCALES", {"test_resnet": (0.2, 0.3)})
+    done = cli("rank", many, "--model.pretrained=false", "--output=rank.json")
+    entries = json.loads(Path("rank.json").read_text())["backbones"]
+    assert sorted(entry["image_size"] for entry in entries) == [[32, 32], [48, 48]]
+    assert f"--data.image_scale {entries[0]['image_scale']}" in done.out
+
+    assert cli("fit", many, "--model.backbone=auto", "--model.pretrained=false", "--out=run").status == 0
+    assert json.loads(Path("run/model.json").read_text())["image_size"] == entries[0]["image_size"]

@@ -19,7 +19,7 @@ from finetune.model.pooling import Tap
 from finetune.runs import trainer
 
 CPU = cpu_arithmetic.detect_instructions()
-needs_int8 = pytest.mark.skipif(not CPU.int8_weight_bits, reason="this CPU has no AVX2")
+needs_int8 = pytest.mark.skipif(not CPU.int8_input_bits, reason="this CPU has no AVX2")
 needs_bf16 = pytest.mark.skipif(not CPU.bf16, reason="this CPU has no bf16")
 VIT = {"backbone": "test_vit", "pretrained": False}
 FLAGS = ("--model.backbone=test_vit", "--data.image_size=64")
@@ -45,20 +45,20 @@ def layer():
 
 
 @needs_int8
-@pytest.mark.parametrize("bits", sorted({7, CPU.int8_weight_bits or 7}))
+@pytest.mark.parametrize("bits", sorted({7, CPU.int8_input_bits or 7}))
 def test_int8_is_close_to_fp32_even_with_an_outlier_channel(layer, bits):
     inputs = torch.randn(4, 10, 64)
     inputs[..., 3] *= 100
     layer.weight[:, 3] /= 100
     outputs = Int8Linear(layer.weight, layer.bias, inputs[:2], bits)(inputs)
-    assert 0 < relative_error(outputs, layer(inputs)) < 0.03
+    assert 0 < relative_error(outputs, layer(inputs)) < 0.05
     torch.testing.assert_close(outputs[:, 0], layer(inputs)[:, 0])
 
 
 @needs_int8
 def test_an_images_int8_result_does_not_depend_on_its_batch(layer):
     inputs = torch.randn(2, 10, 64)
-    converted = Int8Linear(layer.weight, None, inputs, CPU.int8_weight_bits)
+    converted = Int8Linear(layer.weight, None, inputs, CPU.int8_input_bits)
     beside_a_bright_one = converted(torch.stack([inputs[0], 1000 * inputs[1]]))
     assert torch.equal(converted(inputs)[0], beside_a_bright_one[0])
 
@@ -82,11 +82,11 @@ def test_bf16_layers_and_attention_are_close_to_fp32(layer):
     ("cpu", "backbone", "expected"),
     [
         (Instructions(), "test_vit", []),
-        (Instructions(int8_weight_bits=7), "test_vit", ["int8"]),
-        (Instructions(int8_weight_bits=8), "test_resnet", []),
-        (Instructions(bf16=True, int8_weight_bits=8), "test_vit", ["int8", "bf16"]),
-        (Instructions(bf16=True, int8_weight_bits=8), "test_resnet", ["bf16"]),
-        (Instructions(bf16=True, amx=True, int8_weight_bits=8), "test_vit", ["bf16", "int8"]),
+        (Instructions(int8_input_bits=7), "test_vit", ["int8"]),
+        (Instructions(int8_input_bits=8), "test_resnet", []),
+        (Instructions(bf16=True, int8_input_bits=8), "test_vit", ["int8", "bf16"]),
+        (Instructions(bf16=True, int8_input_bits=8), "test_resnet", ["bf16"]),
+        (Instructions(bf16=True, amx=True, int8_input_bits=8), "test_vit", ["bf16", "int8"]),
     ],
 )
 def test_only_the_arithmetic_that_a_cpu_is_fast_at_is_tried(cpu, backbone, expected, monkeypatch):

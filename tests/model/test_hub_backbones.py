@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 import finetune
 from finetune.inference.saved_model import save_model
+from finetune.model.backbones.loading import rebuild_backbone
 
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 SIZE = {"height": 32, "width": 32}
@@ -213,3 +214,16 @@ def test_a_missing_repository_or_one_of_the_other_library_is_named(snapshots, fi
     assert "write hf/owner/name" in fit("--model.backbone=hf-hub:owner/name").err
     for name in ("hf-hub:owner/name@v2", "hf/owner/name@v2"):
         assert f"could not get the weights of {name}" in fit("--model.backbone", name).err
+
+
+def test_siglip_ends_in_its_attention_pooling_unless_it_was_saved_without():
+    config = transformers.SiglipVisionConfig(intermediate_size=32, **SMALL_VIT)
+    original = transformers.SiglipVisionModel(config).eval()
+    model = finetune.TransferLearningModel(published(original, transformers.SiglipImageProcessor(size=32)), 3).eval()
+    images = torch.randn(2, 3, 32, 32)
+    expected = original(images)
+    torch.testing.assert_close(model.features(images)[:, -config.hidden_size :], expected.pooler_output)
+
+    info = model.architecture.backbone
+    del info.arguments["pooled"]
+    assert rebuild_backbone(info)(images).shape == expected.last_hidden_state.shape
