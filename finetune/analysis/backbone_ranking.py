@@ -89,7 +89,7 @@ class Setting:
     pixel_range: PixelRange | None
     size: Size | None
     scale: float
-    engine: Engine
+    usual_engine: Engine  # that of the Trainer's precision
     pretrained: bool
     engine_setting: str  # the value of `model.engine`
 
@@ -151,9 +151,9 @@ class _Candidate:
         self.image_cache = ImageCache(dataset.images, size, setting.pixel_range, store)
         with quietly():
             engine = choose_engine(
-                setting.engine_setting, setting.engine, self.network, structure.taps, self.image_cache, store
+                setting.engine_setting, setting.usual_engine, self.network, structure.taps, self.image_cache, store
             )
-        self.frozen_part = FrozenPart(self.network, structure.taps, size, engine or setting.engine)
+        self.frozen_part = FrozenPart(self.network, structure.taps, size, engine)
         self.dataset = dataset
         self.store = store
         self.entry = entry

@@ -1,5 +1,7 @@
 """Deciding `model.engine`, by checking this CPU's fast engines against fp32 on a few of the user's images."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,71 +18,77 @@ from finetune.utils import distributed
 from finetune.utils.console import note, warn
 
 _CHECKED_IMAGES = 8
+_CHECK_VIEW = ("engine check", None)  # keeps these few rows apart, so that they are not reported as cache hits
 _REPLACEABLE = ("32-true", "bf16-mixed")  # any other precision was asked for on purpose
 
 
 def choose_engine(
-    setting: str,
-    usual: Engine,
-    network: Network,
-    taps: list[Tap],
-    images: ImageCache,
-    store: Store,
-    is_checked: bool = False,
-) -> Engine | None:
-    """Return the engine for the pooled features, or None if there is nothing to choose. All ranks call this together.
+    setting: str, usual: Engine, network: Network, taps: list[Tap], images: ImageCache, store: Store
+) -> Engine:
+    """Return the engine for the pooled features. All ranks call this together.
 
     Args:
         setting: The value of `model.engine`.
-        usual: The engine of the Trainer's precision.
+        usual: The engine of the Trainer's precision. It is returned if there is nothing to choose.
         network: The network to run.
         taps: Where its features are pooled.
         images: All the images that it will run on.
         store: The check's features are cached there, so that a second fit does not repeat it.
-        is_checked: The setting is an earlier choice for these images, as in a resumed run.
     """
-    if setting == "fp32":
-        return FP32 if network.normalize.mean.dtype == torch.float32 else None
-    candidates = _list_common_engines(network) if usual.name in _REPLACEABLE else []
-    if setting != "auto":
-        candidates = [engine for engine in candidates if engine.setting == setting]
-        if not candidates:
-            warn(f"model.engine: {setting} is not available for this backbone on this device, so it is not used.")
-            return None
-        if is_checked:
-            return candidates[0]
-    elif not candidates or not is_large_job(network, len(images.keys), images.size):
+    if setting == "auto":
+        is_large = is_large_job(network, len(images.keys), images.size)
+        candidates = _list_available(usual, network) if is_large else []
+    else:
+        asked = find_engine(setting, usual, network)
+        if asked.converter is None:
+            return asked
+        candidates = [asked]
+    if not candidates:
+        return usual
+
+    def check() -> int | None:
+        for number, engine in enumerate(candidates):
+            if _measure_on_sample(engine, network, taps, images, store) <= MAX_DEVIATION:
+                note(f"model.engine: {engine.name}. Set it to fp32 for exact features.")
+                return number
+            say = note if setting == "auto" else warn
+            say(f"model.engine: {engine.setting} is not used, as it did not reproduce fp32's features on these images.")
         return None
 
-    indices = _pick_images(images)
+    chosen = distributed.on_rank_zero(check)
+    return FP32 if chosen is None else candidates[chosen]
 
-    def extract(engine: Engine) -> Tensor:
-        part = FrozenPart(network, taps, images.size, engine)
-        outputs = part.load_or_compute(images, store, "Checking the engine", _CHECKED_IMAGES, indices, ("check", None))
-        return outputs.of_every_depth().pooled(indices[outputs.rows.present[indices]])
 
-    exact = extract(FP32)
-    for engine in candidates:
-        try:
-            deviation = measure_deviation(extract(engine), exact, taps)
-        except (RuntimeError, TrainingError):  # a layer that the kernels do not take, or an overflow
-            deviation = float("inf")
-        if deviation <= MAX_DEVIATION:
-            note(f"model.engine: {engine.name}. Set it to fp32 for exact features.")
+def find_engine(setting: str, usual: Engine, network: Network) -> Engine:
+    """Return the engine that a setting other than auto names, without checking it. All ranks call this together."""
+    if setting == FP32.setting:
+        return FP32 if network.normalize.mean.dtype == torch.float32 else usual
+    for engine in _list_available(usual, network):
+        if engine.setting == setting:
             return engine
-        say = note if setting == "auto" else warn
-        say(f"model.engine: {engine.setting} is not used, as its features differ too much from fp32's on these images.")
-    return FP32
+    warn(f"model.engine: {setting} is not available for this backbone on this device, so it is not used.")
+    return usual
 
 
-def _list_common_engines(network: Network) -> list[Engine]:
-    """Return the fast engines that every rank has. Ranks on different CPUs fill one cache together."""
-    engines = list_fast_engines(network)
+def _list_available(usual: Engine, network: Network) -> list[Engine]:
+    """Return the fast engines, if every rank has the same. Ranks on different CPUs fill one cache together."""
+    engines = list_fast_engines(network) if usual.name in _REPLACEABLE else []
     names_by_rank = distributed.all_gather([engine.name for engine in engines])
     return engines if all(names == names_by_rank[0] for names in names_by_rank) else []
 
 
-def _pick_images(images: ImageCache) -> np.ndarray:
-    """Pick different images by their content hashes, which is as good as at random. Missing files have the hash 0."""
+def _measure_on_sample(engine: Engine, network: Network, taps: list[Tap], images: ImageCache, store: Store) -> float:
+    """Return the engine's deviation from fp32 on a few different images, which are picked by their content hashes."""
     _, first_indices = np.unique(as_ids(images.keys), return_index=True)
-    return np.sort(first_indices[-_CHECKED_IMAGES:])
+    indices = np.sort(first_indices[-_CHECKED_IMAGES:])  # from the end, as a missing file has the hash 0
+
+    def extract(running: Engine) -> Tensor:
+        part = FrozenPart(network, taps, images.size, running)
+        outputs = part.load_or_compute(images, store, "Checking the engine", _CHECKED_IMAGES, indices, _CHECK_VIEW)
+        return outputs.of_every_depth().pooled(indices[outputs.rows.present[indices]])
+
+    exact = extract(FP32)
+    try:
+        return measure_deviation(extract(engine), exact, taps)
+    except (RuntimeError, TrainingError):  # a layer that the kernels do not take, or an overflow
+        return math.inf

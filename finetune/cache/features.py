@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from finetune.cache.engine_choice import choose_engine
+from finetune.cache.engine_choice import choose_engine, find_engine
 from finetune.cache.frozen_pass import FrozenPart, StoredOutputs, to_device
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import as_ids, tensor_digest
@@ -64,7 +64,7 @@ class FeatureCache:
 
     Attributes:
         engine: It runs in the Trainer's precision, and computes the activations that training continues from.
-        chosen_engine: If `choose_engine` has set it, it computes the pooled features instead.
+        pooled_engine: It computes the pooled features. It is the same one, until `choose_engine` is called.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class FeatureCache:
         self.images = images
         self.store = store
         self.engine = engine
-        self.chosen_engine: Engine | None = None
+        self.pooled_engine = engine
         self.batch_size = batch_size
         self.plan = CachePlan()
         self.seconds_per_view: list[float] = []  # what caching each view has taken so far
@@ -104,17 +104,13 @@ class FeatureCache:
     def has_features(self) -> bool:
         return self._features is not None
 
-    @property
-    def pooled_engine(self) -> Engine:
-        """The engine that computes the pooled features."""
-        return self.chosen_engine or self.engine
-
     def choose_engine(self, setting: str, is_checked: bool) -> None:
-        """Decide `model.engine`. The arguments are those of `engine_choice.choose_engine`."""
+        """Decide `model.engine`. `is_checked` says that the setting is an earlier choice for these images."""
+        if is_checked:
+            self.pooled_engine = find_engine(setting, self.engine, self.network)
+            return
         store = self.store or Store.scratch()
-        self.chosen_engine = choose_engine(
-            setting, self.engine, self.network, self.taps, self.images, store, is_checked
-        )
+        self.pooled_engine = choose_engine(setting, self.engine, self.network, self.taps, self.images, store)
 
     def extract_features(self, indices: np.ndarray | None = None) -> StoredOutputs:
         """Return the pooled features of the backbone as it is now, and compute those that the store lacks.

@@ -114,7 +114,7 @@ class Classifier(Network):
 
     @property
     def _suits_fast_pass(self) -> bool:
-        is_plain_classifier = self.task.is_classification and not self.has_custom_forward
+        is_plain_classifier = self.task.is_classification and not self.architecture.subclass
         return self.architecture.allows_fast_engines and is_plain_classifier and self.normalize.mean.is_cpu
 
     def _predict_all(

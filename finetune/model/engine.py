@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -40,17 +40,14 @@ class Engine:
     Attributes:
         name: It tells apart all engines that give different results, and is part of every cache key.
         context: The pass runs inside this.
+        setting: The value of `model.engine` that asks for it. An engine that only follows the Trainer has none.
         converter: It converts the backbone's linear layers, for an engine that has its own.
     """
 
     name: str
     context: Callable[[], AbstractContextManager[Any]]
+    setting: str | None = None
     converter: Converter | None = None
-
-    @property
-    def setting(self) -> str:
-        """The value of `model.engine` that asks for this engine."""
-        return "fp32" if self.name == "32-true" else self.name.partition(",")[0]
 
     def run(self, network: Network, images: Tensor, taps: Sequence[Tap], stop: str | None = None) -> CachedBatch:
         """Run the backbone without gradients, as far as the module named `stop`, and pool `taps` on the way."""
@@ -68,16 +65,16 @@ class Engine:
         layers: dict[int, Linear] = {}
 
         @contextmanager
-        def routing(converter: Converter | None = None) -> Iterator[None]:
-            with self.context(), ConvertedLinears(layers, converter):
+        def using_converted_layers() -> Iterator[None]:
+            with self.context(), ConvertedLinears(layers):
                 yield
 
-        converting = replace(self, context=partial(routing, self.converter))
-        converting.run(network, _make_clouds(2, size), network.fc.taps)
-        return Engine(self.name, routing)
+        with ConvertedLinears(layers, self.converter):  # one pass meets every layer, and fills `layers`
+            self.run(network, _make_clouds(2, size), network.fc.taps)
+        return Engine(self.name, using_converted_layers, self.setting)
 
 
-FP32 = Engine("32-true", nullcontext)
+FP32 = Engine("32-true", nullcontext, "fp32")
 _BF16_AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
 
 
@@ -100,9 +97,9 @@ def list_fast_engines(network: Network) -> list[Engine]:
     if cpu.int8_input_bits and _is_mostly_linear(network.feature_extractor):
         name = f"int8, with {cpu.int8_input_bits}-bit inputs and the rest in {'bf16' if cpu.bf16 else 'fp32'}"
         converter = partial(Int8Linear, input_bits=cpu.int8_input_bits)
-        engines.append(Engine(name, _BF16_AUTOCAST if cpu.bf16 else nullcontext, converter))
+        engines.append(Engine(name, _BF16_AUTOCAST if cpu.bf16 else nullcontext, "int8", converter))
     if cpu.bf16:
-        engines.insert(0 if cpu.amx else len(engines), Engine("bf16", _BF16_AUTOCAST, Bf16Linear))
+        engines.insert(0 if cpu.amx else len(engines), Engine("bf16", _BF16_AUTOCAST, "bf16", Bf16Linear))
     return engines
 
 

@@ -99,11 +99,6 @@ def resolve_config(config: RunConfig, model: TransferLearningModel, trainer: pl.
 
     data = find_datamodule(trainer)
     if data:
-        prepared = data.prepared("fit")
-        engine = prepared.feature_cache.chosen_engine if prepared else None
-        if engine:
-            resolved.model = copy.copy(resolved.model)
-            resolved.model.engine = engine.setting  # type: ignore[assignment]
         plan = data.epoch_plan
         settings = resolved.data = copy.copy(config.data)
         for split, source in data.sources.given.items():

@@ -82,6 +82,10 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
             pl.seed_everything(verbose=False)  # back to the run's seed, as if the backbone had been named
         model = resume_state.build_model(data) if resume_state else build.build_model(config, data)
         _complete_trainer(trainer, config, model, data, out)
+        if config.model.engine == "fp32":
+            model.settings.engine = "fp32"  # a subclass's constructor may not take that option
+        elif _suits_bf16(model, data, resume_state):
+            train_in_bf16_if_fast(trainer, config)
 
         # 4. Add the run's callbacks. They come before the module's own, so that `ModelSelection` scores the probe
         # before `LinearProbe` rescales it, and copies the averaged weights before `EMA` swaps them out again.
@@ -191,13 +195,20 @@ def _complete_trainer(
     """Give the Trainer the settings that depend on the model and the folder."""
     if config.trainer["max_epochs"] is None and trainer.max_steps == -1:  # `fast_dev_run` sets max_steps too
         lightning_compat.set_max_epochs(trainer, build.choose_max_epochs(model, data, trainer))
-    if isinstance(data, ImageDataModule) and model.freeze_plan.trains_backbone and not config.resume:
-        size = data.settings.given_size or model.freeze_plan.structure.native_size
-        if is_large_job(model, len(data.sources.listing("train").images), size):
-            train_in_bf16_if_fast(trainer, config)
     if not config.trainer["default_root_dir"]:
         lightning_compat.set_default_root_dir(trainer, str(out))
     lightning_compat.disable_hyperparameter_logging(model)  # the loggers get the run's whole config instead
+
+
+def _suits_bf16(model: TransferLearningModel, data: pl.LightningDataModule, resume_state: ResumeState | None) -> bool:
+    """Tell whether a run trains enough for bf16 to matter, with none of the user's code that could expect fp32."""
+    if resume_state:
+        return resume_state.run_state.get("precision") == "bf16-mixed"
+    is_ours = type(model) is TransferLearningModel and not model.architecture.backbone.is_own_code
+    if not is_ours or not model.freeze_plan.trains_backbone or not isinstance(data, ImageDataModule):
+        return False
+    size = data.settings.given_size or model.freeze_plan.structure.native_size
+    return is_large_job(model, len(data.sources.listing("train").images), size)
 
 
 def _has_test_images(data: pl.LightningDataModule) -> bool:

@@ -236,7 +236,7 @@ class ModelSelection(pl.Callback):
             f"Fine-tuning {verdict} {initial.description} ({self.metric.replace('_', ' ')} "
             f"{trained_score:{score_format}} against {initial_score:{score_format}}, on "
             f"{int(initial.scores['images']):,} validation images), so {initial.description} is saved.\n"
-            "`--keep last` saves the fine-tuned model. With `--resume`, that needs no new training."
+            "`--keep last` saves the fine-tuned model. If the run has a checkpoint, add that to `--resume`."
         )
 
     @property

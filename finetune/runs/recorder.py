@@ -75,6 +75,7 @@ class RunRecorder(pl.Callback):
         checkpoint["run"] = {
             "curves": self.metrics_csv.rows,
             "seconds": self.timer.seconds,
+            "precision": trainer.precision,
             "stopped_early": trainer.should_stop,
             "epoch_shape": resume.describe_epoch(trainer),
         }

@@ -19,6 +19,7 @@ from finetune.runs.artifacts import list_image_rows
 from finetune.runs.build import build_model
 from finetune.runs.parser import FinetuneCLI
 from finetune.training import lightning_compat
+from finetune.training.callbacks.prepare_data import PrepareData
 from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.module import TransferLearningModel
 from finetune.training.warm_start import names_same_backbone
@@ -47,8 +48,6 @@ def parse_resumed_config(folder: Path, arguments: Arguments) -> tuple[RunConfig,
         named = {to_plain(cls) for cls in arguments.classes.values()}
         class_paths = [stored[section].get("class_path") for section in CLASS_SECTIONS]
         require_trust([path for path in class_paths if path and path not in named], folder)
-    if stored.get("trainer", {}).get("precision") is None and "class_path" not in stored["model"]:
-        stored["model"].setdefault("engine", "fp32")  # a run from before that option goes on as it began
     object_keys = _remove_objects(stored, arguments)
     arguments.add_base_config(stored)
 
@@ -90,14 +89,14 @@ def _remove_objects(stored: dict[str, Any], arguments: Arguments) -> list[str]:
 
 
 def _reuse_choices(config: RunConfig, stored: Mapping[str, Any]) -> None:
-    """Where the config says `auto` again, as a recipe does, put what it became."""
+    """Where the config says `auto` again, as a recipe does, put what it became. `keep: auto` stays as it is."""
     for declared in walk_options(RunConfig):
         *groups, name = declared.key.split(".")
         holder: Any = config
         for group in groups:
             holder = getattr(holder, group)
         value = getattr(holder, name)
-        if isinstance(value, str) and value == "auto" and declared.key in stored:
+        if isinstance(value, str) and value == "auto" and declared.key in stored and declared.key != "keep":
             setattr(holder, name, stored[declared.key])
 
 
@@ -108,8 +107,6 @@ def find_differences(given: Mapping[str, Any], stored: Mapping[str, Any]) -> lis
 
 def _agrees(key: str, value: Any, stored: Any) -> bool:
     if value in (stored, "auto") or key.startswith("model.cache"):  # the cache does not shape a model
-        return True
-    if key == "model.engine" and stored == "auto":  # a checkpoint holds the setting, and the config what it became
         return True
     if key == "data.image_size" and isinstance(value, int):
         return bool(stored == [value, value])
@@ -271,6 +268,9 @@ class ResumeState(pl.Callback):
         now = pl_module.architecture
         if (now.image_size, now.pixel_range) != before:  # type: ignore[union-attr]
             raise InputError(f"data.image_size or data.pixel_range is not what the run was trained with.\n{_ADVICE}")
+        preparation = lightning_compat.find_callback(trainer, PrepareData)
+        if preparation:  # its own hook comes after this one
+            preparation.choose_engine(trainer, data)
         if data.prepare("fit").split_digest() != self._split_digest:
             changes = self._describe_changed_images(data)
             raise InputError(f"The data is not what the run was trained on.\n{changes}\nPut it back. {_ADVICE}")

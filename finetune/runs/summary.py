@@ -183,6 +183,7 @@ def _describe_environment(trainer: pl.Trainer) -> dict[str, Any]:
     versions = {package: version(package) for package in _PACKAGES}
     return {
         "versions": {"python": platform.python_version(), **versions},
+        "precision": trainer.precision,
         "hardware": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": trainer.world_size,

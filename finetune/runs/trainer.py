@@ -139,11 +139,10 @@ def build_fit_trainer(config: RunConfig, device: torch.device, own_logger: Logge
 def train_in_bf16_if_fast(trainer: pl.Trainer, config: RunConfig) -> None:
     """Switch to bf16 mixed precision on a CPU that has the instructions, unless the config has chosen a precision."""
     is_left_alone = config.trainer["precision"] is None and type(trainer.precision_plugin) is Precision
-    if not is_left_alone or config.model.engine == "fp32" or trainer.strategy.root_device.type != "cpu":
+    if not is_left_alone or trainer.strategy.root_device.type != "cpu":
         return
     if all(distributed.all_gather(detect_instructions().bf16)):
         trainer.strategy.precision_plugin = MixedPrecision("bf16-mixed", "cpu")
-        config.trainer["precision"] = "bf16-mixed"
         reuse_freed_memory()
         note("trainer.precision: bf16-mixed, as this CPU has bf16. Set it to 32 for fp32.")
 

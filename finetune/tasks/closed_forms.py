@@ -30,7 +30,7 @@ class Member(NamedTuple):
     Attributes:
         start: The first of the features that it uses.
         stop: The end of that range.
-        shrinkage: Its regularisation.
+        shrinkage: Its regularisation. For a logistic regression, that is the L2 penalty.
         is_logistic: It is a logistic regression, and not the task's closed form.
     """
 
@@ -129,7 +129,7 @@ class LinearDiscriminant(ClosedForm):
 
     The `offsets` are the log priors, which `balanced` makes equal.
 
-    A member that is a logistic regression is fitted on the same images when it is asked for.
+    A member that is a logistic regression has no closed form. `logistic.py` fits it on the same images, on demand.
     """
 
     def __init__(

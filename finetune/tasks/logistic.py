@@ -17,7 +17,7 @@ PENALTY = 30.0
 _ITERATIONS = 25
 # The features are held in memory, and each iteration multiplies them by the weights.
 _MAX_VALUES = 2**23
-_MAX_PRODUCTS = 10**9
+_MAX_PRODUCTS = 5 * 10**8
 
 
 def count_logistic_rows(width: int, class_count: int) -> int:

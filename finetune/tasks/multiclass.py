@@ -21,7 +21,7 @@ from finetune.tasks.closed_forms import (
 from finetune.tasks.stacking import stack_members
 
 _DEFAULT_MARGIN = 3  # in logits
-_MIN_LOGISTIC_FRACTION = 0.25
+_MIN_LOGISTIC_FRACTION = 0.5
 
 
 class Multiclass(Task):

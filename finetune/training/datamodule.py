@@ -49,7 +49,6 @@ class AttachedModel:
     network: Network
     freeze_plan: FreezePlan
     cache_limit: int | None  # in bytes; None if `model.cache` is off
-    engine: str  # the value of `model.engine`
     override: str | None  # a subclass's method that must be given images, such as "Mine.forward"
     has_teacher: bool
 
@@ -329,6 +328,13 @@ class ImageDataModule(lightning_compat.LightningDataModule):
 
     # ---- Step 2: decoding, the frozen pass and the split
 
+    def choose_engine(self, setting: str, is_checked: bool) -> Engine:
+        """Decide which engine computes a fit's pooled features. Test images are scored in the Trainer's precision."""
+        cache = self._open("fit").feature_cache
+        if not self.prepared("fit"):
+            cache.choose_engine(setting, is_checked)
+        return cache.pooled_engine
+
     def prepare(self, stage: str, needs_features: bool = False) -> StageData:
         """Decode every image, run the backbone over them if needed, leave out the unreadable ones, and split.
 
@@ -348,10 +354,8 @@ class ImageDataModule(lightning_compat.LightningDataModule):
     def _fill_cache(self, stage: str, cache: FeatureCache, needs_features: bool) -> None:
         """Make the passes that are needed anyway. They find the unreadable files, so that no other pass has to."""
         if stage == "fit":
-            assert self.trainer is not None and self.attached_model is not None
+            assert self.trainer is not None
             plan = self.plan_cache(lightning_compat.first_epoch(self.trainer))
-            if needs_features or plan.serves_pooled_features or self.attached_model.engine != "auto":
-                cache.choose_engine(self.attached_model.engine, is_checked=bool(self.trainer.ckpt_path))
             serves_features = plan.serves_pooled_features
             rereads_pixels = cache.freeze_plan.trains_backbone or not serves_features
             if rereads_pixels:

@@ -284,8 +284,8 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             Reschedule(self._describe_schedule),
             # Print what is frozen and what is cached, before any long work.
             BlockSummary(self, plan, self.uses_probe),
-            # Decode the images, fill the cache, and split. The probe needs all three.
-            PrepareData(self.history, self.uses_probe, lambda: self.objective),
+            # Choose the engine, decode the images, fill the cache, and split. The probe needs all that.
+            PrepareData(self.history, self.uses_probe, settings.engine, lambda: self.objective),
             # Fit the head in closed form.
             LinearProbe(self, plan, self.history, self.uses_probe, self.list_inherited_images),
             # Unfreeze what is due in each epoch.
@@ -352,7 +352,6 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             network=self,
             freeze_plan=self.freeze_plan,
             cache_limit=cache_limit if self.settings.cache else None,
-            engine=self.settings.engine,
             override=self._find_override(_METHODS_WITH_IMAGES),
             has_teacher=bool(self.settings.distill.teacher),
         )

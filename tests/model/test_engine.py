@@ -111,7 +111,7 @@ def test_a_small_job_converts_nothing(fit):
 @pytest.mark.usefixtures("every_job_is_large")
 def test_the_choice_is_printed_recorded_in_the_cache_key_and_kept_on_resume(fit, cli, monkeypatch):
     first = fit(*FLAGS)
-    setting = stored("config.yaml")["model"]["engine"]
+    setting = stored("summary.json")["engine"][:4]
     assert setting in ("int8", "bf16")
     assert f"model.engine: {setting}" in first.err
     assert "from the cache" not in first.err
@@ -120,7 +120,9 @@ def test_the_choice_is_printed_recorded_in_the_cache_key_and_kept_on_resume(fit,
 
     monkeypatch.setattr(engine_choice, "MAX_DEVIATION", 0)
     assert cli("fit", "--resume=run", "--trainer.max_epochs=4").status == 0
-    assert stored("summary.json")["engine"].startswith(setting)
+    assert fit(*FLAGS, "--ckpt_path=run/checkpoints/last.ckpt", "--trainer.max_epochs=5", "--out=on").status == 0
+    for run in ("run", "on"):
+        assert stored("summary.json", run)["engine"].startswith(setting)
 
 
 @needs_int8
@@ -128,7 +130,7 @@ def test_the_choice_is_printed_recorded_in_the_cache_key_and_kept_on_resume(fit,
 def test_an_engine_that_differs_too_much_is_not_used(fit, monkeypatch):
     monkeypatch.setattr(engine_choice, "MAX_DEVIATION", 1e-6)
     assert "int8 is not used" in fit(*FLAGS).err
-    assert stored("config.yaml")["model"]["engine"] == "fp32"
+    assert stored("summary.json")["engine"] == "32-true"
 
 
 def test_an_engine_that_the_cpu_lacks_is_named(fit, monkeypatch):
@@ -141,20 +143,36 @@ def test_an_engine_that_the_cpu_lacks_is_named(fit, monkeypatch):
 def test_one_setting_forces_fp32_everywhere(flag, fit, monkeypatch):
     monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=True))
     fit(*FLAGS, flag, "--model.freeze.last_blocks=1", "--trainer.max_epochs=1")
-    assert stored("config.yaml")["trainer"]["precision"] in (None, 32, "32")
+    assert stored("summary.json")["precision"] == "32-true"
     assert stored("summary.json")["engine"] == "32-true"
     assert not finetune.load("run").architecture.allows_fast_engines
 
 
 @pytest.mark.usefixtures("every_job_is_large")
-@pytest.mark.parametrize(("has_bf16", "expected"), [(True, "bf16-mixed"), (False, None)])
-def test_fine_tuning_takes_bf16_where_the_cpu_has_it(has_bf16, expected, fit, monkeypatch):
+@pytest.mark.parametrize(("has_bf16", "expected"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_fine_tuning_takes_bf16_where_the_cpu_has_it(has_bf16, expected, fit, cli, monkeypatch):
     monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=has_bf16))
     assert fit(*FLAGS, "--model.freeze.last_blocks=1", "--trainer.max_epochs=1").status == 0
-    assert stored("config.yaml")["trainer"]["precision"] == expected
+    assert stored("summary.json")["precision"] == expected
+    monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=True))
+    assert cli("fit", "--resume=run", "--trainer.max_epochs=2").status == 0
+    assert stored("summary.json")["precision"] == expected
 
 
-def test_a_run_from_before_the_option_resumes_and_predicts_in_fp32(fit, cli, monkeypatch):
+class TakesNoEngine(finetune.TransferLearningModel):
+    def __init__(self, classes=None):
+        super().__init__("test_vit", classes, pretrained=False, freeze={"last_blocks": 1})
+
+
+@pytest.mark.usefixtures("every_job_is_large")
+def test_a_subclass_gets_no_bf16_unasked_and_can_be_held_to_fp32(photos, monkeypatch):
+    monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=True))
+    settings = {"model": {"class_path": TakesNoEngine}, "data": {"image_size": 64}, "report": False}
+    assert finetune.fit(photos, trainer={"max_epochs": 1}, **settings).summary["precision"] == "32-true"
+    assert finetune.fit(photos, trainer={"max_epochs": 1, "precision": 32}, **settings).summary["engine"] == "32-true"
+
+
+def test_a_run_from_before_the_option_resumes_in_fp32(fit, cli, monkeypatch):
     fit(*FLAGS)
     config = stored("config.yaml")
     del config["model"]["engine"]
@@ -163,7 +181,6 @@ def test_a_run_from_before_the_option_resumes_and_predicts_in_fp32(fit, cli, mon
     monkeypatch.setattr(engine, "_MIN_PIXELS", 0)
     assert cli("fit", "--resume=run", "--trainer.max_epochs=4").status == 0
     assert stored("summary.json")["engine"] == "32-true"
-    assert "allows_fast_engines" not in stored("model.json")
 
 
 @needs_int8

@@ -33,6 +33,8 @@ def test_the_user_is_given_both_scores_and_can_change_their_mind_without_trainin
     assert resumed.status == 0, resumed.err
     assert "images/s" not in resumed.err
     assert kept().startswith("epoch 0")
+    assert cli("fit", "--resume=run", "--keep=auto").status == 0
+    assert kept() == "the linear probe"
 
 
 def test_keep_last_saves_the_last_epoch(fit):
