@@ -10,16 +10,18 @@ import json
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from harness import RESNET, TASKS, accuracy, cold_cache, fit, parser, timed
+from harness import PEERS_SCRIPT, RESNET, TASKS, accuracy, cold_cache, fit, parser, timed
 
-PEERS = ("fastai", "tuned")
+PEERS = ("fastai", "tuned", "probe", "tuned-dinov2")
 OURS = {
     "frozen": [RESNET],
     "default": [],
+    "auto": ["--model.backbone=auto"],
     "finetune": ["--config=finetune", RESNET],
     "best": ["--config=best"],
     "stages": ["--config=stages"],
@@ -48,14 +50,18 @@ def measure_ours(tool: str, task: Path, seed: int, runs: Path) -> dict[str, Any]
     }
 
 
-def table(results: list[dict[str, Any]]) -> str:
+def table(results: list[dict[str, Any]], names: Sequence[str]) -> str:
     by_tool: dict[tuple[str, int], dict[str, dict[str, Any]]] = defaultdict(dict)
     for result in results:
-        by_tool[result["tool"], result["seed"]][result["task"]] = result
-    lines = [f"| recipe | seed | {' | '.join(TASKS)} | mean | seconds | of tuned's | of fastai's |", "|---" * 9 + "|"]
+        if result["task"] in names:
+            by_tool[result["tool"], result["seed"]][result["task"]] = result
+    lines = [
+        f"| recipe | seed | {' | '.join(names)} | mean | seconds | of tuned's | of fastai's |",
+        "|---" * (6 + len(names)) + "|",
+    ]
     for (tool, seed), tasks in by_tool.items():
-        cells = [f"{100 * tasks[task]['acc']:.1f}" if task in tasks else "" for task in TASKS]
-        cells.append(f"{100 * mean(each['acc'] for each in tasks.values()):.1f}" if len(tasks) == len(TASKS) else "")
+        cells = [f"{100 * tasks[task]['acc']:.1f}" if task in tasks else "" for task in names]
+        cells.append(f"{100 * mean(each['acc'] for each in tasks.values()):.1f}" if len(tasks) == len(names) else "")
         seconds = mean(each["fit_s"] for each in tasks.values())
         cells.append(f"{seconds:.0f}")
         for peer in (by_tool.get(("tuned", 0), {}), by_tool.get(("fastai", 0), {})):
@@ -74,19 +80,21 @@ def main() -> None:
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--fastai-python", default=sys.executable, help="the Python of an environment with fastai")
     options.add_argument("--keep", type=Path, help="keep the run folders here")
+    options.add_argument("--bf16", action="store_true", help="give the peers bf16, as we take on a CPU that has it")
     args = options.parse_args()
+    peer_flags = ["--bf16"] if args.bf16 else []
     with tempfile.TemporaryDirectory() as scratch:
         for task in (args.yardstick / "tasks" / name for name in args.tasks):
             for tool in args.run:
                 if tool in PEERS:
                     python = args.fastai_python if tool == "fastai" else sys.executable
-                    printed = timed(python, args.yardstick / "bench/peers.py", tool, task, f"--seed={args.seed}").output
+                    printed = timed(python, PEERS_SCRIPT, tool, task, f"--seed={args.seed}", *peer_flags).output
                     result = json.loads(printed.splitlines()[-1])
                 else:
                     result = measure_ours(tool, task, args.seed, args.keep or Path(scratch))
                 with args.results.open("a") as file:
                     print(json.dumps(result), file=file)
-    print(table([json.loads(line) for line in args.results.read_text().splitlines()]))
+    print(table([json.loads(line) for line in args.results.read_text().splitlines()], args.tasks))
 
 
 if __name__ == "__main__":

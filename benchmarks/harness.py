@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 FINETUNE = Path(sys.executable).with_name("finetune")
+PEERS_SCRIPT = Path(__file__).with_name("peers.py")
 RESNET = "--model.backbone=resnet18.a1_in1k"
 TASKS = ("grocery", "leaves", "trash")
 
@@ -29,7 +30,7 @@ class Timed:
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    made.add_argument("yardstick", type=Path, help="holds bench/peers.py, bench/floor.py and tasks/<name>/{train,test}")
+    made.add_argument("yardstick", type=Path, help="a folder that holds tasks/<name>/{train,test}/<class>/")
     return made
 
 

@@ -1,6 +1,6 @@
 """Speed and memory, each as a ratio of two things measured side by side.
 
-python benchmarks/speed.py ../shared floor help memory throughput prefix large budget
+python benchmarks/speed.py ../shared floor help start memory throughput prefix large budget
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from harness import FINETUNE, RESNET, TASKS, cold_cache, epochs, fit, parser, timed, timed_in_turns
+from harness import FINETUNE, PEERS_SCRIPT, RESNET, TASKS, cold_cache, epochs, fit, parser, timed, timed_in_turns
 from PIL import Image
 
 PEERS_RECIPE = Path(__file__).with_name("tuned.yaml")
@@ -23,7 +23,7 @@ def floor(yardstick: Path, _train: Path) -> None:
     for task in TASKS:
         train = yardstick / "tasks" / task / "train"
         with cold_cache() as scratch:
-            least = timed(sys.executable, yardstick / "bench/floor.py", train).seconds
+            least = timed(sys.executable, Path(__file__).with_name("floor.py"), train).seconds
             first = fit(train, scratch / "first", RESNET).seconds
             second = fit(train, scratch / "second", RESNET, "--model.head.hidden=[256]").seconds
         print(f"{task}: floor {least:.1f} s, first run {first / least:.2f}x, second run {second / least:.2f}x")
@@ -31,6 +31,18 @@ def floor(yardstick: Path, _train: Path) -> None:
 
 def top_help(_yardstick: Path, _train: Path) -> None:
     print(f"finetune --help: {median(timed(FINETUNE, '--help').seconds for _ in range(9)):.3f} s")
+
+
+def start(_yardstick: Path, train: Path) -> None:
+    """Predicting one image with the default model, and a default fit with a warm cache, against importing torch."""
+    with cold_cache() as scratch:
+        fit(train, scratch / "run")
+        predict_ratios, refit_ratios = [], []
+        for number in range(3):
+            least = timed(sys.executable, "-c", "import torch").seconds
+            predict_ratios.append(timed(FINETUNE, "predict", scratch / "run", min(train.glob("*/*"))).seconds / least)
+            refit_ratios.append(fit(train, scratch / f"refit{number}").seconds / least)
+    print(f"importing torch: {least:.1f} s, predict {median(predict_ratios):.2f}x, refit {median(refit_ratios):.2f}x")
 
 
 def memory(_yardstick: Path, train: Path) -> None:
@@ -49,7 +61,7 @@ def memory(_yardstick: Path, train: Path) -> None:
     print(f"memory: {peaks[800]:.0f} MB grows by {grown:.0f} MB, {grown / needed:.2f}x the features' {needed:.0f} MB")
 
 
-def throughput(yardstick: Path, train: Path) -> None:
+def throughput(_yardstick: Path, train: Path) -> None:
     """An epoch of the peer's own recipe, by the peer and by us, decoding included.
 
     What starting and ending cost each side is measured on one batch, and taken off.
@@ -62,7 +74,7 @@ def throughput(yardstick: Path, train: Path) -> None:
                 for split in ("train", "test") if at == 0 else ("train",):
                     (folder := scratch / split / photos[at].parent.name).mkdir(parents=True, exist_ok=True)
                     shutil.copy(photos[at], folder)
-            peer = [sys.executable, yardstick / "bench/peers.py", "tuned", scratch, "--epochs=1"]
+            peer = [sys.executable, PEERS_SCRIPT, "tuned", scratch, "--epochs=1"]
             ours = [FINETUNE, "fit", f"--config={PEERS_RECIPE}", "--trainer.max_epochs=1"]
             seconds.append(timed_in_turns(peer, [*ours, f"--data.train={scratch}/train", f"--out={scratch}/run"]))
     peer_rate, our_rate = (counts[1] - counts[0]) / np.subtract(seconds[1], seconds[0])
@@ -111,7 +123,7 @@ def budget(_yardstick: Path, train: Path) -> None:
 
 MEASURES: dict[str, Callable[[Path, Path], None]] = {
     "help": top_help,
-    **{each.__name__: each for each in (floor, memory, throughput, prefix, large, budget)},
+    **{each.__name__: each for each in (floor, start, memory, throughput, prefix, large, budget)},
 }
 
 

@@ -6,7 +6,7 @@ weights. The kernels' names are private to torch, and `tests/model/test_engine.p
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -77,9 +77,13 @@ class Int8Linear:
     each channel's size is moved into the weights, as in SmoothQuant (Xiao et al., 2023).
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, example: Tensor, input_bits: int) -> None:
-        self.weight = weight
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, example: Tensor, input_bits: int, has_bf16: bool = False
+    ) -> None:
         self.bias = bias
+        self.precise: Linear = partial(functional.linear, weight=weight, bias=bias)
+        if has_bf16:
+            self.precise = Bf16Linear(weight, bias, example[:, 0])
         self.zero_point = 2 ** (input_bits - 1)
         tokens = example.float().flatten(0, -2)
         input_sizes = _measure_columns(tokens / _measure_rows(tokens))
@@ -107,7 +111,7 @@ class Int8Linear:
         if inputs.ndim == 3:
             # In early blocks the class token hardly differs between images, so int8 would round the difference away.
             with torch.autocast("cpu", enabled=False):
-                outputs[:, 0] = functional.linear(inputs[:, 0].float(), self.weight, self.bias)
+                outputs[:, 0] = self.precise(inputs[:, 0].float())
         return outputs
 
 

@@ -96,7 +96,7 @@ def list_fast_engines(network: Network) -> list[Engine]:
     engines = []
     if cpu.int8_input_bits and _is_mostly_linear(network.feature_extractor):
         name = f"int8, with {cpu.int8_input_bits}-bit inputs and the rest in {'bf16' if cpu.bf16 else 'fp32'}"
-        converter = partial(Int8Linear, input_bits=cpu.int8_input_bits)
+        converter = partial(Int8Linear, input_bits=cpu.int8_input_bits, has_bf16=cpu.bf16)
         engines.append(Engine(name, _BF16_AUTOCAST if cpu.bf16 else nullcontext, "int8", converter))
     if cpu.bf16:
         engines.insert(0 if cpu.amx else len(engines), Engine("bf16", _BF16_AUTOCAST, "bf16", Bf16Linear))
