@@ -22,6 +22,7 @@ from finetune.utils.batching import batched
 FeatureReader = Callable[[np.ndarray], Tensor]  # returns the features of the images with these indices
 
 _WITHIN_CLASS_FLOOR = 0.02  # added to each feature's within-class variance, in units of its total variance
+_SIGN_VECTORS = 64
 
 
 class Member(NamedTuple):
@@ -173,9 +174,27 @@ class LinearDiscriminant(ClosedForm):
         if member.is_logistic:
             return self._fit_logistic(used, member.shrinkage)
         means = self.class_means[:, used] / self.within_std[used]
-        weight = self.covariance.restrict(used).solve(means, member.shrinkage)
-        bias = -0.5 * (weight * means).sum(1)
+        solved = self.covariance.restrict(used).solve(torch.cat([means, _make_signs(means.shape[1])]), member.shrinkage)
+        weight, solved_signs = solved.split([len(means), _SIGN_VECTORS])
+        bias = -0.5 * (weight * means).sum(1) + self._correct_for_class_sizes(solved_signs, member.shrinkage)
         return weight / self.within_std[used], bias
+
+    def _correct_for_class_sizes(self, solved_signs: Tensor, shrinkage: float) -> Tensor:
+        """Return what each class's bias lacks because its mean is only an estimate.
+
+        The mean of n images is off by a squared Mahalanobis distance of T / n, where T is that of one new image from
+        the true mean. With thousands of features T is large, and a rare class would hardly ever be predicted.
+        T follows from the effective number of features, tr(S (S + shrinkage)^-1), by the leave-one-out formula. That
+        trace is estimated from random signs that have been multiplied by the inverse (Hutchinson's method).
+        """
+        width = solved_signs.shape[1]
+        inverse_trace = float((solved_signs * _make_signs(width)).sum(1).mean())
+        effective_width = max(0.0, width - shrinkage * inverse_trace)
+        image_count = int(self.class_sizes.sum())
+        degrees_of_freedom = image_count - int((self.class_sizes > 0).sum())
+        distance = effective_width * image_count / max(degrees_of_freedom - effective_width, 1.0)
+        corrections = 0.5 * distance / self.class_sizes.clamp(min=1)
+        return torch.where(self.class_sizes > 0, corrections - corrections.min(), 0)
 
     def can_predict(self, targets: Tensor) -> np.ndarray:
         """Rule out classes that this model has not seen, as when a class's only image is held out."""
@@ -208,6 +227,12 @@ class Ridge(ClosedForm):
         weight = self.covariance.restrict(used).solve(self.cross_covariance[:, used], member.shrinkage)
         bias = -weight @ self.feature_mean[used]
         return weight, bias
+
+
+def _make_signs(width: int) -> Tensor:
+    """Return the same random rows of 1 and -1 every time."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2, (_SIGN_VECTORS, width), generator=generator) * 2.0 - 1
 
 
 class _Covariance:

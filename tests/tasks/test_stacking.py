@@ -81,3 +81,12 @@ def test_the_logistic_regression_is_at_its_optimum():
 def test_a_million_images_get_no_logistic_regression():
     members = MULTICLASS.list_probe_members([(0, 3072), (2304, 2688)], 1_000_000, 100)
     assert not any(member.is_logistic for member in members)
+
+
+def test_lda_on_many_features_still_predicts_a_rare_class():
+    features, labels = sample(400, slice(0, EARLY), 0.3)
+    kept = (labels != 0) | (torch.arange(400) < 12)  # three images of the first class
+    head, _ = fit(features[kept], labels[kept], linear_probe.ProbeHyperparameters(shrinkage=3.0, sharpness=1.0))
+    new, truth = sample(2000, slice(0, EARLY), 0.3)
+    assert accuracy(head, new[truth == 0], truth[truth == 0]) > 0.6
+    assert accuracy(head, new[truth != 0], truth[truth != 0]) > 0.85

@@ -1,0 +1,137 @@
+"""Our linear probe against the ten-line script's, on tasks that are derived from each data set.
+
+Both run DINOv2-small once for each image, with their own preprocessing, and every derived task reuses those features.
+
+    python benchmarks/probe.py ../shared --features features/
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import torch
+from harness import TASKS, parser
+from torch import Tensor
+from torch.nn import functional
+
+import finetune
+from finetune.cache.images import ImageCache
+from finetune.config.data import DataConfig
+from finetune.data.dataset import ImageDataset
+from finetune.data.decoding import decode
+from finetune.data.preprocessing import median_aspect
+from finetune.data.sources import Sources
+from finetune.model import linear_probe
+from finetune.model.head import Head
+
+SPLITS = ("train", "test")
+
+
+def extract(model: finetune.TransferLearningModel, files: dict[str, list[str]]) -> dict[str, Tensor]:
+    """Return our features and the script's for each split, both in bf16."""
+    from PIL import Image
+    from transformers import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained("facebook/dinov2-small")
+    size = model.freeze_plan.structure.automatic_size(model.feature_extractor, median_aspect(files["train"]), 1.0)
+    features = {}
+    for split, paths in files.items():
+        ours, scripts = [], []
+        for start in range(0, len(paths), 8):
+            batch = paths[start : start + 8]
+            cropped = processor([Image.open(path).convert("RGB") for path in batch], return_tensors="pt")
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                ours.append(model.features(torch.stack([decode(path, size) for path in batch])).float())
+                scripts.append(model.feature_extractor(cropped["pixel_values"])[:, 0].float())
+        features[f"our {split}"] = torch.cat(ours)
+        features[f"script {split}"] = torch.cat(scripts)
+    return features
+
+
+def find_groups(train: Path) -> dict[str, int]:
+    """Return each file's group of duplicates and similar scenes, as a fit finds them."""
+    sources = Sources(DataConfig(str(train)))
+    dataset = ImageDataset.from_listings({"train": sources.listing("train")}, sources.classes, sources.task)
+    images = ImageCache(dataset.images, (224, 224), None, None)
+    dataset = dataset.split(images.problems, images.descriptors(), 0, 0)
+    return dict(zip(dataset.images, dataset.groups.tolist(), strict=True))
+
+
+def derive(labels: np.ndarray, truth: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield each task's name, the training images that it keeps, and its training and test labels."""
+    random = np.random.default_rng(0)
+    everything = np.arange(len(labels))
+    sizes = np.bincount(labels)
+    count = len(sizes)
+    has_many_classes = count > 20
+
+    def keep(kept_sizes: list[int]) -> np.ndarray:
+        return np.concatenate([random.permutation(everything[labels == c])[:n] for c, n in enumerate(kept_sizes)])
+
+    yield "whole", everything, labels, truth
+    yield "few images", keep([3 if has_many_classes else 6] * count), labels, truth
+    if np.median(sizes) > 25:
+        yield "25 a class", keep([25] * count), labels, truth
+    merged = random.permutation(count) % (6 if has_many_classes else 2)
+    yield "merged classes", everything, merged[labels], merged[truth]
+    is_noisy = random.random(len(labels)) < 0.2
+    yield "noisy labels", everything, np.where(is_noisy, random.integers(count, size=len(labels)), labels), truth
+    fractions = 0.08 ** (random.permutation(count) / (count - 1))
+    yield "imbalanced", keep([max(2, int(size)) for size in sizes * fractions]), labels, truth
+
+
+def predict_as_script(train: Tensor, labels: Tensor, test: Tensor) -> Tensor:
+    """Fit the logistic regression of `peers.py probe`."""
+    mean, std = train.mean(0), train.std(0)
+    torch.manual_seed(0)
+    head = torch.nn.Linear(train.shape[1], int(labels.max()) + 1)
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=300, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(head((train - mean) / std), labels, reduction="sum")
+        loss = loss + head.weight.square().sum() / 2
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return head((test - mean) / std).argmax(1)
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--features", type=Path, required=True, help="a folder that keeps the features between runs")
+    options.add_argument("--tasks", nargs="+", default=TASKS)
+    args = options.parse_args()
+    args.features.mkdir(exist_ok=True)
+    model = finetune.TransferLearningModel(classes=2).eval()
+    scores = []
+    for name in args.tasks:
+        task = (args.yardstick / "tasks" / name).absolute()
+        files = {split: sorted(map(str, (task / split).glob("*/*"))) for split in SPLITS}
+        stored = args.features / f"{name}.pt"
+        if not stored.exists():
+            torch.save(extract(model, files), stored)
+        features = torch.load(stored)
+        classes = sorted({Path(path).parent.name for path in files["train"]})
+        encoded = [np.array([classes.index(Path(path).parent.name) for path in files[split]]) for split in SPLITS]
+        group_of_file = find_groups(task / "train")
+        groups = np.array([group_of_file[path] for path in files["train"]])
+
+        for variant, kept, labels, truth in derive(*encoded):
+            head = Head(finetune.HeadSettings(), model.fc.taps, int(labels.max()) + 1, standardized=True).eval()
+            data = linear_probe.ProbeData(features["our train"].__getitem__, labels, groups, kept)
+            linear_probe.fit_probe(head, data, seed=0)
+            ours = head(features["our test"]).argmax(1)
+            script = predict_as_script(
+                features["script train"][kept], torch.tensor(labels[kept]), features["script test"]
+            )
+            scores.append([float((predicted.numpy() == truth).mean()) for predicted in (ours, script)])
+            print(f"{name}, {variant}: ours {scores[-1][0]:.1%}, the script {scores[-1][1]:.1%}", flush=True)
+    our_mean, script_mean = map(mean, zip(*scores, strict=True))
+    print(f"mean of {len(scores)}: ours {our_mean:.1%}, the script {script_mean:.1%}")
+
+
+if __name__ == "__main__":
+    main()
