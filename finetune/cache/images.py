@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -216,6 +217,7 @@ class _DescriptorRecorder:
 
     def __init__(self, image_count: int) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)  # for a fit that ends before the descriptors are read
         self._write_order = np.full(image_count, -1)  # sorts the images as in the file; -1 marks one that is not in it
 
     def is_unseen(self, indices: np.ndarray) -> np.ndarray:

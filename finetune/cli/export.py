@@ -40,7 +40,7 @@ def export(args: list[str]) -> None:
         images = list(islice(each_image(options.images), _MOST_CHECKED))
         kind = "given"
     else:
-        images, kind = _find_images_to_check(source)
+        images, kind = _find_images_to_check(source, classifier.image_size)
 
     agreed, count, gap = export_checked(classifier, output, images)
     print(printable(f"Wrote {output} ({format_bytes(output.stat().st_size)})."))
@@ -50,8 +50,9 @@ def export(args: list[str]) -> None:
         print("This model lists no images of its own. To check it on yours, add --images FOLDER.")
 
 
-def _find_images_to_check(source: Path) -> tuple[list[Any], str]:
+def _find_images_to_check(source: Path, size: tuple[int, int]) -> tuple[list[Any], str]:
     """Return the run's own images and what they are. A model that lists none is checked on the demo's."""
+    from finetune.data.decoding import decode
     from finetune.data.readers.stored_names import images_named
     from finetune.inference.classifier import each_image
     from finetune.utils.batching import subsample
@@ -60,4 +61,6 @@ def _find_images_to_check(source: Path) -> tuple[list[Any], str]:
         paths = [row["path"] for row in listed_images(source, split)]
         if paths:
             return images_named(subsample(paths, _MOST_CHECKED)), kind
-    return list(islice(each_image(shipped("data") / "test"), _MOST_CHECKED)), "sample"
+    # These are foreign to the model, so many are near a tie, which the rounding in a resize could tip either way.
+    samples = islice(each_image(shipped("data") / "test"), _MOST_CHECKED)
+    return [decode(path, size) for path in samples], "sample"

@@ -18,6 +18,7 @@ from finetune.tasks.closed_forms import HeldOutScores, Member
 # The standard deviation of an image's logits is searched between these.
 _SCALE_RANGE = (0.05, 100.0)
 _BISECTIONS = 10
+_FLAT_SLOPE = 1e-7
 _MIN_WEIGHT = 0.002  # so that a probe on useless features still ranks the classes
 # It pulls the members' weights towards one another, against the summed loss. So it matters only with few images.
 _PENALTY = 0.2
@@ -100,7 +101,8 @@ class _BrierScore:
         for _ in range(_BISECTIONS):
             scale = math.sqrt(low * high)
             loss, gradient = self.evaluate(scale * scores)
-            if (gradient * scores).sum() > 0:
+            # The loss is flat where the probabilities have saturated, and that scale is too high as well.
+            if (gradient * scores).sum() > -_FLAT_SLOPE:
                 high = scale
             else:
                 low = scale

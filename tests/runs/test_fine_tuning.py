@@ -129,7 +129,7 @@ def test_the_start_is_kept_when_training_makes_things_worse(fit):
         "--model.loss_weight=1e-30",
     )
     assert done.status == 0, done.err
-    assert "Keeping the linear probe" in done.err
+    assert "the linear probe is saved" in done.err
     assert (
         float(rows("run/metrics.csv")[-1]["val_accuracy"])
         < summary()["val"]["accuracy"]

@@ -217,7 +217,8 @@ def test_a_stock_callback_works_or_is_refused_by_name(name, photos):
 
 def test_lightnings_weight_averaging_works_where_nothing_is_frozen(photos):
     fitted = trainer(callbacks=[callbacks.EMAWeightAveraging(decay=0.5)])
-    fitted.fit(tiny_model(freeze={"trainable": "all"}), tiny_data(photos))
+    # A random backbone's BatchNorm statistics are far from the data's, and two steps would leave them halfway.
+    fitted.fit(tiny_model(freeze={"trainable": "all", "bn_stats": True}), tiny_data(photos))
     assert fitted.callback_metrics["val_accuracy"] > 0.6
 
 
