@@ -1,11 +1,14 @@
 """Ranks frozen backbones on the user's data, within a time budget.
 
 A linear probe on each candidate is cross-validated on one small sample. Candidates that are clearly behind are dropped,
-and the sample grows for the rest as far as the time allows. Features are cached under the keys that a fit looks for.
+and the sample grows for the rest as far as the time allows. The winner is then tried with twice the pixels.
+Features are cached under the keys that a fit looks for.
 """
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,7 +24,7 @@ from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.descriptors import DESCRIPTOR_IMAGE_SIZE
 from finetune.data.listing import Listing
-from finetune.data.preprocessing import median_aspect
+from finetune.data.preprocessing import median_aspect, median_pixel_count
 from finetune.data.sources import Sources
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.model import linear_probe
@@ -43,8 +46,9 @@ CANDIDATES = (
     "efficientnet_b0.ra_in1k",
     "hf/google/vit-base-patch16-224",
 )
-# The values of `data.image_scale` at which a backbone competes, if not only 1. SigLIP 2 is twice as fast at 160 pixels.
-_SCALES = {_SIGLIP: (0.72, 1.0)}
+# The `data.image_scale` at which a backbone competes, if not 1. SigLIP 2 is twice as fast at 160 pixels.
+_SCALES = {_SIGLIP: 0.72}
+_ENLARGEMENT = 1.4  # of each side, for the winner's second size
 DEFAULT_SECONDS = 600
 
 _MAX_IMAGES = 4000
@@ -101,25 +105,25 @@ def rank(
     setting: Setting,
     store: Store,
     seed: int,
+    limit: int | None = None,
 ) -> list[Entry]:
-    """Compare the backbones on training images only, and return their results with the best first."""
-    tournament = _Tournament(sources, seconds, setting, store, seed)
-    entries = _list_entries(backbones, setting)
-    tournament.run_first_round(entries)
-    tournament.run_later_rounds()
-    return sorted(entries, key=_ranking_key)
+    """Compare the backbones on training images only, and return their results with the best first.
 
-
-def _list_entries(backbones: Sequence[str], setting: Setting) -> list[Entry]:
-    """List each backbone at each of its sizes, unless the user has chosen one. Second sizes come last."""
+    With a `limit`, only that many take part: the first ones that load.
+    """
     chooses_size = setting.size is None and setting.scale == 1
-    first_sizes = []
-    other_sizes = []
+    tournament = _Tournament(sources, seconds, setting, store, seed)
     for name in dict.fromkeys(backbones):
-        first_scale, *other_scales = _SCALES.get(name, (1.0,)) if chooses_size else (setting.scale,)
-        first_sizes.append(Entry(name, image_scale=first_scale))
-        other_sizes += [Entry(name, image_scale=scale) for scale in other_scales]
-    return first_sizes + other_sizes
+        if len(tournament.candidates) == limit:
+            break
+        scale = _SCALES.get(name, 1.0) if chooses_size else setting.scale
+        tournament.enter(Entry(name, image_scale=scale))
+    if not tournament.candidates:
+        raise InputError("None of the backbones could be compared, for the reasons above.")
+    tournament.run_later_rounds()
+    if chooses_size:
+        tournament.try_winner_larger()
+    return sorted(tournament.entries, key=_ranking_key)
 
 
 def _ranking_key(entry: Entry) -> tuple[bool, bool, int, float]:
@@ -157,6 +161,7 @@ class _Candidate:
         self.dataset = dataset
         self.store = store
         self.entry = entry
+        self.score_by_sample_size: dict[int, float] = {}
 
         entry.backbone = info.name
         entry.image_size = size
@@ -192,12 +197,14 @@ class _Candidate:
         self.entry.score = task.metrics(rows)[task.main_metric]
         self.entry.interval = task.interval(rows)
         self.entry.images = len(sample)
+        self.score_by_sample_size[len(sample)] = self.score
 
 
 class _Tournament:
     """The rounds of a comparison. The clock starts when it is created.
 
     Attributes:
+        entries: The results of all that have been entered.
         candidates: Those that are still in the running.
         sample_size: The number of images that the current round scores them on.
     """
@@ -211,6 +218,7 @@ class _Tournament:
         self.dataset = _sample_dataset(sources, setting, store, seed)
         self.image_count = len(self.dataset.train)
         self.aspect = median_aspect(sources.listing("train").images)
+        self.entries: list[Entry] = []
         self.candidates: list[_Candidate] = []
 
         sample_size = _FIRST_SAMPLE_SIZE
@@ -218,18 +226,11 @@ class _Tournament:
             sample_size = max(sample_size, _FIRST_IMAGES_PER_CLASS * len(self.dataset.classes))
         self.sample_size = min(sample_size, self.image_count)
 
-    def run_first_round(self, entries: list[Entry]) -> None:
-        """Load and score as many of the backbones as there is time for. The first that loads is always scored."""
-        for entry in entries:
-            try:
-                self._admit(entry)
-            except (InputError, TrainingError, torch.OutOfMemoryError) as error:
-                message = first_line(error).removeprefix("model.backbone: ")
-                reason, _, _ = message.partition(" (")
-                entry.note = f"skipped: {reason}"
-                note(f"{entry.backbone} is {entry.note}.")
-        if not self.candidates:
-            raise InputError("None of the backbones could be compared, for the reasons above.")
+    def enter(self, entry: Entry) -> None:
+        """Load a backbone and score it on the first sample, if there is time. The first that loads is always scored."""
+        self.entries.append(entry)
+        with _noting_failure(entry):
+            self._admit(entry)
 
     def run_later_rounds(self) -> None:
         """Drop the weakest and double the sample, until one candidate is left or the images or the time run out."""
@@ -245,7 +246,30 @@ class _Tournament:
                 return
             self.sample_size = next_size
             for candidate in self.candidates:
-                self._evaluate(candidate)
+                self._evaluate(candidate, self.sample_size)
+
+    def try_winner_larger(self) -> None:
+        """Enter the winner again with twice the pixels, if the images have that many and its score leaves room."""
+        winner = max(self.candidates, key=lambda candidate: candidate.score)
+        pixel_count = math.prod(winner.frozen_part.size) * _ENLARGEMENT**2
+        has_room = all(_score_to_beat(score, size) < 1 for size, score in winner.score_by_sample_size.items())
+        if not has_room or median_pixel_count(self.dataset.images) < pixel_count or time.perf_counter() > self.deadline:
+            return
+        entry = Entry(winner.entry.backbone, image_scale=round(winner.entry.image_scale * _ENLARGEMENT, 1))
+        self.entries.append(entry)
+        with _noting_failure(entry):
+            self._challenge(winner, _Candidate(entry, self.dataset, self.aspect, self.setting, self.store))
+
+    def _challenge(self, winner: _Candidate, larger: _Candidate) -> None:
+        """The larger size doubles the time of everything that follows, so it must lead clearly on every sample."""
+        for sample_size, score in winner.score_by_sample_size.items():
+            if time.perf_counter() + larger.estimate_seconds(sample_size) > self.deadline:
+                larger.entry.note = "too slow for the time budget"
+                return
+            self._evaluate(larger, sample_size)
+            if larger.score <= _score_to_beat(score, sample_size):
+                larger.entry.note = "dropped: not clearly better at this size"
+                return
 
     def _admit(self, entry: Entry) -> None:
         """Load and score one backbone, or note in its entry that there is no time for it."""
@@ -262,7 +286,7 @@ class _Tournament:
         elif time.perf_counter() + candidate.estimate_seconds(self.sample_size) > deadline:
             entry.note = "too slow for the time budget"
             return
-        self._evaluate(candidate)
+        self._evaluate(candidate, self.sample_size)
         self.candidates.append(candidate)
 
     def _shrink_first_sample(self, candidate: _Candidate) -> None:
@@ -289,9 +313,24 @@ class _Tournament:
     def _estimate_round_seconds(self, sample_size: int) -> float:
         return sum(candidate.estimate_seconds(sample_size) for candidate in self.candidates)
 
-    def _evaluate(self, candidate: _Candidate) -> None:
-        sample = np.sort(self.dataset.train[: self.sample_size])
-        candidate.evaluate(sample, self.seed)
+    def _evaluate(self, candidate: _Candidate, sample_size: int) -> None:
+        candidate.evaluate(np.sort(self.dataset.train[:sample_size]), self.seed)
+
+
+def _score_to_beat(score: float, sample_size: int) -> float:
+    return score + metrics.standard_error(score, sample_size)
+
+
+@contextmanager
+def _noting_failure(entry: Entry) -> Iterator[None]:
+    """A backbone that cannot be loaded or run does not end the comparison."""
+    try:
+        yield
+    except (InputError, TrainingError, torch.OutOfMemoryError) as error:
+        message = first_line(error).removeprefix("model.backbone: ")
+        reason, _, _ = message.partition(" (")
+        entry.note = f"skipped: {reason}"
+        note(f"{entry.backbone} is {entry.note}.")
 
 
 def _sample_dataset(sources: Sources, setting: Setting, store: Store, seed: int) -> ImageDataset:

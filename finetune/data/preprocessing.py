@@ -44,18 +44,22 @@ def sample_images(images: Sequence[ImageRef]) -> Sequence[ImageRef]:
 
 def median_aspect(images: Sequence[ImageRef]) -> float:
     """Estimate the median ratio of width to height, from the headers of a sample of the images."""
-    ratios = []
-    for image in sample_images(images):
-        size = upright_size(content(image))
-        if size is None or 0 in size:
-            continue
-        height, width = size
-        ratios.append(width / height)
+    ratios = [width / height for height, width in _sample_sizes(images)]
     if not ratios:
         return 1.0
     median = np.median(ratios)
     clipped = np.clip(median, 1 / _MAX_ASPECT_RATIO, _MAX_ASPECT_RATIO)
     return float(clipped)
+
+
+def median_pixel_count(images: Sequence[ImageRef]) -> float:
+    """Estimate the median number of pixels in the same way. It is 0 if no header can be read."""
+    return float(np.median([math.prod(size) for size in _sample_sizes(images)] or [0]))
+
+
+def _sample_sizes(images: Sequence[ImageRef]) -> list[Size]:
+    sizes = (upright_size(content(image)) for image in sample_images(images))
+    return [size for size in sizes if size is not None and 0 not in size]
 
 
 def shaped(pixels: float, aspect: float, multiple: int) -> Size:

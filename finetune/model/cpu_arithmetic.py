@@ -32,6 +32,7 @@ class Instructions:
         bf16: It has AVX512-BF16. Without that, bf16 is emulated, and several times slower than fp32.
         amx: It has matrix units, which make bf16 so fast that int8 adds little.
         int8_input_bits: 8 with VNNI. 7 with AVX2 alone, whose sums of two products overflow otherwise. Else 0.
+            That includes AVX-512 without VNNI, where fp32 is so fast that int8 does not repay its conversions.
     """
 
     bf16: bool = False
@@ -47,12 +48,15 @@ def detect_instructions() -> Instructions:
         return Instructions()
     features = torch.cpu.get_capabilities()
     bf16 = level == "AVX512" and bool(features.get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return Instructions(bf16, bf16 and bool(features.get("amx_bf16")), 7 if _int8_sums_overflow() else 8)
+    int8_input_bits = 8
+    if _int8_sums_overflow():
+        int8_input_bits = 7 if level == "AVX2" else 0
+    return Instructions(bf16, bf16 and bool(features.get("amx_bf16")), int8_input_bits)
 
 
 def _int8_sums_overflow() -> bool:
     ones = torch.ones(16, 64, dtype=torch.float32, device="cpu")
-    product = Int8Linear(ones, None, ones, input_bits=8)(ones)
+    product = Int8Linear(ones, None, ones, input_bits=8)(ones)  # every input becomes 255, and every weight 127
     return not torch.allclose(product, torch.full_like(product, 64), rtol=0.01)
 
 
@@ -80,14 +84,16 @@ class Int8Linear:
     def __init__(
         self, weight: Tensor, bias: Tensor | None, example: Tensor, input_bits: int, has_bf16: bool = False
     ) -> None:
-        self.bias = bias
+        self.bias = weight.new_zeros(len(weight)) if bias is None else bias.detach()
         self.precise: Linear = partial(functional.linear, weight=weight, bias=bias)
         if has_bf16:
             self.precise = Bf16Linear(weight, bias, example[:, 0])
-        self.zero_point = 2 ** (input_bits - 1)
         tokens = example.float().flatten(0, -2)
         input_sizes = _measure_columns(tokens / _measure_rows(tokens))
         self.smoothing = (_measure_columns(weight) / input_sizes).sqrt()
+        self.top_level = 2**input_bits - 1
+        self.zero_point = _choose_zero_point(tokens * self.smoothing, self.top_level)
+        self.offsets = torch.full_like(self.smoothing, _ROUNDING_OFFSET + self.zero_point)
 
         smoothed = weight / self.smoothing
         scales = _measure_rows(smoothed) / 127
@@ -97,22 +103,34 @@ class Int8Linear:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         smoothed = (inputs * self.smoothing).contiguous()
-        token_scales = _measure_rows(smoothed).div_(self.zero_point - 1)
-        smoothed.mul_(token_scales.reciprocal()).add_(_ROUNDING_OFFSET + self.zero_point)
+        token_scales = _find_token_scales(smoothed, self.zero_point, self.top_level)
+        torch.addcmul(self.offsets, smoothed, token_scales.reciprocal(), out=smoothed)
         quantised = smoothed.view(torch.int32).to(torch.uint8)
         # The input must be unsigned. For a signed one, oneDNN has only a reference kernel on most CPUs.
         outputs: Tensor = torch.ops.onednn.qlinear_pointwise(
             quantised, 1.0, self.zero_point, self.packed, self.scales, self.weight_zero_points, None, 1.0, 0,
             torch.float32, "none", [], "",
         )  # fmt: skip
-        outputs.mul_(token_scales)
-        if self.bias is not None:
-            outputs.add_(self.bias)
+        torch.addcmul(self.bias, outputs, token_scales, out=outputs)
         if inputs.ndim == 3:
             # In early blocks the class token hardly differs between images, so int8 would round the difference away.
             with torch.autocast("cpu", enabled=False):
                 outputs[:, 0] = self.precise(inputs[:, 0].float())
         return outputs
+
+
+def _choose_zero_point(tokens: Tensor, top_level: int) -> int:
+    """Return the level for zero that gives these tokens the finest steps. A GELU's output needs few levels below it."""
+    extremes = torch.stack([tokens.amin(-1), tokens.amax(-1)], dim=1)
+    candidates = [(top_level + 1) // fraction for fraction in (2, 4, 8, 16)]
+    return min(candidates, key=lambda level: float(_find_token_scales(extremes, level, top_level).log().mean()))
+
+
+def _find_token_scales(tokens: Tensor, zero_point: int, top_level: int) -> Tensor:
+    """Return each token's smallest step for which all its values lie between level 0 and the top level."""
+    above = tokens.amax(-1, keepdim=True) / (top_level - zero_point)
+    below = tokens.amin(-1, keepdim=True) / -zero_point
+    return torch.maximum(above, below).clamp_(min=1e-12)
 
 
 def _measure_rows(matrix: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from finetune.utils.console import note
 from finetune.utils.units import parse_bytes
 
 _SHARE_OF_A_BUDGET = 1 / 3
+_CANDIDATES_ON_A_CPU = 2  # the others are slower or weaker, and trying them would take several times as long as the fit
 
 
 def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_budget: float | None) -> Entry:
@@ -41,8 +42,10 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
         limit = parse_bytes(settings.cache_limit, "model.cache_limit")
         store = Store.shared(limit) if settings.cache else Store.scratch()
         seconds = time_budget * _SHARE_OF_A_BUDGET if time_budget else backbone_ranking.DEFAULT_SECONDS
-        candidates = backbone_ranking.CANDIDATES
-        entries = backbone_ranking.rank(data.sources, candidates, seconds, conditions, store, data.split_seed)
+        count = _CANDIDATES_ON_A_CPU if conditions.device.type == "cpu" else None
+        entries = backbone_ranking.rank(
+            data.sources, backbone_ranking.CANDIDATES, seconds, conditions, store, data.split_seed, count
+        )
         note(backbone_ranking.ranking_table(entries, data.sources.task.main_metric))
         note(f"model.backbone: {entries[0].backbone}")
         return entries[0]

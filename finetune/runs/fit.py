@@ -41,6 +41,9 @@ from finetune.utils.console import note
 from finetune.utils.signals import Stopped
 from finetune.utils.units import parse_seconds
 
+# In pixels. On a CPU, torch's bf16 gives a wrong gradient for a strided convolution whose input has shrunk to 1 x 1.
+_TOO_SMALL_FOR_BF16 = 32
+
 
 def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: StopRequests, started: float) -> Run:
     """Train a model, and write its run folder.
@@ -207,7 +210,13 @@ def _suits_bf16(model: TransferLearningModel, data: pl.LightningDataModule, resu
     is_ours = type(model) is TransferLearningModel and not model.architecture.backbone.is_own_code
     if not is_ours or not model.freeze_plan.trains_backbone or not isinstance(data, ImageDataModule):
         return False
-    size = data.settings.given_size or model.freeze_plan.structure.native_size
+    settings = data.settings
+    size = settings.given_size or model.freeze_plan.structure.native_size
+    smallest_scale = min([1, *(step.scale for step in settings.progressive)])
+    if not settings.given_size:
+        smallest_scale *= settings.image_scale
+    if min(size) * smallest_scale <= _TOO_SMALL_FOR_BF16:
+        return False
     return is_large_job(model, len(data.sources.listing("train").images), size)
 
 

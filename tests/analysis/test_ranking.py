@@ -83,13 +83,35 @@ def test_auto_uses_the_winner_and_its_features_and_never_sees_the_test_images(fi
         finetune.TransferLearningModel("auto", 3)
 
 
-def test_the_choice_covers_the_image_size(cli, many, monkeypatch):
-    monkeypatch.setattr(backbone_ranking, "CANDIDATES", ("test_resnet",))
-    monkeypatch.setattr(backbone_ranking, "_SCALES", {"test_resnet": (0.2, 0.3)})
-    done = cli("rank", many, "--model.pretrained=false", "--output=rank.json")
+def test_auto_on_a_cpu_compares_the_first_two_that_load(fit, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", ["resnet81", BLIND, SIGHTED, TWIN])
+    done = fit("--model.backbone=auto")
+    assert (summary()["backbone"], BLIND in done.err, TWIN in done.err) == (SIGHTED, True, False)
+
+
+class FarSighted(Sighted):
+    """It sees nothing in an image of under 40 pixels."""
+
+    def forward(self, x):
+        return super().forward(x * (x.shape[-1] >= 40))
+
+
+@pytest.mark.parametrize(
+    ("backbone", "photo_side", "sides"),
+    [
+        ("test_ranking.FarSighted", 64, [48, 32]),
+        (BLIND, 64, [32, 48]),  # the larger size is no better
+        (SIGHTED, 64, [32]),  # it could not be
+        ("test_ranking.FarSighted", 40, [32]),  # the photos have no more detail to give
+    ],
+)
+def test_the_winner_takes_a_larger_size_only_if_that_is_clearly_better(backbone, photo_side, sides, cli, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [backbone])
+    photos = make_photos(Path("photos"), each=20, size=(photo_side, photo_side))
+    done = cli("rank", photos, "--output=rank.json")
     entries = json.loads(Path("rank.json").read_text())["backbones"]
-    assert sorted(entry["image_size"] for entry in entries) == [[32, 32], [48, 48]]
+    assert [entry["image_size"][0] for entry in entries] == sides
     assert f"--data.image_scale {entries[0]['image_scale']}" in done.out
 
-    assert cli("fit", many, "--model.backbone=auto", "--model.pretrained=false", "--out=run").status == 0
+    assert cli("fit", photos, "--model.backbone=auto", "--out=run").status == 0
     assert json.loads(Path("run/model.json").read_text())["image_size"] == entries[0]["image_size"]

@@ -19,6 +19,8 @@ from finetune.model.pooling import Tap
 from finetune.runs import trainer
 
 CPU = cpu_arithmetic.detect_instructions()
+if torch.backends.cpu.get_cpu_capability() == "AVX512" and not CPU.int8_input_bits:
+    CPU = Instructions(int8_input_bits=7)  # it is no faster on such a CPU, but it runs
 needs_int8 = pytest.mark.skipif(not CPU.int8_input_bits, reason="this CPU has no AVX2")
 needs_bf16 = pytest.mark.skipif(not CPU.bf16, reason="this CPU has no bf16")
 VIT = {"backbone": "test_vit", "pretrained": False}
@@ -27,6 +29,7 @@ FLAGS = ("--model.backbone=test_vit", "--data.image_size=64")
 
 @pytest.fixture
 def every_job_is_large(monkeypatch):
+    monkeypatch.setattr(engine, "detect_instructions", lambda: CPU)
     monkeypatch.setattr(engine, "_MIN_PARAMETERS", 0)
     monkeypatch.setattr(engine, "_MIN_PIXELS", 0)
 
@@ -53,6 +56,24 @@ def test_int8_is_close_to_fp32_even_with_an_outlier_channel(layer, bits):
     outputs = Int8Linear(layer.weight, layer.bias, inputs[:2], bits)(inputs)
     assert 0 < relative_error(outputs, layer(inputs)) < 0.05
     torch.testing.assert_close(outputs[:, 0], layer(inputs)[:, 0])
+
+
+@needs_int8
+def test_int8_spends_its_levels_on_the_side_where_the_inputs_are(layer):
+    inputs = functional.gelu(3 * torch.randn(4, 10, 64))
+    fitted = Int8Linear(layer.weight, layer.bias, inputs, 7)
+    symmetric = Int8Linear(layer.weight, layer.bias, torch.cat([inputs, -inputs]), 7)
+    assert relative_error(fitted(inputs), layer(inputs)) < 0.8 * relative_error(symmetric(inputs), layer(inputs))
+    assert relative_error(fitted(-inputs), layer(-inputs)) < 0.2  # unexpected inputs lose precision, but do not wrap
+
+
+@pytest.mark.parametrize(
+    ("level", "has_vnni", "bits"), [("AVX2", False, 7), ("AVX2", True, 8), ("AVX512", False, 0), ("AVX512", True, 8)]
+)
+def test_int8_is_left_out_where_fp32_is_as_fast(level, has_vnni, bits, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: level)
+    monkeypatch.setattr(cpu_arithmetic, "_int8_sums_overflow", lambda: not has_vnni)
+    assert cpu_arithmetic.detect_instructions.__wrapped__().int8_input_bits == bits
 
 
 @needs_int8
@@ -159,6 +180,21 @@ def test_fine_tuning_takes_bf16_where_the_cpu_has_it(has_bf16, expected, fit, cl
     assert stored("summary.json")["precision"] == expected
 
 
+@pytest.mark.usefixtures("every_job_is_large")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--data.image_size=16"],
+        ["--data.image_size=auto", "--data.image_scale=0.1"],
+        ["--data.image_size=64", "--data.progressive=[{epoch: 0, scale: 0.25}]"],
+    ],
+)
+def test_tiny_images_are_not_trained_in_bf16(flags, fit, monkeypatch):
+    monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=True))
+    assert fit(*flags, "--model.freeze.last_blocks=1", "--trainer.max_epochs=1").status == 0
+    assert stored("summary.json")["precision"] == "32-true"
+
+
 class TakesNoEngine(finetune.TransferLearningModel):
     def __init__(self, classes=None):
         super().__init__("test_vit", classes, pretrained=False, freeze={"last_blocks": 1})
@@ -198,7 +234,10 @@ def test_many_predictions_use_a_fast_engine_and_keep_their_labels(photos):
 
 @needs_int8
 @pytest.mark.usefixtures("every_job_is_large")
-def test_a_close_decision_is_made_in_fp32():
+def test_a_close_decision_is_made_in_fp32(monkeypatch):
+    # Random weights tell images apart so little that the coarser int8 of some CPUs would not be taken.
+    monkeypatch.setattr(fast_pass, "MAX_DEVIATION", 1)
+    monkeypatch.setattr(fast_pass, "_MAX_REPEATED_FRACTION", 1)
     model = finetune.TransferLearningModel("test_vit", 2, pretrained=False).eval()
     images = torch.randint(256, (32, 3, 64, 64), dtype=torch.uint8) // torch.arange(1, 33).view(-1, 1, 1, 1).byte()
     with torch.no_grad():
