@@ -1,18 +1,14 @@
-# The most accurate recipe: it fine-tunes the last half of DINOv2-small, with progressive resizing.
+# The most accurate recipe. It chooses the backbone and the image size on your data, and fine-tunes the last blocks.
+# Without augmentation, the other blocks run only once for each image.
 data:
-  image_scale: 0.75
   batch_size: 16
-  augment: light
-  progressive:
-    - {epoch: 0, scale: 0.6}
-    - {epoch: 0.4, scale: 0.75}
-    - {epoch: 0.8, scale: 0.85}
+  augment: none
 model:
-  backbone: hf/facebook/dinov2-small
-  freeze: {last_blocks: 0.5}
+  backbone: auto
+  freeze: {last_blocks: 3}
   label_smoothing: 0.1
   optimizer: {lr: 3.0e-3, weight_decay: 0.05}
   rates: {backbone: 0.05, layer_decay: 0.85, warmup: 0.15}
 trainer:
-  max_epochs: 5
+  max_epochs: 2
   limit_val_batches: 0  # validate only before the first epoch and after the last

@@ -161,7 +161,6 @@ class _Candidate:
         self.dataset = dataset
         self.store = store
         self.entry = entry
-        self.score_by_sample_size: dict[int, float] = {}
 
         entry.backbone = info.name
         entry.image_size = size
@@ -180,7 +179,12 @@ class _Candidate:
         return 1.1 * new_images / (self.entry.images_per_second or 1) + 1
 
     def evaluate(self, sample: np.ndarray, seed: int) -> None:
-        """Cross-validate a linear probe on the images with these indices."""
+        """Record the score on the images with these indices."""
+        self.entry.score, self.entry.interval = self.cross_validate(sample, seed)
+        self.entry.images = len(sample)
+
+    def cross_validate(self, sample: np.ndarray, seed: int) -> tuple[float, tuple[float, float] | None]:
+        """Return a linear probe's out-of-fold score on the images with these indices, and its interval."""
         dataset = self.dataset
         features = self.frozen_part.load_or_compute(
             self.image_cache, self.store, self.entry.backbone, _BATCH_SIZE, sample
@@ -194,10 +198,7 @@ class _Candidate:
         labels = torch.from_numpy(dataset.labels[np.concatenate(indices)])
         task = dataset.task
         rows = task.per_image_rows(torch.cat(outputs), labels)
-        self.entry.score = task.metrics(rows)[task.main_metric]
-        self.entry.interval = task.interval(rows)
-        self.entry.images = len(sample)
-        self.score_by_sample_size[len(sample)] = self.score
+        return task.metrics(rows)[task.main_metric], task.interval(rows)
 
 
 class _Tournament:
@@ -252,24 +253,45 @@ class _Tournament:
         """Enter the winner again with twice the pixels, if the images have that many and its score leaves room."""
         winner = max(self.candidates, key=lambda candidate: candidate.score)
         pixel_count = math.prod(winner.frozen_part.size) * _ENLARGEMENT**2
-        has_room = all(_score_to_beat(score, size) < 1 for size, score in winner.score_by_sample_size.items())
+        has_room = _score_to_beat(winner.score, winner.entry.images) < 1
         if not has_room or median_pixel_count(self.dataset.images) < pixel_count or time.perf_counter() > self.deadline:
             return
         entry = Entry(winner.entry.backbone, image_scale=round(winner.entry.image_scale * _ENLARGEMENT, 1))
         self.entries.append(entry)
         with _noting_failure(entry):
             self._challenge(winner, _Candidate(entry, self.dataset, self.aspect, self.setting, self.store))
+        if entry.image_size == winner.entry.image_size:  # the backbone takes one size only
+            self.entries.pop()
 
     def _challenge(self, winner: _Candidate, larger: _Candidate) -> None:
-        """The larger size doubles the time of everything that follows, so it must lead clearly on every sample."""
-        for sample_size, score in winner.score_by_sample_size.items():
-            if time.perf_counter() + larger.estimate_seconds(sample_size) > self.deadline:
+        """The larger size doubles the time of everything that follows, so it must lead clearly.
+
+        It must do so on a small part of the winner's sample first, which is all that a failed attempt costs.
+        """
+        if larger.entry.image_size == winner.entry.image_size:
+            return
+        whole = self._take_sample(winner.entry.images)
+        for sample in (self._take_small_part(len(whole)), whole):
+            if time.perf_counter() + larger.estimate_seconds(len(sample)) > self.deadline:
                 larger.entry.note = "too slow for the time budget"
                 return
-            self._evaluate(larger, sample_size)
-            if larger.score <= _score_to_beat(score, sample_size):
-                larger.entry.note = "dropped: not clearly better at this size"
+            winners_score, _ = winner.cross_validate(sample, self.seed)
+            larger.evaluate(sample, self.seed)
+            if larger.score <= _score_to_beat(winners_score, len(sample)):
+                larger.entry.note = f"dropped: not clearly ahead of the smaller size's {self._format(winners_score)}"
                 return
+
+    def _take_small_part(self, sample_size: int) -> np.ndarray:
+        """Return a few of a sample's images. Of many classes some are left out, so that the rest have enough."""
+        sample = self.dataset.train[:sample_size]
+        if self.dataset.task.is_single_label:
+            labels = self.dataset.labels[sample]
+            classes = np.random.default_rng(self.seed).permutation(np.unique(labels))
+            sample = sample[np.isin(labels, classes[: _FIRST_SAMPLE_SIZE // _FIRST_IMAGES_PER_CLASS])]
+        return np.sort(sample[:_FIRST_SAMPLE_SIZE])
+
+    def _format(self, score: float) -> str:
+        return format(score, _score_format(self.dataset.task.main_metric))
 
     def _admit(self, entry: Entry) -> None:
         """Load and score one backbone, or note in its entry that there is no time for it."""
@@ -314,7 +336,10 @@ class _Tournament:
         return sum(candidate.estimate_seconds(sample_size) for candidate in self.candidates)
 
     def _evaluate(self, candidate: _Candidate, sample_size: int) -> None:
-        candidate.evaluate(np.sort(self.dataset.train[:sample_size]), self.seed)
+        candidate.evaluate(self._take_sample(sample_size), self.seed)
+
+    def _take_sample(self, sample_size: int) -> np.ndarray:
+        return np.sort(self.dataset.train[:sample_size])
 
 
 def _score_to_beat(score: float, sample_size: int) -> float:
@@ -388,9 +413,13 @@ def ranking_table(entries: Sequence[Entry], metric: str) -> str:
     return format_table(header, rows, right=[1, 3, 4, 5, 6])
 
 
+def _score_format(metric: str) -> str:
+    return ".1%" if metric == "accuracy" else ".3f"
+
+
 def _format_entry(entry: Entry, metric: str) -> list[str]:
     """Return one row's cells, leaving empty what was not measured."""
-    score_format = ".1%" if metric == "accuracy" else ".3f"
+    score_format = _score_format(metric)
     score = interval = images = speed = size = ""
     licence = entry.licence or ""
     if entry.score is not None:

@@ -3,8 +3,8 @@
 `StoredOutputs` holds either of two kinds of output.
 *Pooled features* are what the head takes. They come from the whole backbone and from unaugmented images, and serve the
 linear probe, validation, and training while the whole backbone is frozen.
-*Activations* are the output of the last frozen block for one augmented view. They serve training when only the last
-blocks are trainable.
+*Activations* are the output of the last frozen block for one view. They serve training when only the last blocks are
+trainable. If that view is the plain image, the pooled features are computed from them too.
 """
 
 import time
@@ -42,11 +42,14 @@ class CachePlan:
     - No `blocks`: batches are images, and `reason_uncached` says why.
     - `blocks` but no `frozen_part`: all is frozen and nothing is augmented, so batches are pooled features.
     - Both: batches are what `frozen_part`, which runs the `blocks`, gave for one view of each image.
+
+    `has_plain_view` says that this view is the image as it is validated: unaugmented, and at full size.
     """
 
     blocks: tuple[Block, ...] = ()
     frozen_part: FrozenPart | None = None
     reason_uncached: str | None = None
+    has_plain_view: bool = False
 
     @property
     def serves_images(self) -> bool:
@@ -63,8 +66,7 @@ class FeatureCache:
     Without a `store`, pooled features last for this process only, and no activations are cached.
 
     Attributes:
-        engine: It runs in the Trainer's precision, and computes the activations that training continues from.
-        pooled_engine: It computes the pooled features. It is the same one, until `choose_engine` is called.
+        engine: It computes all that is cached. It runs in the Trainer's precision, until `choose_engine` is called.
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class FeatureCache:
         self.images = images
         self.store = store
         self.engine = engine
-        self.pooled_engine = engine
+        self._usual_engine = engine
         self.batch_size = batch_size
         self.plan = CachePlan()
         self.seconds_per_view: list[float] = []  # what caching each view has taken so far
@@ -107,10 +109,10 @@ class FeatureCache:
     def choose_engine(self, setting: str, is_checked: bool) -> None:
         """Decide `model.engine`. `is_checked` says that the setting is an earlier choice for these images."""
         if is_checked:
-            self.pooled_engine = find_engine(setting, self.engine, self.network)
+            self.engine = find_engine(setting, self._usual_engine, self.network)
             return
         store = self.store or Store.scratch()
-        self.pooled_engine = choose_engine(setting, self.engine, self.network, self.taps, self.images, store)
+        self.engine = choose_engine(setting, self._usual_engine, self.network, self.taps, self.images, store)
 
     def extract_features(self, indices: np.ndarray | None = None) -> StoredOutputs:
         """Return the pooled features of the backbone as it is now, and compute those that the store lacks.
@@ -119,10 +121,14 @@ class FeatureCache:
         """
         if self._features is not None:
             return self._features
-        part = FrozenPart(self.network, self.taps, self.images.size, self.pooled_engine)
+        part = FrozenPart(self.network, self.taps, self.images.size, self.engine)
         count = len(self.images.keys if indices is None else indices)
         store = self._store_with_room(count, part.layout.bytes)
-        features = part.load_or_compute(self.images, store, "Extracting features", self.batch_size, indices)
+        activations = None
+        if self.plan.has_plain_view and self.taps == self.network.fc.taps:  # activations come with the head's taps only
+            activations = self.extract_unaugmented(indices)
+        title = "Extracting features"
+        features = part.load_or_compute(self.images, store, title, self.batch_size, indices, activations=activations)
         if indices is None:
             self._features = features
         return features
@@ -147,19 +153,22 @@ class FeatureCache:
         self._views = {}
         blocks = self._cacheable_blocks(epoch)
         reason = self._reason_not_to_cache(blocks, view_count, obstacle)
+        has_plain_view = not augments and size == self.images.size
         if reason:
             self.plan = CachePlan(reason_uncached=reason)
-        elif self.freeze_plan.is_fully_frozen(epoch) and not augments and size == self.images.size:
+        elif self.freeze_plan.is_fully_frozen(epoch) and has_plain_view:
             self.plan = CachePlan(tuple(blocks))
         else:
             assert view_count is not None
-            self.plan = self._reserve_views(blocks, size, view_count)
+            self.plan = self._reserve_views(blocks, size, view_count, has_plain_view)
         return self.plan
 
     def extract_view(self, indices: np.ndarray, view: int, augmenter: Augmenter) -> StoredOutputs:
         """Return the frozen blocks' output for one augmented view of the training images."""
         part = self.plan.frozen_part
         assert part is not None
+        if self.plan.has_plain_view:
+            return self.extract_unaugmented(indices)
 
         def augment(batch_indices: np.ndarray, pixels: Tensor) -> Tensor:
             draws = augmenter.draws(as_ids(self.images.keys[batch_indices]), view)
@@ -170,13 +179,16 @@ class FeatureCache:
             self._cache_view(view, f"Caching view {view + 1}", indices, (identity, augment))
         return self._views[view]
 
-    def extract_unaugmented(self, indices: np.ndarray) -> StoredOutputs:
-        """Return the frozen blocks' output for the validation images."""
+    def extract_unaugmented(self, indices: np.ndarray | None) -> StoredOutputs:
+        """Return the frozen blocks' output for the validation images, or for all images if training uses that too."""
         if None not in self._views:
-            self._cache_view(None, "Caching validation images", indices, None)
+            if self.plan.has_plain_view:
+                self._cache_view(None, "Caching the frozen blocks", None, None)
+            else:
+                self._cache_view(None, "Caching validation images", indices, None)
         return self._views[None]
 
-    def _cache_view(self, view: int | None, title: str, indices: np.ndarray, augmentation: Any) -> None:
+    def _cache_view(self, view: int | None, title: str, indices: np.ndarray | None, augmentation: Any) -> None:
         assert self.store is not None and self.plan.frozen_part is not None
         started = time.perf_counter()
         part = self.plan.frozen_part
@@ -216,7 +228,7 @@ class FeatureCache:
             return "random augmentation makes new images every epoch (data.views would store a few)"
         return None
 
-    def _reserve_views(self, blocks: list[Block], size: Size, view_count: int) -> CachePlan:
+    def _reserve_views(self, blocks: list[Block], size: Size, view_count: int, has_plain_view: bool) -> CachePlan:
         assert self.store is not None
         if self._is_whole_backbone(blocks):
             part = FrozenPart(self.network, self.taps, size, self.engine)
@@ -229,7 +241,7 @@ class FeatureCache:
             needed = format_bytes(row_count * part.layout.bytes)
             return CachePlan(reason_uncached=f"{needed} do not fit model.cache_limit or the disk")
         self._reservation = (row_count, part.layout.bytes)
-        return CachePlan(tuple(blocks), part)
+        return CachePlan(tuple(blocks), part, has_plain_view=has_plain_view)
 
 
 def augment_sample(augmenter: Augmenter, size: Size) -> Tensor:

@@ -26,6 +26,8 @@ from finetune.model.freezing import eval_mode
 from finetune.model.network import CachedBatch, Network
 from finetune.model.pooling import Tap
 from finetune.model.tracing import noise_images
+from finetune.utils.batching import batched
+from finetune.utils.console import Progress
 
 # Turns a batch's image indices and pixels into an augmented view of them.
 Augment = Callable[[np.ndarray, Tensor], Tensor]
@@ -203,6 +205,7 @@ class FrozenPart:
         batch_size: int,
         indices: np.ndarray | None = None,
         view: tuple[Any, Augment | None] | None = None,
+        activations: StoredOutputs | None = None,
     ) -> StoredOutputs:
         """Return this part's output for `images`, running it on those that the store lacks.
 
@@ -216,15 +219,21 @@ class FrozenPart:
             batch_size: The largest batch to run.
             indices: If given, only these images are run.
             view: An augmented view to run instead of the plain images: its cache key, and the function that makes it.
+            activations: The first blocks' output for the plain images. If given, only the later blocks are run.
         """
         view_key, augment = view or (None, None)
+        if activations:
+            view_key = ["continued from", activations.layout.cut]  # the last bits can differ from those of one pass
         if self.device.type == "cpu":
             batch_size = min(batch_size, count_cpu_batch(self.size))
 
         def compute(missing: np.ndarray) -> Iterator[RowBatch]:
             if indices is not None:
                 missing = np.intersect1d(missing, indices)
-            device_batches = self._run_batches(images, missing, batch_size, title, augment)
+            if activations:
+                device_batches = self._continue_batches(activations, missing, batch_size, title)
+            else:
+                device_batches = self._run_batches(images, missing, batch_size, title, augment)
             for batch_indices, rows in self._copy_to_host(device_batches, batch_size):
                 self._check_finite(images, batch_indices, rows)
                 yield batch_indices, rows
@@ -257,6 +266,20 @@ class FrozenPart:
                 pixels = augment(batch_indices[padded], pixels)
             rows = self.layout.pack(self._run(pixels))
             yield batch_indices, rows[:count]
+
+    def _continue_batches(
+        self, activations: StoredOutputs, indices: np.ndarray, batch_size: int, title: str
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Do what `_run_batches` does, but start from cached activations."""
+        indices = indices[activations.rows.present[indices]]  # an unreadable image has none
+        with Progress(title, len(indices)) as progress:
+            for batch_indices in batched(indices, batch_size):
+                pooled, activation, cut, size = activations[np.resize(batch_indices, batch_size)]
+                assert activation is not None
+                cached = CachedBatch(to_device(pooled, self.device), to_device(activation, self.device), cut, size)
+                rows = self.layout.pack(self._converted_engine.run_rest(self.network, cached))
+                yield batch_indices, rows[: len(batch_indices)]
+                progress.advance(len(batch_indices))
 
     def _copy_to_host(self, batches: Iterator[tuple[np.ndarray, Tensor]], batch_size: int) -> Iterator[RowBatch]:
         """Yield the batches as NumPy arrays. A GPU's are copied in groups, because every copy waits for the device."""

@@ -54,6 +54,11 @@ class Engine:
         with eval_mode(network), torch.no_grad(), self.context():
             return network.run_backbone(images, taps, stop=stop)
 
+    def run_rest(self, network: Network, cached: CachedBatch) -> CachedBatch:
+        """Run the blocks that follow some cached activations without gradients, and pool the head's taps."""
+        with eval_mode(network), torch.no_grad(), self.context():
+            return network.continue_backbone(cached)
+
     def convert(self, network: Network, size: Size) -> "Engine":
         """Return this engine with the network's present weights converted. That takes about as long as a few images.
 

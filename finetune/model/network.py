@@ -207,14 +207,17 @@ class Network(nn.Module):
             raise InputError("This model has no head yet. Give it `classes`, or fit it on a DataModule that has them.")
         if not isinstance(images, CachedBatch):
             return self.run_backbone(images, self.fc.taps).pooled
-        dtype = self.normalize.mean.dtype
         if images.cut is None:
-            return images.pooled.to(dtype)
+            return images.pooled.to(self.normalize.mean.dtype)
+        return self.continue_backbone(images).pooled
+
+    def continue_backbone(self, cached: CachedBatch) -> CachedBatch:
+        """Run the blocks after the batch's cut, and pool the head's taps."""
         # Any forward() can be entered midway like this: one blank image runs up to the cut, where the cached batch
         # takes its place.
-        assert images.size is not None
-        blank = images.pooled.new_zeros((1, 3, *images.size), dtype=dtype)
-        return self.run_backbone(blank, self.fc.taps, cached=images).pooled
+        assert cached.size is not None
+        blank = cached.pooled.new_zeros((1, 3, *cached.size), dtype=self.normalize.mean.dtype)
+        return self.run_backbone(blank, self.fc.taps, cached=cached)
 
     def run_backbone(
         self, images: Tensor, taps: Sequence[Tap], stop: str | None = None, cached: CachedBatch | None = None
@@ -246,9 +249,11 @@ class Network(nn.Module):
                 raise _ReachedCutError
             # What was pooled so far is the blank image's. The cached batch brings its own.
             pooled[:] = [cached.pooled.to(tensor.dtype)]
+            assert cached.activation is not None
+            replacement = cached.activation.to(tensor.dtype)  # the engine that cached it may have another precision
             if isinstance(output, tuple):
-                return (cached.activation, *output[1:])
-            return cached.activation
+                return (replacement, *output[1:])
+            return replacement
 
         inputs = self.normalize(images)
         hooked_modules = {*tap_by_module, cut or OUTPUT} - {OUTPUT}

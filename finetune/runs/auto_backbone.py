@@ -8,26 +8,26 @@ from finetune.analysis import backbone_ranking
 from finetune.analysis.backbone_ranking import Entry
 from finetune.cache.store import Store
 from finetune.config.model import ModelConfig
-from finetune.errors import InputError
+from finetune.model.backbones.loading import DEFAULT_BACKBONE
+from finetune.model.engine import Engine
 from finetune.training.datamodule import ImageDataModule, engine_of
 from finetune.training.preprocessing import choose_pixel_range
 from finetune.utils import distributed
-from finetune.utils.console import note
+from finetune.utils.console import note, warn
 from finetune.utils.units import parse_bytes
 
 _SHARE_OF_A_BUDGET = 1 / 3
 _CANDIDATES_ON_A_CPU = 2  # the others are slower or weaker, and trying them would take several times as long as the fit
 
 
-def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_budget: float | None) -> Entry:
-    """Return the backbone, with its image size, whose linear probe does best."""
+def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_budget: float | None) -> Entry | None:
+    """Return the backbone, with its image size, whose linear probe does best. None means that there is no choice."""
     engine = engine_of(trainer)
-    if not isinstance(data, ImageDataModule):
-        raise InputError(f"model.backbone: auto cannot rank backbones on a {type(data).__name__}. Name one.")
-    if settings.init_from or not isinstance(settings.pretrained, bool):
-        raise InputError("model.backbone: auto cannot go with init_from or a weights file, which are for one backbone.")
-    if engine.name.endswith("-true") and engine.name != "32-true":
-        raise InputError("model.backbone: auto needs trainer.precision to be 32 or a mixed one.")
+    obstacle = _find_obstacle(settings, data, engine)
+    if obstacle:
+        used = "that run's backbone" if settings.init_from else DEFAULT_BACKBONE
+        warn(f"model.backbone: auto compares no backbones, because {obstacle}. It uses {used}.")
+        return None
 
     def choose() -> Entry:
         conditions = backbone_ranking.Setting(
@@ -51,3 +51,24 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
         return entries[0]
 
     return distributed.on_rank_zero(choose)
+
+
+def _find_obstacle(settings: ModelConfig, data: Any, engine: Engine) -> str | None:
+    if settings.init_from:
+        return "model.init_from is set"
+    if not isinstance(settings.pretrained, bool):
+        return "model.pretrained names the weights of one"
+    if _names_layers(settings):
+        return "the settings name the layers of one"
+    if not isinstance(data, ImageDataModule):
+        return f"the data is a {type(data).__name__}"
+    if engine.name.endswith("-true") and engine.name != "32-true":
+        return f"trainer.precision is {engine.name}"
+    return None
+
+
+def _names_layers(settings: ModelConfig) -> bool:
+    freeze = settings.freeze
+    prefix_lists = [freeze.trainable, freeze.frozen, settings.lora.targets, settings.rates.multipliers]
+    prefix_lists += [stage.trainable for stage in freeze.stages]
+    return any(prefixes and prefixes != "all" for prefixes in prefix_lists)

@@ -79,9 +79,10 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
                 data.settings.image_scale = 1.0
         elif config.model.backbone == "auto":
             winner = choose_backbone(config.model, data, trainer, budget)
-            assert isinstance(data, ImageDataModule)
-            config.model.backbone = winner.backbone
-            data.settings.image_scale = winner.image_scale
+            config.model.backbone = winner.backbone if winner else None
+            if winner:
+                assert isinstance(data, ImageDataModule)
+                data.settings.image_scale = winner.image_scale
             pl.seed_everything(verbose=False)  # back to the run's seed, as if the backbone had been named
         model = resume_state.build_model(data) if resume_state else build.build_model(config, data)
         _complete_trainer(trainer, config, model, data, out)

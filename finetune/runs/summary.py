@@ -136,7 +136,7 @@ class Summary:
         content: dict[str, Any] = {
             "train": {"images": len(fit_data.dataset.train)},
             "skipped": artifacts.write_image_lists(self.folder, [fit_data, test_data] if test_data else [fit_data]),
-            "engine": fit_data.feature_cache.pooled_engine.name,
+            "engine": fit_data.feature_cache.engine.name,
             "table_digests": self.content.get("table_digests") or _hash_tables(data),
         }
         if data.epoch_plan.batch_counts:

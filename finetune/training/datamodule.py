@@ -329,11 +329,13 @@ class ImageDataModule(lightning_compat.LightningDataModule):
     # ---- Step 2: decoding, the frozen pass and the split
 
     def choose_engine(self, setting: str, is_checked: bool) -> Engine:
-        """Decide which engine computes a fit's pooled features. Test images are scored in the Trainer's precision."""
+        """Decide which engine runs a fit's frozen pass. Test images are scored in the Trainer's precision."""
         cache = self._open("fit").feature_cache
         if not self.prepared("fit"):
             cache.choose_engine(setting, is_checked)
-        return cache.pooled_engine
+            if cache.plan.frozen_part and cache.plan.frozen_part.engine.name != cache.engine.name:
+                self._cache_planned_for = None
+        return cache.engine
 
     def prepare(self, stage: str, needs_features: bool = False) -> StageData:
         """Decode every image, run the backbone over them if needed, leave out the unreadable ones, and split.

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from kit import OwnBackbone, make_photos, summary
 
 import finetune
 from finetune.analysis import backbone_ranking
 from finetune.cache.frozen_pass import FrozenPart
+from finetune.training import warm_start
 
 
 class Sighted(OwnBackbone):
@@ -89,6 +91,35 @@ def test_auto_on_a_cpu_compares_the_first_two_that_load(fit, monkeypatch):
     assert (summary()["backbone"], BLIND in done.err, TWIN in done.err) == (SIGHTED, True, False)
 
 
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [
+        ("--model.init_from={run}", "model.init_from is set"),
+        ("--model.pretrained=weights.pt", "model.pretrained names the weights of one"),
+        ("--model.freeze.frozen=[layer4.0.bn1]", "the settings name the layers of one"),
+        ("--trainer.precision=64", "trainer.precision is 64-true"),
+    ],
+)
+def test_best_keeps_working_with_settings_that_leave_no_choice_of_backbone(flag, reason, cli, photos, run, monkeypatch):
+    monkeypatch.setattr(warm_start, "DEFAULT_BACKBONE", "test_resnet")
+    torch.save(timm.create_model("test_resnet").state_dict(), "weights.pt")
+    flags = ["--model.pretrained=false", "--data.image_size=32", "--report=false", flag.format(run=run.path)]
+    done = cli("fit", photos, "--config=best", "--out=run", *flags)
+    assert done.status == 0, done.err
+    assert f"auto compares no backbones, because {reason}" in done.err
+    assert summary()["backbone"].startswith("test_resnet")
+
+
+def test_a_larger_size_is_first_tried_on_a_few_whole_classes(cli, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [BLIND])
+    monkeypatch.setattr(backbone_ranking, "_FIRST_SAMPLE_SIZE", 8)
+    photos = make_photos(Path("photos"), each=20, size=(64, 64))
+    cli("rank", photos, "--output=rank.json")
+    entries = json.loads(Path("rank.json").read_text())["backbones"]
+    assert [entry["images"] for entry in entries] == [12, 8]
+    assert entries[1]["note"].startswith("dropped: not clearly ahead")
+
+
 class FarSighted(Sighted):
     """It sees nothing in an image of under 40 pixels."""
 
@@ -111,7 +142,7 @@ def test_the_winner_takes_a_larger_size_only_if_that_is_clearly_better(backbone,
     done = cli("rank", photos, "--output=rank.json")
     entries = json.loads(Path("rank.json").read_text())["backbones"]
     assert [entry["image_size"][0] for entry in entries] == sides
-    assert f"--data.image_scale {entries[0]['image_scale']}" in done.out
+    assert ("--data.image_scale 1.4" in done.out) == (sides[0] == 48)
 
     assert cli("fit", photos, "--model.backbone=auto", "--out=run").status == 0
     assert json.loads(Path("run/model.json").read_text())["image_size"] == entries[0]["image_size"]

@@ -181,6 +181,28 @@ def test_the_frozen_prefix_runs_once_for_each_stored_view(photos):
     assert 2 * 36 + 6 <= seen - stand_ins <= 2 * 36 + 6 + 12
 
 
+def test_without_augmentation_the_frozen_prefix_runs_once_for_training_and_both_probes(photos, fit):
+    (shutil.copytree(photos, Path("photos")) / "red/broken.png").write_bytes(b"no image")
+    before = OwnBackbone.images_seen
+    flags = ["--model.backbone=kit.OwnBackbone", "--model.freeze.last_blocks=1", "--data.augment=none"]
+    done = fit(*flags, "--data.train=photos", "--data.batch_size=42", "--trainer.max_epochs=1")
+    assert "with a refitted linear probe" in done.err
+    assert 42 <= OwnBackbone.images_seen - before < 2 * 42  # the rest are single images that stand in for a batch
+
+
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_vit", "dinov2"])
+def test_features_that_continue_from_the_frozen_prefix_are_those_of_a_whole_pass(backbone, photos, tmp_path):
+    backbone = tiny_transformers_folder(tmp_path / "hub") if backbone == "dinov2" else backbone
+    model = tiny_model(backbone, freeze={"last_blocks": 2})
+    data = tiny_data(photos, augment="none", image_size=64)
+    trainer(max_epochs=1).fit(model, data)
+    prepared = data.fit_data
+    assert prepared.features.plan.has_plain_view
+    direct = model.eval().features(prepared.images.pixels(np.arange(42)))
+    cached = prepared.features.extract_features().pooled(np.arange(42))
+    torch.testing.assert_close(cached, direct, atol=1e-4, rtol=1e-4)
+
+
 def test_the_cache_moves_and_then_drops_as_stages_unfreeze(photos, capsys):
     stages = [
         {"epoch": 1, "trainable": ["layer4"]},

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import finetune
 from finetune.cache import engine_choice
+from finetune.cache.frozen_pass import FrozenPart
 from finetune.inference import fast_pass
 from finetune.model import cpu_arithmetic, engine
 from finetune.model.cpu_arithmetic import Bf16Linear, ConvertedLinears, Instructions, Int8Linear
@@ -144,6 +145,22 @@ def test_the_choice_is_printed_recorded_in_the_cache_key_and_kept_on_resume(fit,
     assert fit(*FLAGS, "--ckpt_path=run/checkpoints/last.ckpt", "--trainer.max_epochs=5", "--out=on").status == 0
     for run in ("run", "on"):
         assert stored("summary.json", run)["engine"].startswith(setting)
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_the_engine_also_caches_the_frozen_blocks_for_fine_tuning(fit, monkeypatch):
+    engines = set()
+    load_or_compute = FrozenPart.load_or_compute
+
+    def record(part, *args, **kwargs):
+        if part.cut:
+            engines.add(part.engine.setting)
+        return load_or_compute(part, *args, **kwargs)
+
+    monkeypatch.setattr(FrozenPart, "load_or_compute", record)
+    done = fit(*FLAGS, "--model.engine=int8", "--model.freeze.last_blocks=1", "--data.augment=none")
+    assert (done.status, engines) == (0, {"int8"})
 
 
 @needs_int8
