@@ -221,11 +221,7 @@ class _Tournament:
         self.aspect = median_aspect(sources.listing("train").images)
         self.entries: list[Entry] = []
         self.candidates: list[_Candidate] = []
-
-        sample_size = _FIRST_SAMPLE_SIZE
-        if self.dataset.task.is_single_label:
-            sample_size = max(sample_size, _FIRST_IMAGES_PER_CLASS * len(self.dataset.classes))
-        self.sample_size = min(sample_size, self.image_count)
+        self.sample_size = min(_FIRST_SAMPLE_SIZE, self.image_count)
 
     def enter(self, entry: Entry) -> None:
         """Load a backbone and score it on the first sample, if there is time. The first that loads is always scored."""
@@ -266,13 +262,14 @@ class _Tournament:
     def _challenge(self, winner: _Candidate, larger: _Candidate) -> None:
         """The larger size doubles the time of everything that follows, so it must lead clearly.
 
-        It must do so on a small part of the winner's sample first, which is all that a failed attempt costs.
+        It must do so on the first sample, which is all that most attempts cost, and again on a larger one.
         """
         if larger.entry.image_size == winner.entry.image_size:
             return
-        whole = self._take_sample(winner.entry.images)
-        for sample in (self._take_small_part(len(whole)), whole):
-            if time.perf_counter() + larger.estimate_seconds(len(sample)) > self.deadline:
+        for sample_size in (_FIRST_SAMPLE_SIZE, max(2 * _FIRST_SAMPLE_SIZE, winner.entry.images)):
+            sample = self._take_sample(sample_size)
+            seconds = winner.estimate_seconds(len(sample)) + larger.estimate_seconds(len(sample))
+            if time.perf_counter() + seconds > self.deadline:
                 larger.entry.note = "too slow for the time budget"
                 return
             winners_score, _ = winner.cross_validate(sample, self.seed)
@@ -280,15 +277,6 @@ class _Tournament:
             if larger.score <= _score_to_beat(winners_score, len(sample)):
                 larger.entry.note = f"dropped: not clearly ahead of the smaller size's {self._format(winners_score)}"
                 return
-
-    def _take_small_part(self, sample_size: int) -> np.ndarray:
-        """Return a few of a sample's images. Of many classes some are left out, so that the rest have enough."""
-        sample = self.dataset.train[:sample_size]
-        if self.dataset.task.is_single_label:
-            labels = self.dataset.labels[sample]
-            classes = np.random.default_rng(self.seed).permutation(np.unique(labels))
-            sample = sample[np.isin(labels, classes[: _FIRST_SAMPLE_SIZE // _FIRST_IMAGES_PER_CLASS])]
-        return np.sort(sample[:_FIRST_SAMPLE_SIZE])
 
     def _format(self, score: float) -> str:
         return format(score, _score_format(self.dataset.task.main_metric))
@@ -303,19 +291,11 @@ class _Tournament:
             return
 
         candidate = _Candidate(entry, self.dataset, self.aspect, self.setting, self.store)
-        if not self.candidates:
-            self._shrink_first_sample(candidate)
-        elif time.perf_counter() + candidate.estimate_seconds(self.sample_size) > deadline:
+        if self.candidates and time.perf_counter() + candidate.estimate_seconds(self.sample_size) > deadline:
             entry.note = "too slow for the time budget"
             return
         self._evaluate(candidate, self.sample_size)
         self.candidates.append(candidate)
-
-    def _shrink_first_sample(self, candidate: _Candidate) -> None:
-        """Keep the first sample of a data set with many classes from taking the whole budget."""
-        time_limit = self.seconds / 4
-        while self.sample_size > _FIRST_SAMPLE_SIZE and candidate.estimate_seconds(self.sample_size) > time_limit:
-            self.sample_size = max(_FIRST_SAMPLE_SIZE, self.sample_size * 3 // 4)
 
     def _drop_weakest(self, next_size: int, seconds_left: float) -> None:
         """Drop the candidates that are clearly behind, then more until the next round fits the time or two are left."""
@@ -359,12 +339,14 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
 
 
 def _sample_dataset(sources: Sources, setting: Setting, store: Store, seed: int) -> ImageDataset:
-    """Return the training images to compare on, in an order of which every prefix is a stratified sample."""
+    """Return the training images to compare on, in an order of which every prefix is a fair sample."""
     listing = sources.listing("train")
     full_dataset = _build_dataset(listing, sources)
-    chosen = _shuffle_stratified(full_dataset.strata, seed)[:_MAX_IMAGES]
+    order = _shuffle_stratified(full_dataset.strata, seed)
+    if sources.task.is_single_label and len(sources.classes) * _FIRST_IMAGES_PER_CLASS > _FIRST_SAMPLE_SIZE:
+        order = _start_class_by_class(order, full_dataset.labels, seed)
 
-    sample = listing.only(chosen.tolist())
+    sample = listing.only(order[:_MAX_IMAGES].tolist())
     dataset = _build_dataset(sample, sources)
     thumbnails = ImageCache(dataset.images, DESCRIPTOR_IMAGE_SIZE, setting.pixel_range, store)
     descriptors = thumbnails.descriptors()
@@ -394,6 +376,19 @@ def _shuffle_stratified(strata: np.ndarray, seed: int) -> np.ndarray:
     fraction_of_stratum = np.empty(image_count)
     fraction_of_stratum[by_stratum] = index_in_stratum / stratum_sizes[sorted_strata]
     return shuffled[fraction_of_stratum.argsort(kind="stable")]
+
+
+def _start_class_by_class(order: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """Move a few images of each class to the front, one class after another in a random order.
+
+    A small sample of all of many classes would have too few of each to cross-validate on.
+    """
+    class_positions = np.random.default_rng(seed).permutation(labels.max() + 1)[labels[order]]
+    by_class = class_positions.argsort(kind="stable")
+    sorted_positions = class_positions[by_class]
+    index_in_class = np.arange(len(order)) - np.searchsorted(sorted_positions, sorted_positions)
+    front = by_class[index_in_class < _FIRST_IMAGES_PER_CLASS]
+    return np.concatenate([order[front], np.delete(order, front)])
 
 
 def ranking_table(entries: Sequence[Entry], metric: str) -> str:

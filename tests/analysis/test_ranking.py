@@ -1,12 +1,15 @@
 """`finetune rank`, and `backbone: auto`."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 from kit import OwnBackbone, make_photos, summary
+from PIL import Image
 
 import finetune
 from finetune.analysis import backbone_ranking
@@ -110,14 +113,23 @@ def test_best_keeps_working_with_settings_that_leave_no_choice_of_backbone(flag,
     assert summary()["backbone"].startswith("test_resnet")
 
 
-def test_a_larger_size_is_first_tried_on_a_few_whole_classes(cli, monkeypatch):
-    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [BLIND])
-    monkeypatch.setattr(backbone_ranking, "_FIRST_SAMPLE_SIZE", 8)
-    photos = make_photos(Path("photos"), each=20, size=(64, 64))
-    cli("rank", photos, "--output=rank.json")
-    entries = json.loads(Path("rank.json").read_text())["backbones"]
-    assert [entry["images"] for entry in entries] == [12, 8]
-    assert entries[1]["note"].startswith("dropped: not clearly ahead")
+def test_a_small_sample_of_many_classes_has_four_images_of_some(cli, monkeypatch):
+    colours = {f"class{number}": (6 * number, 0, 0) for number in range(40)}
+    for name, colour in colours.items():
+        Path("photos", name).mkdir(parents=True)
+        for number in range(5):
+            noise = np.random.default_rng([number, *colour]).integers(0, 20, (8, 8, 3))
+            Image.fromarray((noise + colour).astype(np.uint8)).save(f"photos/{name}/{number}.png")
+    class_sizes = []
+    cross_validate = backbone_ranking._Candidate.cross_validate
+
+    def record(candidate, sample, seed):
+        class_sizes.append(sorted(Counter(candidate.dataset.labels[sample]).values()))
+        return cross_validate(candidate, sample, seed)
+
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", record)
+    ranked(cli, "photos", "--backbones", SIGHTED, TWIN)
+    assert (class_sizes[0], class_sizes[-1]) == ([4] * 30, [5] * 40)
 
 
 class FarSighted(Sighted):
