@@ -19,7 +19,7 @@ from finetune.cache.engine_choice import choose_engine
 from finetune.cache.frozen_pass import FrozenPart
 from finetune.cache.images import ImageCache
 from finetune.cache.store import Store
-from finetune.config.model import HeadSettings
+from finetune.config.model import FreezeSettings, HeadSettings
 from finetune.data.dataset import ImageDataset
 from finetune.data.decoding import PixelRange, Size
 from finetune.data.descriptors import DESCRIPTOR_IMAGE_SIZE
@@ -30,6 +30,7 @@ from finetune.errors import InputError, TrainingError, first_line
 from finetune.model import linear_probe
 from finetune.model.backbones.loading import load_backbone
 from finetune.model.engine import Engine
+from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Architecture, Network
 from finetune.model.structure import Structure
 from finetune.utils.console import format_table, note, quietly
@@ -55,7 +56,7 @@ _MAX_IMAGES = 4000
 _FIRST_SAMPLE_SIZE = 120
 _FIRST_IMAGES_PER_CLASS = 4
 _FIRST_ROUND_FRACTION = 0.5  # of the time budget
-_DROP_MARGIN = 1.5  # standard errors behind the best candidate
+_CLEAR_LEAD = 2  # standard errors
 _MIN_GROWTH = 1.2  # a sample that grows by less is not worth another round
 _BATCH_SIZE = 32
 
@@ -96,6 +97,7 @@ class Setting:
     usual_engine: Engine  # that of the Trainer's precision
     pretrained: bool
     engine_setting: str  # the value of `model.engine`
+    last_blocks: int | float = 0  # that the fit trains on unaugmented images, so that it caches the others' output
 
 
 def rank(
@@ -161,12 +163,23 @@ class _Candidate:
         self.dataset = dataset
         self.store = store
         self.entry = entry
+        self.prefix_part = self._plan_prefix(structure, setting.last_blocks) if setting.last_blocks else None
 
         entry.backbone = info.name
         entry.image_size = size
         entry.licence = info.licence
         entry.parameters = sum(parameter.numel() for parameter in net.parameters())
         entry.images_per_second = self.frozen_part.images_per_second()
+
+    def _plan_prefix(self, structure: Structure, last_blocks: int | float) -> FrozenPart | None:
+        """Return the blocks whose output the fit will cache, if there is room to store that on the way."""
+        settings = FreezeSettings(last_blocks=last_blocks)
+        blocks = FreezePlan(self.network.feature_extractor, structure, settings, False, []).cacheable_blocks(0)
+        if not blocks:
+            return None
+        part = FrozenPart(self.network, structure.taps, self.frozen_part.size, self.frozen_part.engine, blocks)
+        is_usable = part.resumes_exactly() and self.store.reserve(len(self.dataset.images), part.layout.bytes)
+        return part if is_usable else None
 
     @property
     def score(self) -> float:
@@ -186,9 +199,9 @@ class _Candidate:
     def cross_validate(self, sample: np.ndarray, seed: int) -> tuple[float, tuple[float, float] | None]:
         """Return a linear probe's out-of-fold score on the images with these indices, and its interval."""
         dataset = self.dataset
-        features = self.frozen_part.load_or_compute(
-            self.image_cache, self.store, self.entry.backbone, _BATCH_SIZE, sample
-        )
+        arguments = (self.image_cache, self.store, self.entry.backbone, _BATCH_SIZE, sample)
+        activations = self.prefix_part.load_or_compute(*arguments) if self.prefix_part else None
+        features = self.frozen_part.load_or_compute(*arguments, activations=activations)
         data = linear_probe.ProbeData(features.pooled, dataset.labels, dataset.groups, sample)
         batches = list(linear_probe.predict_out_of_fold(self.network.fc, data, seed))
         if not batches:
@@ -249,7 +262,7 @@ class _Tournament:
         """Enter the winner again with twice the pixels, if the images have that many and its score leaves room."""
         winner = max(self.candidates, key=lambda candidate: candidate.score)
         pixel_count = math.prod(winner.frozen_part.size) * _ENLARGEMENT**2
-        has_room = _score_to_beat(winner.score, winner.entry.images) < 1
+        has_room = _score_to_beat(winner.score, winner.entry.images, _CLEAR_LEAD) < 1
         if not has_room or median_pixel_count(self.dataset.images) < pixel_count or time.perf_counter() > self.deadline:
             return
         entry = Entry(winner.entry.backbone, image_scale=round(winner.entry.image_scale * _ENLARGEMENT, 1))
@@ -262,11 +275,12 @@ class _Tournament:
     def _challenge(self, winner: _Candidate, larger: _Candidate) -> None:
         """The larger size doubles the time of everything that follows, so it must lead clearly.
 
-        It must do so on the first sample, which is all that most attempts cost, and again on a larger one.
+        A smaller lead on the first sample earns it that test, so most attempts cost only the first sample.
         """
         if larger.entry.image_size == winner.entry.image_size:
             return
-        for sample_size in (_FIRST_SAMPLE_SIZE, max(2 * _FIRST_SAMPLE_SIZE, winner.entry.images)):
+        test_size = max(2 * _FIRST_SAMPLE_SIZE, winner.entry.images)
+        for sample_size, lead in ((_FIRST_SAMPLE_SIZE, _CLEAR_LEAD / 2), (test_size, _CLEAR_LEAD)):
             sample = self._take_sample(sample_size)
             seconds = winner.estimate_seconds(len(sample)) + larger.estimate_seconds(len(sample))
             if time.perf_counter() + seconds > self.deadline:
@@ -274,7 +288,7 @@ class _Tournament:
                 return
             winners_score, _ = winner.cross_validate(sample, self.seed)
             larger.evaluate(sample, self.seed)
-            if larger.score <= _score_to_beat(winners_score, len(sample)):
+            if larger.score <= _score_to_beat(winners_score, len(sample), lead):
                 larger.entry.note = f"dropped: not clearly ahead of the smaller size's {self._format(winners_score)}"
                 return
 
@@ -301,7 +315,7 @@ class _Tournament:
         """Drop the candidates that are clearly behind, then more until the next round fits the time or two are left."""
         self.candidates.sort(key=lambda candidate: -candidate.score)
         best_score = self.candidates[0].score
-        cutoff = best_score - _DROP_MARGIN * metrics.standard_error(best_score, self.sample_size)
+        cutoff = best_score - _CLEAR_LEAD * metrics.standard_error(best_score, self.sample_size)
         while len(self.candidates) > 1:
             weakest = self.candidates[-1]
             if weakest.score < cutoff:
@@ -322,8 +336,8 @@ class _Tournament:
         return np.sort(self.dataset.train[:sample_size])
 
 
-def _score_to_beat(score: float, sample_size: int) -> float:
-    return score + metrics.standard_error(score, sample_size)
+def _score_to_beat(score: float, sample_size: int, standard_errors: float) -> float:
+    return score + standard_errors * metrics.standard_error(score, sample_size)
 
 
 @contextmanager

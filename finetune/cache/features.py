@@ -151,7 +151,7 @@ class FeatureCache:
             self.store.release(*self._reservation)
         self._reservation = None
         self._views = {}
-        blocks = self._cacheable_blocks(epoch)
+        blocks = self.freeze_plan.cacheable_blocks(epoch)
         reason = self._reason_not_to_cache(blocks, view_count, obstacle)
         has_plain_view = not augments and size == self.images.size
         if reason:
@@ -203,14 +203,6 @@ class FeatureCache:
                 note("The features outgrow model.cache_limit, so they are kept for this run only.")
             self._scratch_store = Store.scratch()
         return self._scratch_store
-
-    def _cacheable_blocks(self, epoch: int) -> list[Block]:
-        """Return the frozen blocks up to the last one whose output is all that the later ones need."""
-        blocks = self.freeze_plan.frozen_blocks(epoch)
-        if not self.freeze_plan.is_fully_frozen(epoch):
-            while blocks and not blocks[-1].can_cut:
-                blocks = blocks[:-1]
-        return blocks
 
     def _is_whole_backbone(self, blocks: Sequence[Block]) -> bool:
         return len(blocks) == len(self.freeze_plan.blocks)

@@ -86,6 +86,14 @@ class FreezePlan:
                 return self.blocks[:index]
         return list(self.blocks)
 
+    def cacheable_blocks(self, epoch: int) -> list[Block]:
+        """Return the frozen blocks up to the last one whose output is all that the later ones need."""
+        blocks = self.frozen_blocks(epoch)
+        if not self.is_fully_frozen(epoch):
+            while blocks and not blocks[-1].can_cut:
+                blocks = blocks[:-1]
+        return blocks
+
     def is_fully_frozen(self, epoch: int) -> bool:
         return len(self.frozen_blocks(epoch)) == len(self.blocks)
 

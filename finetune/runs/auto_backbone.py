@@ -29,6 +29,8 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
         warn(f"model.backbone: auto compares no backbones, because {obstacle}. It uses {used}.")
         return None
 
+    is_on_cpu = trainer.strategy.root_device.type == "cpu"
+
     def choose() -> Entry:
         conditions = backbone_ranking.Setting(
             trainer.strategy.root_device,
@@ -38,11 +40,12 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
             engine,
             bool(settings.pretrained),
             settings.engine,
+            settings.freeze.last_blocks if is_on_cpu and _trains_on_plain_images(settings, data) else 0,
         )
         limit = parse_bytes(settings.cache_limit, "model.cache_limit")
         store = Store.shared(limit) if settings.cache else Store.scratch()
         seconds = time_budget * _SHARE_OF_A_BUDGET if time_budget else backbone_ranking.DEFAULT_SECONDS
-        count = _CANDIDATES_ON_A_CPU if conditions.device.type == "cpu" else None
+        count = _CANDIDATES_ON_A_CPU if is_on_cpu else None
         entries = backbone_ranking.rank(
             data.sources, backbone_ranking.CANDIDATES, seconds, conditions, store, data.split_seed, count
         )
@@ -65,6 +68,11 @@ def _find_obstacle(settings: ModelConfig, data: Any, engine: Engine) -> str | No
     if engine.name.endswith("-true") and engine.name != "32-true":
         return f"trainer.precision is {engine.name}"
     return None
+
+
+def _trains_on_plain_images(settings: ModelConfig, data: ImageDataModule) -> bool:
+    changes_images = data.settings.augment not in ("none", None) or data.settings.progressive
+    return bool(settings.cache) and not changes_images and not data.settings.mixes_images
 
 
 def _names_layers(settings: ModelConfig) -> bool:

@@ -88,6 +88,14 @@ def test_auto_uses_the_winner_and_its_features_and_never_sees_the_test_images(fi
         finetune.TransferLearningModel("auto", 3)
 
 
+def test_best_reuses_what_the_ranking_computed_in_the_frozen_blocks(fit, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [SIGHTED])
+    before = OwnBackbone.images_seen
+    done = fit("--config=best", "--model.freeze.last_blocks=1", "--data.batch_size=42", "--report=false")
+    assert "Features: 42 from the cache, 0 computed" in done.err
+    assert OwnBackbone.images_seen - before < 64 + 42  # two padded batches, and single images that stand in for one
+
+
 def test_auto_on_a_cpu_compares_the_first_two_that_load(fit, monkeypatch):
     monkeypatch.setattr(backbone_ranking, "CANDIDATES", ["resnet81", BLIND, SIGHTED, TWIN])
     done = fit("--model.backbone=auto")
