@@ -61,6 +61,10 @@ _MIN_GROWTH = 1.2  # a sample that grows by less is not worth another round
 _BATCH_SIZE = 32
 
 
+class NoComparisonError(InputError):
+    """Not one backbone could be scored."""
+
+
 @dataclass
 class Entry:
     """One backbone's result. The field names are the keys in the JSON file that `finetune rank` writes.
@@ -97,7 +101,7 @@ class Setting:
     usual_engine: Engine  # that of the Trainer's precision
     pretrained: bool
     engine_setting: str  # the value of `model.engine`
-    last_blocks: int | float = 0  # that the fit trains on unaugmented images, so that it caches the others' output
+    last_blocks: int | float = 0  # `freeze.last_blocks`, if the fit will cache the other blocks' output
 
 
 def rank(
@@ -116,12 +120,13 @@ def rank(
     chooses_size = setting.size is None and setting.scale == 1
     tournament = _Tournament(sources, seconds, setting, store, seed)
     for name in dict.fromkeys(backbones):
-        if len(tournament.candidates) == limit:
+        loaded_count = sum(entry.parameters is not None for entry in tournament.entries)
+        if loaded_count == limit:
             break
         scale = _SCALES.get(name, 1.0) if chooses_size else setting.scale
         tournament.enter(Entry(name, image_scale=scale))
     if not tournament.candidates:
-        raise InputError("None of the backbones could be compared, for the reasons above.")
+        raise NoComparisonError("None of the backbones could be compared, for the reasons above.")
     tournament.run_later_rounds()
     if chooses_size:
         tournament.try_winner_larger()
@@ -275,7 +280,7 @@ class _Tournament:
     def _challenge(self, winner: _Candidate, larger: _Candidate) -> None:
         """The larger size doubles the time of everything that follows, so it must lead clearly.
 
-        A smaller lead on the first sample earns it that test, so most attempts cost only the first sample.
+        Unless it leads by half as much on the first sample, it is dropped before the second and larger one.
         """
         if larger.entry.image_size == winner.entry.image_size:
             return

@@ -106,6 +106,11 @@ class FeatureCache:
     def has_features(self) -> bool:
         return self._features is not None
 
+    @property
+    def continues_from_activations(self) -> bool:
+        """Whether pooled features take only the trainable blocks. Activations come with the head's taps alone."""
+        return self.plan.has_plain_view and self.taps == self.network.fc.taps
+
     def choose_engine(self, setting: str, is_checked: bool) -> None:
         """Decide `model.engine`. `is_checked` says that the setting is an earlier choice for these images."""
         if is_checked:
@@ -124,9 +129,7 @@ class FeatureCache:
         part = FrozenPart(self.network, self.taps, self.images.size, self.engine)
         count = len(self.images.keys if indices is None else indices)
         store = self._store_with_room(count, part.layout.bytes)
-        activations = None
-        if self.plan.has_plain_view and self.taps == self.network.fc.taps:  # activations come with the head's taps only
-            activations = self.extract_unaugmented(indices)
+        activations = self.extract_unaugmented(indices) if self.continues_from_activations else None
         title = "Extracting features"
         features = part.load_or_compute(self.images, store, title, self.batch_size, indices, activations=activations)
         if indices is None:

@@ -59,7 +59,7 @@ def _make_parser() -> PlainParser:
     parser.add_argument(
         "--data.image_size",
         type=int | tuple[int, int] | None,
-        help="The image size. By default, each backbone's own.",
+        help="The image size. By default the ranking chooses it.",
     )
     parser.add_argument("--model.pretrained", type=bool, default=True, help="false compares random weights.")
     parser.add_argument(

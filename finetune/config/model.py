@@ -272,7 +272,8 @@ class ModelConfig:
         head = self.head
         sets_hidden_layer_options = head.norm not in (None, "none") or head.activation != "relu"
         if sets_hidden_layer_options and not head.hidden and not head.class_path:
-            warn("model.head.activation and norm have no effect, as they follow hidden layers and there are none.")
+            message = "model.head.activation and norm have no effect, as they follow hidden layers and there are none."
+            warn(message, once=True)
 
     def _find_problems(self) -> Iterator[str]:
         if self.backbone == "auto":

@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 from finetune.analysis import backbone_ranking
 from finetune.analysis.backbone_ranking import Entry
 from finetune.cache.store import Store
-from finetune.config.model import ModelConfig
+from finetune.config.model import HeadSettings, ModelConfig
 from finetune.model.backbones.loading import DEFAULT_BACKBONE
 from finetune.model.engine import Engine
 from finetune.training.datamodule import ImageDataModule, engine_of
@@ -25,13 +25,12 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
     engine = engine_of(trainer)
     obstacle = _find_obstacle(settings, data, engine)
     if obstacle:
-        used = "that run's backbone" if settings.init_from else DEFAULT_BACKBONE
-        warn(f"model.backbone: auto compares no backbones, because {obstacle}. It uses {used}.")
+        _warn_of_no_choice(settings, obstacle)
         return None
 
     is_on_cpu = trainer.strategy.root_device.type == "cpu"
 
-    def choose() -> Entry:
+    def choose() -> Entry | None:
         conditions = backbone_ranking.Setting(
             trainer.strategy.root_device,
             choose_pixel_range(data.settings, data.sources, None, is_fitting=True),
@@ -40,20 +39,29 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
             engine,
             bool(settings.pretrained),
             settings.engine,
-            settings.freeze.last_blocks if is_on_cpu and _trains_on_plain_images(settings, data) else 0,
+            settings.freeze.last_blocks if is_on_cpu and _continues_from_plain_view(settings, data) else 0,
         )
         limit = parse_bytes(settings.cache_limit, "model.cache_limit")
         store = Store.shared(limit) if settings.cache else Store.scratch()
         seconds = time_budget * _SHARE_OF_A_BUDGET if time_budget else backbone_ranking.DEFAULT_SECONDS
         count = _CANDIDATES_ON_A_CPU if is_on_cpu else None
-        entries = backbone_ranking.rank(
-            data.sources, backbone_ranking.CANDIDATES, seconds, conditions, store, data.split_seed, count
-        )
+        try:
+            entries = backbone_ranking.rank(
+                data.sources, backbone_ranking.CANDIDATES, seconds, conditions, store, data.split_seed, count
+            )
+        except backbone_ranking.NoComparisonError:
+            _warn_of_no_choice(settings, "none could be scored")
+            return None
         note(backbone_ranking.ranking_table(entries, data.sources.task.main_metric))
         note(f"model.backbone: {entries[0].backbone}")
         return entries[0]
 
     return distributed.on_rank_zero(choose)
+
+
+def _warn_of_no_choice(settings: ModelConfig, reason: str) -> None:
+    used = "that run's backbone" if settings.init_from else DEFAULT_BACKBONE
+    warn(f"model.backbone: auto compares no backbones, because {reason}. It uses {used}.")
 
 
 def _find_obstacle(settings: ModelConfig, data: Any, engine: Engine) -> str | None:
@@ -63,6 +71,8 @@ def _find_obstacle(settings: ModelConfig, data: Any, engine: Engine) -> str | No
         return "model.pretrained names the weights of one"
     if _names_layers(settings):
         return "the settings name the layers of one"
+    if settings.head.pooling == "token":
+        return "model.head.pooling needs a class token, which most lack"
     if not isinstance(data, ImageDataModule):
         return f"the data is a {type(data).__name__}"
     if engine.name.endswith("-true") and engine.name != "32-true":
@@ -70,9 +80,13 @@ def _find_obstacle(settings: ModelConfig, data: Any, engine: Engine) -> str | No
     return None
 
 
-def _trains_on_plain_images(settings: ModelConfig, data: ImageDataModule) -> bool:
+def _continues_from_plain_view(settings: ModelConfig, data: ImageDataModule) -> bool:
+    """Tell whether the fit will compute its features from the blocks before `last_blocks`. A wrong guess costs time."""
     changes_images = data.settings.augment not in ("none", None) or data.settings.progressive
-    return bool(settings.cache) and not changes_images and not data.settings.mixes_images
+    needs_images = data.settings.mixes_images or settings.distill.teacher or not settings.cache
+    trains_more = settings.freeze.trainable or settings.lora.targets or settings.train_bn
+    has_usual_head = settings.head == HeadSettings()
+    return has_usual_head and not (changes_images or needs_images or trains_more)
 
 
 def _names_layers(settings: ModelConfig) -> bool:

@@ -11,6 +11,7 @@ run: they choose the model to save, write the folder, and let training stop and 
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -42,7 +43,7 @@ from finetune.utils.signals import Stopped
 from finetune.utils.units import parse_seconds
 
 # In pixels. On a CPU, torch's bf16 gives a wrong gradient for a strided convolution whose input has shrunk to 1 x 1.
-_TOO_SMALL_FOR_BF16 = 32
+_SMALLEST_SIDE_FOR_BF16 = 48
 
 
 def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: StopRequests, started: float) -> Run:
@@ -78,6 +79,8 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
                 data.settings.image_size = resume_state.architecture.image_size or "auto"
                 data.settings.image_scale = 1.0
         elif config.model.backbone == "auto":
+            if "model" not in config.user_classes:  # a wrong setting is refused before the ranking takes its minutes
+                replace(config.model, backbone=None).validate()
             winner = choose_backbone(config.model, data, trainer, budget)
             config.model.backbone = winner.backbone if winner else None
             if winner:
@@ -212,11 +215,12 @@ def _suits_bf16(model: TransferLearningModel, data: pl.LightningDataModule, resu
     if not is_ours or not model.freeze_plan.trains_backbone or not isinstance(data, ImageDataModule):
         return False
     settings = data.settings
-    size = settings.given_size or model.freeze_plan.structure.native_size
+    inherited_size = model.architecture.image_size if settings.image_scale == 1 else None
+    size = settings.given_size or inherited_size or model.freeze_plan.structure.native_size
     smallest_scale = min([1, *(step.scale for step in settings.progressive)])
     if not settings.given_size:
         smallest_scale *= settings.image_scale
-    if min(size) * smallest_scale <= _TOO_SMALL_FOR_BF16:
+    if min(size) * smallest_scale < _SMALLEST_SIDE_FOR_BF16:
         return False
     return is_large_job(model, len(data.sources.listing("train").images), size)
 

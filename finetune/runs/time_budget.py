@@ -163,6 +163,8 @@ class TimeBudget(lightning_compat.LateCallback):
         if self.writes_report and not self._batch_counts and not cache.has_features:  # the search for label issues
             extracted_images += len(dataset.labels)
         extracting = self._forward_seconds(extracted_images)
+        if cache.continues_from_activations:
+            extracting *= 1 - len(cache.plan.blocks) / len(self.model.freeze_plan.blocks)
 
         view_count = min(self.data.epoch_plan.view_count or 0, epochs.stop)
         caching = max(0, view_count - epochs.start - 1) * max(cache.seconds_per_view, default=0.0)

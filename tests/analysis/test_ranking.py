@@ -137,7 +137,41 @@ def test_a_small_sample_of_many_classes_has_four_images_of_some(cli, monkeypatch
 
     monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", record)
     ranked(cli, "photos", "--backbones", SIGHTED, TWIN)
-    assert (class_sizes[0], class_sizes[-1]) == ([4] * 30, [5] * 40)
+    assert class_sizes[0] == [4] * 30
+    assert class_sizes[-1] == [5] * 40
+
+
+@pytest.mark.parametrize(("lead", "images", "wins"), [(0.02, 120, False), (0.04, 240, False), (0.06, 240, True)])
+def test_a_larger_size_must_lead_on_a_small_sample_and_then_clearly(lead, images, wins, cli, monkeypatch):
+    """At 80%, a standard error is 3.7 points on 120 images and 2.6 on 240."""
+
+    def score(candidate, _sample, _seed):
+        is_larger = candidate.entry.image_scale > 1
+        return 0.8 + is_larger * lead, None
+
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
+    cli("rank", make_photos(Path("photos"), each=80, size=(48, 48)), "--backbones", SIGHTED, "--output=rank.json")
+    entries = json.loads(Path("rank.json").read_text())["backbones"]
+    assert entries[0 if wins else 1]["image_scale"] == 1.4
+    assert entries[0 if wins else 1]["images"] == images
+
+
+def test_auto_takes_the_default_backbone_if_none_can_be_scored(fit, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [SIGHTED, TWIN, BLIND])
+    monkeypatch.setattr(backbone_ranking.linear_probe, "predict_out_of_fold", lambda *_: [])
+    monkeypatch.setattr(warm_start, "DEFAULT_BACKBONE", "test_resnet")
+    done = fit("--model.backbone=auto", "--report=false", "--data.val=0")
+    assert "because none could be scored" in done.err
+    assert BLIND not in done.err
+    assert summary()["backbone"].startswith("test_resnet")
+
+
+def test_a_wrong_setting_is_refused_before_the_ranking(fit, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [SIGHTED])
+    done = fit("--config=best", "--model.loss=torch.nn.CrossEntropyLoss")
+    assert done.status == 2
+    assert "label_smoothing" in done.err
+    assert SIGHTED not in done.err
 
 
 class FarSighted(Sighted):

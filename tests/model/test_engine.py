@@ -160,7 +160,8 @@ def test_the_engine_also_caches_the_frozen_blocks_for_fine_tuning(fit, monkeypat
 
     monkeypatch.setattr(FrozenPart, "load_or_compute", record)
     done = fit(*FLAGS, "--model.engine=int8", "--model.freeze.last_blocks=1", "--data.augment=none")
-    assert (done.status, engines) == (0, {"int8"})
+    assert done.status == 0, done.err
+    assert engines == {"int8"}
 
 
 @needs_int8
@@ -215,6 +216,14 @@ def test_tiny_images_are_not_trained_in_bf16(flags, fit, monkeypatch):
 class TakesNoEngine(finetune.TransferLearningModel):
     def __init__(self, classes=None):
         super().__init__("test_vit", classes, pretrained=False, freeze={"last_blocks": 1})
+
+
+@pytest.mark.usefixtures("every_job_is_large")
+def test_a_tiny_size_that_is_inherited_is_not_trained_in_bf16_either(cli, photos, run, monkeypatch):
+    monkeypatch.setattr(trainer, "detect_instructions", lambda: Instructions(bf16=True))
+    flags = ["--model.freeze.last_blocks=1", "--trainer.max_epochs=1", "--report=false", "--out=run"]
+    assert cli("fit", photos, "--model.init_from", run.path, *flags).status == 0
+    assert stored("summary.json")["precision"] == "32-true"
 
 
 @pytest.mark.usefixtures("every_job_is_large")
