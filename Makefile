@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 PHOTOS ?= data/train
 
-.PHONY: install demo test lint test-oldest test-installs test-docker
+.PHONY: install demo test test-slow lint test-oldest test-installs test-docker
 
 install: .venv/.installed
 
@@ -16,7 +16,11 @@ demo: install
 	$(BIN)/finetune fit --config configs/demo.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/python -m compileall -q finetune
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 lint: install
 	$(BIN)/ruff check .

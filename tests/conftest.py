@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -34,6 +35,7 @@ def hide_gpus():
 
 def pytest_configure():
     torch.set_num_threads(1)  # miniature models are quicker so
+    os.environ["OMP_NUM_THREADS"] = "1"  # child processes would otherwise fight over the cores
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 import finetune
 
@@ -33,9 +32,20 @@ def on_device(tensor):
     return has_mark(tensor, "on_simulated_cuda")
 
 
+def find_tensors(value):
+    """List the tensors in nested containers. This runs for every operation, and torch's `tree_leaves` is slow."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in find_tensors(item)]
+    return []
+
+
 def put_on_device(result):
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, torch.Tensor) and leaf.device.type == "cpu":
+    for leaf in find_tensors(result):
+        if leaf.device.type == "cpu":
             leaf.untyped_storage().on_simulated_cuda = True
     return result
 
@@ -59,7 +69,7 @@ class SimulatedCuda(TorchFunctionMode):
         if name in ("to", "cpu", "cuda"):
             return self._moved(function, name, args, options)
 
-        tensors = [leaf for leaf in tree_leaves((args, options)) if isinstance(leaf, torch.Tensor)]
+        tensors = find_tensors((args, options))
         if options.get("device") is not None:
             return self._created(function, args, options, tensors)
         if not any(map(on_device, tensors)):
@@ -190,9 +200,8 @@ def simulated_cuda():
 def _pinning(next_batch):
     def pinned_batch(iterator):
         batch = next_batch(iterator)
-        for leaf in tree_leaves(batch):
-            if isinstance(leaf, torch.Tensor):
-                leaf.untyped_storage().is_simulated_pinned = True
+        for leaf in find_tensors(batch):
+            leaf.untyped_storage().is_simulated_pinned = True
         return batch
 
     return pinned_batch

@@ -87,6 +87,7 @@ def write_inputs():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's memory")
+@pytest.mark.slow
 def test_input_past_a_limit_is_refused_under_a_memory_cap():
     inputs = write_inputs()
     done = subprocess.run(

@@ -56,7 +56,7 @@ jobs:
       # What depends on the system. Much of the rest of the suite sends POSIX signals, or starts ranks.
       - run: >-
           pytest --numprocesses 2 tests/test_platforms.py tests/test_formats.py tests/test_released_interface.py
-          tests/test_nothing_is_lost.py tests/test_cache.py tests/test_decoding.py
+          tests/test_nothing_is_lost.py tests/cache/test_cache.py tests/data/test_decoding.py
 
   release:
     if: github.event_name != 'pull_request'
@@ -68,7 +68,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-oldest, test-installs, test-docker]
+        target: [test-slow, test-oldest, test-installs, test-docker]
     steps:
       - uses: actions/checkout@v5
         with:

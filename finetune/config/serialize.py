@@ -13,6 +13,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 import yaml
@@ -271,16 +272,20 @@ def _walk_entries(node: yaml.Node | None, prefix: str, visited: set[int]) -> Ite
             yield from _walk_entries(value, f"{name}.", visited)
 
 
+@lru_cache(maxsize=1024)  # a run writes its config several times, and most of the text is the keys
+def _reads_as_itself(text: str) -> bool:
+    try:
+        return bool(from_yaml(text) == text)
+    except yaml.YAMLError:
+        return False
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that the command line's parser would read as something else, such as `1e3`."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         require_utf_8(data)
-        try:
-            survives = from_yaml(data) == data
-        except yaml.YAMLError:
-            survives = False
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if survives else '"')
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if _reads_as_itself(data) else '"')
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -67,7 +67,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         # 2. List the images, and claim the run folder. No image is read yet.
         data = build.build_datamodule(config)
         out = distributed.on_rank_zero(lambda: stack.enter_context(_open_folder(config, data)))
-        stack.enter_context(_saying_how_to_resume(out, config))
+        stack.enter_context(_saying_how_to_resume(out, config, stops))
         metrics_csv.folder = out
 
         # 3. Build the model: a pretrained one, or an empty one for a checkpoint's weights.
@@ -185,10 +185,13 @@ def _open_folder(config: RunConfig, data: pl.LightningDataModule) -> Iterator[Pa
 
 
 @contextmanager
-def _saying_how_to_resume(out: Path, config: RunConfig) -> Iterator[None]:
+def _saying_how_to_resume(out: Path, config: RunConfig, stops: StopRequests) -> Iterator[None]:
     try:
         yield
-    except Stopped:
+    except (Stopped, Exception) as error:
+        # The signal may have ended a loader worker that was just starting. Then that error is how the stop arrives.
+        if not stops.received or isinstance(error, TrainingError):
+            raise
         command = ["finetune", "fit", "--resume", str(out)]
         if config.user_classes:
             command.append("--trust_code")

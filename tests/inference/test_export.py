@@ -31,9 +31,10 @@ FEWER_BLOCKS = {
     "convnext": {"depths": [1, 1, 1, 1]},
     "vit with lora": {"depth": 2},
 }
+SLOW_WAYS = ("convnext", "vit with lora")
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [pytest.param(way, marks=pytest.mark.slow if way in SLOW_WAYS else ()) for way in WAYS])
 def test_the_file_predicts_as_predict_does_at_any_size_and_batch(way, fit, cli, photos, tmp_path, monkeypatch):
     if way in FEWER_BLOCKS:
         monkeypatch.setattr(timm, "create_model", partial(timm.create_model, **FEWER_BLOCKS[way]))

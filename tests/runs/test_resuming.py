@@ -14,6 +14,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import yaml
 from kit import TINY, Watch, assert_same_ending, ending, own_loader, rows, summary, tiny_model, trainer
@@ -141,6 +142,7 @@ def test_stopping_again_and_again_with_workers_and_no_cache_left(stopped, cli, u
     ids=["one cycle", "plateau", "accumulating", "max_steps", "early stopping"],
 )
 def test_other_schedules_resume_exactly(flags, stopped, cli, photos, other_photos):
+    flags = [*flags, "--report=false"]
     assert cli(*command(photos, other_photos, "whole", *flags)).status == 0
     stopped("step", 3, *flags)
     for hook, count in [("step", 4), ("checkpoint", 1), ("validation", 1), ("fit_end", 1)]:
@@ -209,6 +211,20 @@ def test_the_real_program_saves_when_its_whole_group_is_signalled_and_keeps_othe
         said = process.stderr.read()
     assert (refused.status, "Another process is writing" in refused.err) == (2, True)
     assert (process.returncode, "Traceback" in said, "--resume run" in said) == (143, False, True), said
+
+
+class LosesAWorker(pl.Callback):
+    def on_train_batch_start(self, *_):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            raise RuntimeError("DataLoader worker is killed by signal")
+
+
+def test_a_stop_that_also_ends_a_worker_still_says_how_to_resume(fit):
+    done = fit("--trainer.callbacks=[test_resuming.LosesAWorker]")
+    assert done.status == 143
+    assert "To resume: finetune fit --resume run" in done.err
 
 
 class SignalsWhenCollected:

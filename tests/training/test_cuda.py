@@ -94,7 +94,15 @@ def assert_predicts_its_folders(cli, photos):
     assert [row["label"] for row in predictions] == [Path(row["path"]).parent.name for row in predictions]
 
 
-@pytest.mark.parametrize("recipe", [None, *RECIPES])
+def pair_recipes_with_libraries():
+    """List every pair. The quick tests take one library for each recipe, in turns."""
+    for recipe_number, recipe in enumerate([None, *RECIPES]):
+        for library_number, library in enumerate(LAST_PARTS):
+            is_its_turn = recipe_number % len(LAST_PARTS) == library_number
+            yield pytest.param(recipe, library, marks=() if is_its_turn else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("recipe", "library"), list(pair_recipes_with_libraries()))
 def test_a_recipe_trains_scores_reports_and_predicts(recipe, library, backbone, cli, run, photos, other_photos):
     last, before_last, earlier = LAST_PARTS[library]
     stages = [{"epoch": 1, "trainable": [before_last]}, {"epoch": 2, "trainable": [earlier]}]
@@ -118,6 +126,10 @@ def test_a_recipe_trains_scores_reports_and_predicts(recipe, library, backbone, 
         assert summary()["test"]["accuracy"] >= 0.9
 
 
+@pytest.mark.parametrize(
+    "library",
+    [pytest.param(name, marks=() if name == "transformers" else pytest.mark.slow) for name in LAST_PARTS],
+)
 def test_every_command_works(backbone, fit, cli, photos, other_photos, monkeypatch):
     flags = ["--model.freeze.last_blocks=1", "--data.views=2", "--model.ema=0.9", "--trainer.max_epochs=2"]
     monkeypatch.setenv("INTERRUPT", f"step 3 {signal.SIGTERM:d} 0")

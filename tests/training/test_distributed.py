@@ -98,6 +98,8 @@ def test_two_torchrun_nodes_with_caches_of_their_own_and_then_predict(cli, args,
         for node in nodes:
             node.send_signal(signal.SIGTERM)
     assert ([node.returncode for node in nodes], ["Saved in" in each for each in printed]) == ([0, 0], [True, False])
+    # The last bits of a feature depend on the batch size, and training amplifies them. So both sides cache at 8.
+    assert cli(*args, "--data.batch_size=8", "--report=false", "--out=caching").status == 0
     assert_equal_to_one_process(cli, args)
 
     Path("bad.jpg").touch()
