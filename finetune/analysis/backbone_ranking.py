@@ -128,6 +128,7 @@ def rank(
     if not tournament.candidates:
         raise NoComparisonError("None of the backbones could be compared, for the reasons above.")
     tournament.run_later_rounds()
+    tournament.break_tie_by_size()
     if chooses_size:
         tournament.try_winner_larger()
     return sorted(tournament.entries, key=_ranking_key)
@@ -262,6 +263,17 @@ class _Tournament:
             self.sample_size = next_size
             for candidate in self.candidates:
                 self._evaluate(candidate, self.sample_size)
+
+    def break_tie_by_size(self) -> None:
+        """Let the smallest backbone within a standard error of the best win. Every prediction is then cheaper."""
+        best_score = max(candidate.score for candidate in self.candidates)
+        cutoff = best_score - metrics.standard_error(best_score, self.sample_size)
+        tied = [candidate for candidate in self.candidates if candidate.score >= cutoff]
+        winner = min(tied, key=lambda candidate: (candidate.entry.parameters, -candidate.score))
+        for candidate in tied:
+            if candidate.score >= winner.score and candidate.entry.parameters != winner.entry.parameters:
+                candidate.entry.note = "dropped: not clearly ahead of a smaller backbone"
+                self.candidates.remove(candidate)
 
     def try_winner_larger(self) -> None:
         """Enter the winner again with twice the pixels, if the images have that many and its score leaves room."""

@@ -156,6 +156,24 @@ def test_a_larger_size_must_lead_on_a_small_sample_and_then_clearly(lead, images
     assert entries[0 if wins else 1]["images"] == images
 
 
+class Heavy(Sighted):
+    def __init__(self):
+        super().__init__()
+        self.ballast = torch.nn.Parameter(torch.zeros(100))
+
+
+@pytest.mark.parametrize(("lead", "winner"), [(0.0, SIGHTED), (0.02, SIGHTED), (0.04, "test_ranking.Heavy")])
+def test_a_larger_backbone_must_lead_by_a_standard_error(lead, winner, cli, many, monkeypatch):
+    """At 80%, a standard error is 2.3 points on 300 images."""
+
+    def score(candidate, _sample, _seed):
+        return 0.8 + lead * ("Heavy" in candidate.entry.backbone), None
+
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
+    _, entries = ranked(cli, many, "--backbones", "test_ranking.Heavy", SIGHTED)
+    assert next(iter(entries)) == winner
+
+
 def test_auto_takes_the_default_backbone_if_none_can_be_scored(fit, monkeypatch):
     monkeypatch.setattr(backbone_ranking, "CANDIDATES", [SIGHTED, TWIN, BLIND])
     monkeypatch.setattr(backbone_ranking.linear_probe, "predict_out_of_fold", lambda *_: [])
