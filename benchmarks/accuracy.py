@@ -1,7 +1,7 @@
 """Test accuracy and time to fit, for our recipes and the peers.
 
-Each measurement is added to --results as a JSON line, and the table of that whole file is printed. Keep one file for
-one machine and one sitting, as times from elsewhere do not compare.
+Each measurement is added to --results as a JSON line, and the table of that whole file is printed, with the seeds
+averaged. Keep one file for one machine and one sitting, as times from elsewhere do not compare.
 
     python benchmarks/accuracy.py ../shared --results results.jsonl --run tuned frozen finetune best
 """
@@ -50,26 +50,32 @@ def measure_ours(tool: str, task: Path, seed: int, runs: Path) -> dict[str, Any]
     }
 
 
-def table(results: list[dict[str, Any]], names: Sequence[str]) -> str:
-    by_tool: dict[tuple[str, int], dict[str, dict[str, Any]]] = defaultdict(dict)
-    for result in results:
-        if result["task"] in names:
-            by_tool[result["tool"], result["seed"]][result["task"]] = result
-    lines = [
-        f"| recipe | seed | {' | '.join(names)} | mean | seconds | of tuned's | of fastai's |",
-        "|---" * (6 + len(names)) + "|",
-    ]
-    for (tool, seed), tasks in by_tool.items():
-        cells = [f"{100 * tasks[task]['acc']:.1f}" if task in tasks else "" for task in names]
-        cells.append(f"{100 * mean(each['acc'] for each in tasks.values()):.1f}" if len(tasks) == len(names) else "")
-        seconds = mean(each["fit_s"] for each in tasks.values())
-        cells.append(f"{seconds:.0f}")
-        for peer in (by_tool.get(("tuned", 0), {}), by_tool.get(("fastai", 0), {})):
-            cells.append(
-                f"{seconds / mean(peer[task]['fit_s'] for task in tasks):.2f}" if tasks.keys() <= peer.keys() else ""
-            )
-        lines.append(f"| {tool} | {seed} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+def average_seeds(results_file: Path, field: str) -> dict[str, dict[str, float]]:
+    """Return the mean of one field of the results over the seeds, by tool and task."""
+    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for result in map(json.loads, results_file.read_text().splitlines()):
+        values[result["tool"]][result["task"]].append(result[field])
+    return {tool: {task: mean(each) for task, each in tasks.items()} for tool, tasks in values.items()}
+
+
+def table(results_file: Path, names: Sequence[str]) -> str:
+    accuracies, times = average_seeds(results_file, "acc"), average_seeds(results_file, "fit_s")
+    peers = [peer for peer in PEERS if peer in times]
+    rows = [["recipe", *names, "mean", "seconds", *(f"time against {peer}" for peer in peers)]]
+    rows.append(["---"] * len(rows[0]))
+    for tool, scores in accuracies.items():
+        tasks = [task for task in names if task in scores]
+        if not tasks:
+            continue
+        row = [tool, *(f"{100 * scores[task]:.1f}" if task in scores else "" for task in names)]
+        row.append(f"{100 * mean(scores[task] for task in tasks):.1f}" if len(tasks) == len(names) else "")
+        row.append(f"{mean(times[tool][task] for task in tasks):.0f}")
+        for peer in peers:
+            shared = [task for task in tasks if task in times[peer]]
+            seconds, peer_seconds = (sum(times[each][task] for task in shared) for each in (tool, peer))
+            row.append(f"{seconds / peer_seconds:.2f}" if shared else "")
+        rows.append(row)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main() -> None:
@@ -94,7 +100,7 @@ def main() -> None:
                     result = measure_ours(tool, task, args.seed, args.keep or Path(scratch))
                 with args.results.open("a") as file:
                     print(json.dumps(result), file=file)
-    print(table([json.loads(line) for line in args.results.read_text().splitlines()], args.tasks))
+    print(table(args.results, args.tasks))
 
 
 if __name__ == "__main__":

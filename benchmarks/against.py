@@ -24,11 +24,11 @@ def main() -> None:
                 [*theirs, *fit, f"--out={scratch}/theirs"], [*fit, f"--out={scratch}/ours"]
             )
             engine = json.loads((scratch / "ours/summary.json").read_text())["engine"]
-            score = accuracy(scratch / "ours", task / "test")
+            score, their_score = (accuracy(scratch / run, task / "test") for run in ("ours", "theirs"))
         print(
-            f"{name}: {seconds:.1f} s, {their_seconds / seconds:.2f}x as fast, accuracy {score:.1%} ({engine})",
-            flush=True,
+            f"{name}: {seconds:.1f} s against {their_seconds:.1f} s, {their_seconds / seconds:.2f}x as fast ({engine})"
         )
+        print(f"{name}: accuracy {score:.1%} against {their_score:.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,39 +3,42 @@
 python benchmarks/plot.py results.jsonl docs/accuracy-against-time.png
 """
 
-import json
 import sys
 from pathlib import Path
 from statistics import mean
 
 import matplotlib.pyplot as plt
-from accuracy import PEERS
+from accuracy import PEERS, average_seeds
 from harness import TASKS
+from matplotlib.ticker import LogLocator
 
 LABELS = {
     "fastai": "fastai defaults\nResNet-18",
     "tuned": "tuned timm script\nResNet-18",
+    "probe": "probe script\nDINOv2-small",
+    "tuned-dinov2": "tuned script\nDINOv2-small",
     "frozen": "frozen\nResNet-18",
     "default": "frozen (the default)\nDINOv2-small",
+    "auto": "frozen\nbackbone: auto",
     "finetune": "finetune.yaml\nResNet-18",
-    "best": "best.yaml\nDINOv2-small",
+    "best": "best.yaml",
 }
 
 
 def main() -> None:
-    results = [json.loads(line) for line in Path(sys.argv[1]).read_text().splitlines()]
+    accuracies, times = (average_seeds(Path(sys.argv[1]), field) for field in ("acc", "fit_s"))
     figure, axes = plt.subplots(figsize=(7.5, 4.4), layout="constrained")
     for tool, label in LABELS.items():
-        tasks = {each["task"]: each for each in results if each["tool"] == tool and each["seed"] == 0}
-        if len(tasks) == len(TASKS):
-            point = mean(each["fit_s"] for each in tasks.values()), 100 * mean(each["acc"] for each in tasks.values())
+        if accuracies.get(tool, {}).keys() == set(TASKS):
+            point = mean(times[tool].values()), 100 * mean(accuracies[tool].values())
             colour = "dimgrey" if tool in PEERS else "tab:blue"
             axes.scatter(*point, color=colour, marker="s" if tool in PEERS else "o", zorder=2)
             axes.annotate(
                 label, point, (0, -8), textcoords="offset points", ha="center", va="top", color=colour, size=9
             )
     axes.set(xscale="log", xlabel="seconds to fit", ylabel="mean test accuracy over three tasks, %")
-    axes.set_xticks([30, 60, 120, 300, 600], labels=["30", "60", "120", "300", "600"])
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:.0f}")
     axes.margins(x=0.15, y=0.15)
     axes.minorticks_off()
     axes.grid(alpha=0.25)

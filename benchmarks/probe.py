@@ -12,8 +12,10 @@ from statistics import mean
 import numpy as np
 import torch
 from harness import TASKS, parser
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
+from transformers import AutoImageProcessor
 
 import finetune
 from finetune.cache.images import ImageCache
@@ -23,26 +25,37 @@ from finetune.data.decoding import decode
 from finetune.data.preprocessing import median_aspect
 from finetune.data.sources import Sources
 from finetune.model import linear_probe
+from finetune.model.cpu_arithmetic import detect_instructions
+from finetune.model.engine import FP32, list_fast_engines
 from finetune.model.head import Head
 
 SPLITS = ("train", "test")
 
 
-def extract(model: finetune.TransferLearningModel, files: dict[str, list[str]]) -> dict[str, Tensor]:
-    """Return our features and the script's for each split, both in bf16."""
-    from PIL import Image
-    from transformers import AutoImageProcessor
+def shrink(task: Path, side: int, target: Path) -> Path:
+    """Copy a task with every image reduced to `side` pixels on its longer side."""
+    for path in task.glob("*/*/*"):
+        (folder := target / path.parent.relative_to(task)).mkdir(parents=True, exist_ok=True)
+        image = Image.open(path).convert("RGB")
+        image.thumbnail((side, side))
+        image.save(folder / f"{path.stem}.png")
+    return target
 
+
+def extract(model: finetune.TransferLearningModel, files: dict[str, list[str]]) -> dict[str, Tensor]:
+    """Return our features, from this CPU's fastest engine, and the script's, in bf16 if the CPU has it."""
     processor = AutoImageProcessor.from_pretrained("facebook/dinov2-small")
     size = model.freeze_plan.structure.automatic_size(model.feature_extractor, median_aspect(files["train"]), 1.0)
+    engine = next(iter(list_fast_engines(model)), FP32).convert(model, size)
     features = {}
     for split, paths in files.items():
         ours, scripts = [], []
         for start in range(0, len(paths), 8):
             batch = paths[start : start + 8]
+            pixels = torch.stack([decode(path, size) for path in batch])
+            ours.append(engine.run(model, pixels, model.fc.taps).pooled.float())
             cropped = processor([Image.open(path).convert("RGB") for path in batch], return_tensors="pt")
-            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-                ours.append(model.features(torch.stack([decode(path, size) for path in batch])).float())
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=detect_instructions().bf16):
                 scripts.append(model.feature_extractor(cropped["pixel_values"])[:, 0].float())
         features[f"our {split}"] = torch.cat(ours)
         features[f"script {split}"] = torch.cat(scripts)
@@ -103,14 +116,17 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--features", type=Path, required=True, help="a folder that keeps the features between runs")
     options.add_argument("--tasks", nargs="+", default=TASKS)
+    options.add_argument("--side", type=int, help="first shrink the images to this many pixels on their longer side")
     args = options.parse_args()
     args.features.mkdir(exist_ok=True)
     model = finetune.TransferLearningModel(classes=2).eval()
     scores = []
     for name in args.tasks:
         task = (args.yardstick / "tasks" / name).absolute()
+        if args.side:
+            task = shrink(task, args.side, args.features.absolute() / f"{name}-{args.side}")
         files = {split: sorted(map(str, (task / split).glob("*/*"))) for split in SPLITS}
-        stored = args.features / f"{name}.pt"
+        stored = args.features / f"{task.name}.pt"
         if not stored.exists():
             torch.save(extract(model, files), stored)
         features = torch.load(stored)
@@ -128,7 +144,7 @@ def main() -> None:
                 features["script train"][kept], torch.tensor(labels[kept]), features["script test"]
             )
             scores.append([float((predicted.numpy() == truth).mean()) for predicted in (ours, script)])
-            print(f"{name}, {variant}: ours {scores[-1][0]:.1%}, the script {scores[-1][1]:.1%}", flush=True)
+            print(f"{task.name}, {variant}: ours {scores[-1][0]:.1%}, the script {scores[-1][1]:.1%}", flush=True)
     our_mean, script_mean = map(mean, zip(*scores, strict=True))
     print(f"mean of {len(scores)}: ours {our_mean:.1%}, the script {script_mean:.1%}")
 

@@ -90,7 +90,8 @@ class FeatureCache:
         self._scratch_store: Store | None = None
         self._features: StoredOutputs | None = None
         self._views: dict[int | None, StoredOutputs] = {}
-        self._reservation: tuple[int, int] | None = None
+        self._reservation: tuple[int, int] | None = None  # the count and width of the views' rows
+        self._feature_reservations: list[tuple[int, int]] = []
 
     @property
     def taps(self) -> list[Tap]:
@@ -137,8 +138,10 @@ class FeatureCache:
         return features
 
     def invalidate_features(self) -> None:
-        """Forget the pooled features, because the backbone's weights have changed."""
+        """Forget the pooled features, because the backbone's weights have changed. New ones may take their space."""
         self._features = None
+        while self.store and self._feature_reservations:
+            self.store.release(*self._feature_reservations.pop())
 
     def replan(self, epoch: int, size: Size, view_count: int | None, augments: bool, obstacle: str | None) -> CachePlan:
         """Decide where training batches come from in this epoch and later ones, and reserve disk space for that.
@@ -200,6 +203,7 @@ class FeatureCache:
 
     def _store_with_room(self, count: int, row_bytes: int) -> Store:
         if self.store and self.store.reserve(count, row_bytes):
+            self._feature_reservations.append((count, row_bytes))
             return self.store
         if self._scratch_store is None:
             if self.store:

@@ -262,6 +262,17 @@ def test_a_run_keeps_within_a_small_limit_and_says_so(flags, fit, tmp_path):
     assert size_of(tmp_path / "cache") <= 10_000
 
 
+def test_the_features_after_fine_tuning_may_take_the_space_of_those_before(fit, tmp_path):
+    flags = ["--model.freeze.trainable=all", "--trainer.max_epochs=1", "--keep=last"]
+    assert fit(*flags, "--out=roomy").status == 0
+    limit = size_of(tmp_path / "cache") - 1000  # less than it took to keep both
+    shutil.rmtree(tmp_path / "cache")
+    done = fit(*flags, f"--model.cache_limit={limit}B")
+    assert (done.status, "outgrow" in done.err) == (0, False)
+    assert size_of(tmp_path / "cache") <= limit
+    assert summary()["val"] == summary("roomy")["val"]
+
+
 def test_an_unusable_cache_folder_is_a_warning(fit, tmp_path):
     (tmp_path / "cache").write_text("a file")
     done = fit()
