@@ -1,18 +1,15 @@
-"""Runs a backbone's linear layers in bf16 or int8 on an x86 CPU, through the oneDNN kernels that torch ships.
+"""Linear layers in bf16 or int8 on an x86 CPU, through the oneDNN kernels that torch ships.
 
-The network itself is never changed. Inside a `with` block, its calls of `linear` are routed to converted copies of the
-weights. The kernels' names are private to torch, and `tests/model/test_engine.py` holds their contract.
+The kernels' names are private to torch, and `tests/model/test_engine.py` holds their contract.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 Linear = Callable[[Tensor], Tensor]
 # Converts a layer, given its weight, its bias and an example of its input.
@@ -21,7 +18,6 @@ Converter = Callable[[Tensor, Tensor | None, Tensor], Linear]
 # Adding 1.5 * 2^23 to a float32 rounds it to an integer, which is then in its lowest byte. A cast is much slower.
 _ROUNDING_OFFSET = 1.5 * 2**23
 _SMOOTHING_FLOOR = 0.2  # as a fraction of the mean, so that a channel which is idle in the example is not blown up
-_MAX_ATTENTION_SCORES = 2**23  # above this, the fused kernel wins because it never holds them all
 
 
 @dataclass(frozen=True)
@@ -143,47 +139,3 @@ def _measure_columns(matrix: Tensor) -> Tensor:
     """Return the root mean square of each column, with a floor."""
     sizes = matrix.square().mean(0).sqrt()
     return sizes.clamp(min=_SMOOTHING_FLOOR * float(sizes.mean()) + 1e-12)
-
-
-class ConvertedLinears(TorchFunctionMode):
-    """Inside this context, the current thread's calls of `linear` go to converted layers.
-
-    Args:
-        layers: The converted layers, by the id of their weight.
-        convert: If given, each layer that is met for the first time is converted with it, and added to `layers`.
-    """
-
-    def __init__(self, layers: dict[int, Linear], convert: Converter | None = None) -> None:
-        super().__init__()
-        self.layers = layers
-        self.convert = convert
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is functional.linear and len(args) == 3:
-            inputs, weight, bias = args
-            # Anything but a parameter, such as a weight with LoRA merged in, is made anew in each pass.
-            is_constant = isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter | None)
-            if self.convert and is_constant and inputs.ndim > 2 and id(weight) not in self.layers:
-                with torch.autocast("cpu", enabled=False):
-                    self.layers[id(weight)] = self.convert(weight, bias, inputs)
-            if id(weight) in self.layers:
-                return self.layers[id(weight)](inputs)
-        if function is functional.scaled_dot_product_attention and _suits_plain_attention(args, kwargs):
-            query, key, value = args
-            scale = kwargs.get("scale") or query.shape[-1] ** -0.5
-            scores = (query * scale).bfloat16() @ key.bfloat16().mT
-            return scores.softmax(-1) @ value.bfloat16()
-        return function(*args, **kwargs)
-
-
-def _suits_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Return whether two matrix products can replace torch's fused attention, which is slower in bf16 without AMX."""
-    if len(args) != 3 or not torch.is_autocast_enabled("cpu") or detect_instructions().amx:
-        return False
-    if kwargs.get("attn_mask") is not None or any(
-        kwargs.get(name) for name in ("dropout_p", "is_causal", "enable_gqa")
-    ):
-        return False
-    query, key, _ = args
-    return bool(query.shape[:-1].numel() * key.shape[-2] <= _MAX_ATTENTION_SCORES)

@@ -12,14 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from finetune.data.decoding import Size
-from finetune.model.cpu_arithmetic import (
-    Bf16Linear,
-    ConvertedLinears,
-    Converter,
-    Int8Linear,
-    Linear,
-    detect_instructions,
-)
+from finetune.model.converted_linears import ConvertedLinears, convert_linears
+from finetune.model.cpu_arithmetic import Bf16Linear, Converter, Int8Linear, detect_instructions
 from finetune.model.freezing import eval_mode
 from finetune.model.network import CachedBatch, Network
 from finetune.model.pooling import Tap
@@ -67,15 +61,13 @@ class Engine:
         if self.converter is None:
             return self
         reuse_freed_memory()
-        layers: dict[int, Linear] = {}
+        layers = convert_linears(lambda: self.run(network, _make_clouds(2, size), network.fc.taps), self.converter)
 
         @contextmanager
         def using_converted_layers() -> Iterator[None]:
             with self.context(), ConvertedLinears(layers):
                 yield
 
-        with ConvertedLinears(layers, self.converter):  # one pass meets every layer, and fills `layers`
-            self.run(network, _make_clouds(2, size), network.fc.taps)
         return Engine(self.name, using_converted_layers, self.setting)
 
 

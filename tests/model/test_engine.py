@@ -15,7 +15,8 @@ from finetune.cache import engine_choice
 from finetune.cache.frozen_pass import FrozenPart
 from finetune.inference import fast_pass
 from finetune.model import cpu_arithmetic, engine
-from finetune.model.cpu_arithmetic import Bf16Linear, ConvertedLinears, Instructions, Int8Linear
+from finetune.model.converted_linears import ConvertedLinears, convert_linears
+from finetune.model.cpu_arithmetic import Bf16Linear, Instructions, Int8Linear
 from finetune.model.pooling import Tap
 from finetune.runs import trainer
 
@@ -93,11 +94,35 @@ def test_bf16_layers_and_attention_are_close_to_fp32(layer):
         projected = layer(inputs)
         return functional.scaled_dot_product_attention(projected, projected, projected, scale=0.3)
 
-    layers = {}
-    with torch.autocast("cpu", torch.bfloat16), ConvertedLinears(layers, Bf16Linear):
+    layers = convert_linears(attend, Bf16Linear)
+    with torch.autocast("cpu", torch.bfloat16), ConvertedLinears(layers):
         outputs = attend()
     assert len(layers) == 1
     assert 0 < relative_error(outputs, attend()) < 0.02
+
+
+def test_layers_that_read_one_tensor_run_as_one_and_keep_their_own_outputs():
+    query, key, after = nn.Linear(8, 4), nn.Linear(8, 6, bias=False), nn.Linear(4, 3)
+    inputs, others = torch.randn(2, 2, 5, 8)
+    widths_run = []
+
+    def convert(weight, bias, _example):
+        def run(tensor):
+            widths_run.append(len(weight))
+            return tensor @ weight.T + bias
+
+        return run
+
+    def project(query_inputs, key_inputs):
+        queries, keys = query(query_inputs), key(key_inputs)
+        return keys, after(queries)
+
+    layers = convert_linears(lambda: project(inputs, inputs), convert)
+    with ConvertedLinears(layers):
+        together, apart = project(others, others), project(inputs, others)
+    assert widths_run == [10, 3, 10, 10, 3]
+    torch.testing.assert_close(together, project(others, others))
+    torch.testing.assert_close(apart, project(inputs, others))
 
 
 @pytest.mark.parametrize(
