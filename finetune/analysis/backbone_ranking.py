@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 
 import numpy as np
 import torch
@@ -59,6 +60,7 @@ _FIRST_ROUND_FRACTION = 0.5  # of the time budget
 _CLEAR_LEAD = 2  # standard errors
 _MIN_GROWTH = 1.2  # a sample that grows by less is not worth another round
 _BATCH_SIZE = 32
+_TIED_WITH_SMALLER = "dropped: not clearly ahead of a smaller backbone"
 
 
 class NoComparisonError(InputError):
@@ -169,12 +171,13 @@ class _Candidate:
         self.dataset = dataset
         self.store = store
         self.entry = entry
+        self.parameter_count = sum(parameter.numel() for parameter in net.parameters())
         self.prefix_part = self._plan_prefix(structure, setting.last_blocks) if setting.last_blocks else None
 
         entry.backbone = info.name
         entry.image_size = size
         entry.licence = info.licence
-        entry.parameters = sum(parameter.numel() for parameter in net.parameters())
+        entry.parameters = self.parameter_count
         entry.images_per_second = self.frozen_part.images_per_second()
 
     def _plan_prefix(self, structure: Structure, last_blocks: int | float) -> FrozenPart | None:
@@ -253,6 +256,8 @@ class _Tournament:
         while len(self.candidates) > 1 and self.sample_size < self.image_count:
             seconds_left = self.deadline - time.perf_counter()
             next_size = min(self.image_count, 2 * self.sample_size)
+            if self.sample_size > _FIRST_SAMPLE_SIZE:
+                self._drop_needlessly_large()
             self._drop_weakest(next_size, seconds_left)
             while next_size > self.sample_size and self._estimate_round_seconds(next_size) > seconds_left:
                 next_size -= 16
@@ -269,10 +274,10 @@ class _Tournament:
         best_score = max(candidate.score for candidate in self.candidates)
         cutoff = best_score - metrics.standard_error(best_score, self.sample_size)
         tied = [candidate for candidate in self.candidates if candidate.score >= cutoff]
-        winner = min(tied, key=lambda candidate: (candidate.entry.parameters, -candidate.score))
+        winner = min(tied, key=lambda candidate: (candidate.parameter_count, -candidate.score))
         for candidate in tied:
-            if candidate.score >= winner.score and candidate.entry.parameters != winner.entry.parameters:
-                candidate.entry.note = "dropped: not clearly ahead of a smaller backbone"
+            if candidate.score >= winner.score and candidate.parameter_count != winner.parameter_count:
+                candidate.entry.note = _TIED_WITH_SMALLER
                 self.candidates.remove(candidate)
 
     def try_winner_larger(self) -> None:
@@ -292,12 +297,14 @@ class _Tournament:
     def _challenge(self, winner: _Candidate, larger: _Candidate) -> None:
         """The larger size doubles the time of everything that follows, so it must lead clearly.
 
-        Unless it leads by half as much on the first sample, it is dropped before the second and larger one.
+        The sample doubles up to the winner's, and the larger size is dropped as soon as it leads by under half as much.
         """
         if larger.entry.image_size == winner.entry.image_size:
             return
         test_size = max(2 * _FIRST_SAMPLE_SIZE, winner.entry.images)
-        for sample_size, lead in ((_FIRST_SAMPLE_SIZE, _CLEAR_LEAD / 2), (test_size, _CLEAR_LEAD)):
+        early_sizes = takewhile(lambda size: size < test_size, (_FIRST_SAMPLE_SIZE * 2**step for step in count()))
+        for sample_size in (*early_sizes, test_size):
+            lead = _CLEAR_LEAD if sample_size == test_size else _CLEAR_LEAD / 2
             sample = self._take_sample(sample_size)
             seconds = winner.estimate_seconds(len(sample)) + larger.estimate_seconds(len(sample))
             if time.perf_counter() + seconds > self.deadline:
@@ -327,6 +334,17 @@ class _Tournament:
             return
         self._evaluate(candidate, self.sample_size)
         self.candidates.append(candidate)
+
+    def _drop_needlessly_large(self) -> None:
+        """Drop each candidate whose present lead over a smaller one would be a tie even on all the images."""
+        kept: list[_Candidate] = []
+        for candidate in sorted(self.candidates, key=lambda candidate: candidate.parameter_count):
+            cutoff = candidate.score - metrics.standard_error(candidate.score, self.image_count)
+            if any(other.parameter_count < candidate.parameter_count and other.score >= cutoff for other in kept):
+                candidate.entry.note = _TIED_WITH_SMALLER
+            else:
+                kept.append(candidate)
+        self.candidates = kept
 
     def _drop_weakest(self, next_size: int, seconds_left: float) -> None:
         """Drop the candidates that are clearly behind, then more until the next round fits the time or two are left."""

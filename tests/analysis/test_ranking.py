@@ -156,14 +156,28 @@ def test_a_larger_size_must_lead_on_a_small_sample_and_then_clearly(lead, images
     assert entries[0 if wins else 1]["images"] == images
 
 
+def test_a_larger_size_that_loses_its_first_lead_is_not_run_on_all_images(cli, monkeypatch):
+    def score(candidate, sample, _seed):
+        is_lucky = candidate.entry.image_scale > 1 and len(sample) == 120
+        return 0.8 + 0.05 * is_lucky, None
+
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
+    photos = make_photos(Path("photos"), each=100, size=(48, 48))
+    cli("rank", photos, "--backbones", SIGHTED, TWIN, "--output=rank.json")
+    entries = json.loads(Path("rank.json").read_text())["backbones"]
+    assert [(entry["image_scale"], entry["images"]) for entry in entries] == [(1, 300), (1, 300), (1.4, 240)]
+
+
 class Heavy(Sighted):
     def __init__(self):
         super().__init__()
         self.ballast = torch.nn.Parameter(torch.zeros(100))
 
 
-@pytest.mark.parametrize(("lead", "winner"), [(0.0, SIGHTED), (0.02, SIGHTED), (0.04, "test_ranking.Heavy")])
-def test_a_larger_backbone_must_lead_by_a_standard_error(lead, winner, cli, many, monkeypatch):
+@pytest.mark.parametrize(
+    ("lead", "winner", "images"), [(0.0, SIGHTED, 240), (0.02, SIGHTED, 240), (0.04, "test_ranking.Heavy", 300)]
+)
+def test_a_larger_backbone_must_lead_by_a_standard_error(lead, winner, images, cli, many, monkeypatch):
     """At 80%, a standard error is 2.3 points on 300 images."""
 
     def score(candidate, _sample, _seed):
@@ -171,7 +185,7 @@ def test_a_larger_backbone_must_lead_by_a_standard_error(lead, winner, cli, many
 
     monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
     _, entries = ranked(cli, many, "--backbones", "test_ranking.Heavy", SIGHTED)
-    assert next(iter(entries)) == winner
+    assert (next(iter(entries)), entries["test_ranking.Heavy"]["images"]) == (winner, images)
 
 
 def test_auto_takes_the_default_backbone_if_none_can_be_scored(fit, monkeypatch):
