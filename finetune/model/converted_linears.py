@@ -46,7 +46,8 @@ class _Conversion(TorchFunctionMode):
         super().__init__()
         self.converter = converter
         self.layers: dict[int, FusedLinear] = {}
-        self.example = torch.empty(0)
+        self.last_inputs: Tensor | None = None
+        self.example = torch.empty(0)  # a copy of them, since the network may change them in place
         self.waiting: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,9 +56,9 @@ class _Conversion(TorchFunctionMode):
             # Anything but a parameter, such as a weight with LoRA merged in, is made anew in each pass.
             is_constant = isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter | None)
             if is_constant and inputs.ndim > 2 and id(weight) not in self.layers:
-                if inputs is not self.example:
+                if inputs is not self.last_inputs or not torch.equal(inputs, self.example):
                     self.convert_waiting_layers()
-                self.example = inputs
+                    self.last_inputs, self.example = inputs, inputs.clone()
                 self.waiting[id(weight)] = weight, bias
         return function(*args, **(kwargs or {}))
 

@@ -125,6 +125,24 @@ def test_layers_that_read_one_tensor_run_as_one_and_keep_their_own_outputs():
     torch.testing.assert_close(apart, project(inputs, others))
 
 
+def test_layers_are_not_fused_if_their_input_changes_in_place():
+    first, second = nn.Linear(8, 8), nn.Linear(8, 8)
+    inputs = torch.randn(2, 5, 8)
+
+    @torch.no_grad()
+    def add_residuals():
+        tokens = inputs.clone()
+        tokens += first(tokens)
+        tokens += second(tokens)
+        return tokens
+
+    layers = convert_linears(add_residuals, lambda weight, bias, _example: lambda tensor: tensor @ weight.T + bias)
+    with ConvertedLinears(layers):
+        outputs = add_residuals()
+    assert len(layers) == 2
+    torch.testing.assert_close(outputs, add_residuals())
+
+
 @pytest.mark.parametrize(
     ("cpu", "backbone", "expected"),
     [
