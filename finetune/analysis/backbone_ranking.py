@@ -256,9 +256,10 @@ class _Tournament:
         while len(self.candidates) > 1 and self.sample_size < self.image_count:
             seconds_left = self.deadline - time.perf_counter()
             next_size = min(self.image_count, 2 * self.sample_size)
+            self._drop_clearly_behind()
             if self.sample_size > _FIRST_SAMPLE_SIZE:
                 self._drop_needlessly_large()
-            self._drop_weakest(next_size, seconds_left)
+            self._drop_to_save_time(next_size, seconds_left)
             while next_size > self.sample_size and self._estimate_round_seconds(next_size) > seconds_left:
                 next_size -= 16
 
@@ -306,7 +307,9 @@ class _Tournament:
         for sample_size in (*early_sizes, test_size):
             lead = _CLEAR_LEAD if sample_size == test_size else _CLEAR_LEAD / 2
             sample = self._take_sample(sample_size)
-            seconds = winner.estimate_seconds(len(sample)) + larger.estimate_seconds(len(sample))
+            # It can win only on the last sample. So after the first, it goes on only if there is time for that one.
+            planned_size = min(test_size, self.image_count) if larger.entry.images else len(sample)
+            seconds = winner.estimate_seconds(planned_size) + larger.estimate_seconds(planned_size)
             if time.perf_counter() + seconds > self.deadline:
                 larger.entry.note = "too slow for the time budget"
                 return
@@ -346,20 +349,19 @@ class _Tournament:
                 kept.append(candidate)
         self.candidates = kept
 
-    def _drop_weakest(self, next_size: int, seconds_left: float) -> None:
-        """Drop the candidates that are clearly behind, then more until the next round fits the time or two are left."""
-        self.candidates.sort(key=lambda candidate: -candidate.score)
-        best_score = self.candidates[0].score
+    def _drop_clearly_behind(self) -> None:
+        best_score = max(candidate.score for candidate in self.candidates)
         cutoff = best_score - _CLEAR_LEAD * metrics.standard_error(best_score, self.sample_size)
-        while len(self.candidates) > 1:
-            weakest = self.candidates[-1]
-            if weakest.score < cutoff:
-                weakest.entry.note = "dropped: clearly behind"
-            elif len(self.candidates) > 2 and self._estimate_round_seconds(next_size) > seconds_left:
-                weakest.entry.note = "dropped: behind, and time was short"
-            else:
-                return
-            self.candidates.pop()
+        for candidate in self.candidates:
+            if candidate.score < cutoff:
+                candidate.entry.note = "dropped: clearly behind"
+        self.candidates = [candidate for candidate in self.candidates if candidate.score >= cutoff]
+
+    def _drop_to_save_time(self, next_size: int, seconds_left: float) -> None:
+        """Drop the weakest candidates until the next round fits the time or two are left."""
+        self.candidates.sort(key=lambda candidate: -candidate.score)
+        while len(self.candidates) > 2 and self._estimate_round_seconds(next_size) > seconds_left:
+            self.candidates.pop().entry.note = "dropped: behind, and time was short"
 
     def _estimate_round_seconds(self, sample_size: int) -> float:
         return sum(candidate.estimate_seconds(sample_size) for candidate in self.candidates)

@@ -168,6 +168,21 @@ def test_a_larger_size_that_loses_its_first_lead_is_not_run_on_all_images(cli, m
     assert [(entry["image_scale"], entry["images"]) for entry in entries] == [(1, 300), (1, 300), (1.4, 240)]
 
 
+def test_a_larger_size_stops_at_once_if_it_cannot_reach_the_last_sample_in_time(cli, monkeypatch):
+    def score(candidate, _sample, _seed):
+        return 0.7 + 0.2 * (candidate.entry.image_scale > 1), None
+
+    def estimate(candidate, sample_size):
+        return 1e6 if candidate.entry.image_scale > 1 and sample_size > 240 else 0
+
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
+    monkeypatch.setattr(backbone_ranking._Candidate, "estimate_seconds", estimate)
+    photos = make_photos(Path("photos"), each=100, size=(48, 48))
+    cli("rank", photos, "--backbones", SIGHTED, TWIN, "--output=rank.json")
+    larger = json.loads(Path("rank.json").read_text())["backbones"][-1]
+    assert (larger["image_scale"], larger["images"], larger["note"]) == (1.4, 120, "too slow for the time budget")
+
+
 class Heavy(Sighted):
     def __init__(self):
         super().__init__()
@@ -186,6 +201,16 @@ def test_a_larger_backbone_must_lead_by_a_standard_error(lead, winner, images, c
     monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
     _, entries = ranked(cli, many, "--backbones", "test_ranking.Heavy", SIGHTED)
     assert (next(iter(entries)), entries["test_ranking.Heavy"]["images"]) == (winner, images)
+
+
+def test_a_larger_backbone_that_falls_far_behind_is_not_called_a_tie(cli, many, monkeypatch):
+    def score(candidate, sample, _seed):
+        has_fallen_behind = candidate.entry.backbone != SIGHTED and len(sample) > 120
+        return 0.8 - 0.15 * has_fallen_behind, None
+
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
+    _, entries = ranked(cli, many, "--backbones", "test_ranking.Heavy", SIGHTED)
+    assert entries["test_ranking.Heavy"]["note"] == "dropped: clearly behind"
 
 
 def test_auto_takes_the_default_backbone_if_none_can_be_scored(fit, monkeypatch):
