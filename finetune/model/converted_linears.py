@@ -46,7 +46,7 @@ class _Conversion(TorchFunctionMode):
         super().__init__()
         self.converter = converter
         self.layers: dict[int, FusedLinear] = {}
-        self.last_inputs: Tensor | None = None
+        self.last_inputs = torch.empty(0)
         self.example = torch.empty(0)  # a copy of them, since the network may change them in place
         self.waiting: dict[int, tuple[Tensor, Tensor | None]] = {}
 
