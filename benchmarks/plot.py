@@ -1,6 +1,6 @@
 """Draw mean test accuracy against time from the results of accuracy.py.
 
-python benchmarks/plot.py results.jsonl docs/accuracy-against-time.png
+python benchmarks/plot.py results.jsonl accuracy-against-time.png
 """
 
 import sys
