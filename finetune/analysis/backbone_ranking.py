@@ -60,7 +60,7 @@ _FIRST_ROUND_FRACTION = 0.5  # of the time budget
 _CLEAR_LEAD = 2  # standard errors
 _MIN_GROWTH = 1.2  # a sample that grows by less is not worth another round
 _BATCH_SIZE = 32
-_TIED_WITH_SMALLER = "dropped: not clearly ahead of a smaller backbone"
+_TIED_WITH_SMALLER = "not clearly ahead of a smaller backbone"
 
 
 class NoComparisonError(InputError):
@@ -278,8 +278,7 @@ class _Tournament:
         winner = min(tied, key=lambda candidate: (candidate.parameter_count, -candidate.score))
         for candidate in tied:
             if candidate.score >= winner.score and candidate.parameter_count != winner.parameter_count:
-                candidate.entry.note = _TIED_WITH_SMALLER
-                self.candidates.remove(candidate)
+                self._drop(candidate, _TIED_WITH_SMALLER)
 
     def try_winner_larger(self) -> None:
         """Enter the winner again with twice the pixels, if the images have that many and its score leaves room."""
@@ -340,28 +339,28 @@ class _Tournament:
 
     def _drop_needlessly_large(self) -> None:
         """Drop each candidate whose present lead over a smaller one would be a tie even on all the images."""
-        kept: list[_Candidate] = []
         for candidate in sorted(self.candidates, key=lambda candidate: candidate.parameter_count):
             cutoff = candidate.score - metrics.standard_error(candidate.score, self.image_count)
-            if any(other.parameter_count < candidate.parameter_count and other.score >= cutoff for other in kept):
-                candidate.entry.note = _TIED_WITH_SMALLER
-            else:
-                kept.append(candidate)
-        self.candidates = kept
+            smaller = [other for other in self.candidates if other.parameter_count < candidate.parameter_count]
+            if any(other.score >= cutoff for other in smaller):
+                self._drop(candidate, _TIED_WITH_SMALLER)
 
     def _drop_clearly_behind(self) -> None:
         best_score = max(candidate.score for candidate in self.candidates)
         cutoff = best_score - _CLEAR_LEAD * metrics.standard_error(best_score, self.sample_size)
-        for candidate in self.candidates:
+        for candidate in list(self.candidates):
             if candidate.score < cutoff:
-                candidate.entry.note = "dropped: clearly behind"
-        self.candidates = [candidate for candidate in self.candidates if candidate.score >= cutoff]
+                self._drop(candidate, "clearly behind")
 
     def _drop_to_save_time(self, next_size: int, seconds_left: float) -> None:
         """Drop the weakest candidates until the next round fits the time or two are left."""
         self.candidates.sort(key=lambda candidate: -candidate.score)
         while len(self.candidates) > 2 and self._estimate_round_seconds(next_size) > seconds_left:
-            self.candidates.pop().entry.note = "dropped: behind, and time was short"
+            self._drop(self.candidates[-1], "behind, and time was short")
+
+    def _drop(self, candidate: _Candidate, reason: str) -> None:
+        candidate.entry.note = f"dropped: {reason}"
+        self.candidates.remove(candidate)
 
     def _estimate_round_seconds(self, sample_size: int) -> float:
         return sum(candidate.estimate_seconds(sample_size) for candidate in self.candidates)

@@ -7,7 +7,7 @@ The store holds one row for each image, under a hash of the image's content. The
 - Pooled features of the unaugmented images. They serve the linear probe, scoring and the default fit's epochs.
 - The frozen blocks' activations for a few augmented views, when only the last blocks are trainable.
 
-`FeatureCache.replan` decides whether training batches come from the last two, and its `_reason_not_to_cache` is the
-rule. Two of its inputs come from `ImageDataModule`: `_obstacle_to_caching` names anything that needs the images
-themselves, and `_choose_view_count` says how many views there are.
+`FeatureCache.update_plan` decides whether training batches come from the last two, and its `_reason_not_to_cache` is
+the rule. Two of its inputs come from `ImageDataModule`: `_obstacle_to_caching` names anything that needs the images
+themselves, and the `EpochPlan` says how many views there are.
 """

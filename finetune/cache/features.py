@@ -87,6 +87,7 @@ class FeatureCache:
         self.batch_size = batch_size
         self.plan = CachePlan()
         self.seconds_per_view: list[float] = []  # what caching each view has taken so far
+        self._planned_for: tuple[int, Size] | None = None  # the number of frozen blocks, and the image size
         self._scratch_store: Store | None = None
         self._features: StoredOutputs | None = None
         self._views: dict[int | None, StoredOutputs] = {}
@@ -104,6 +105,10 @@ class FeatureCache:
         return every_depth if every_depth[-len(used) :] == used else used
 
     @property
+    def has_plan(self) -> bool:
+        return self._planned_for is not None
+
+    @property
     def has_features(self) -> bool:
         return self._features is not None
 
@@ -116,9 +121,11 @@ class FeatureCache:
         """Decide `model.engine`. `is_checked` says that the setting is an earlier choice for these images."""
         if is_checked:
             self.engine = find_engine(setting, self._usual_engine, self.network)
-            return
-        store = self.store or Store.scratch()
-        self.engine = choose_engine(setting, self._usual_engine, self.network, self.taps, self.images, store)
+        else:
+            store = self.store or Store.scratch()
+            self.engine = choose_engine(setting, self._usual_engine, self.network, self.taps, self.images, store)
+        if self.plan.frozen_part and self.plan.frozen_part.engine.name != self.engine.name:
+            self._planned_for = None
 
     def extract_features(self, indices: np.ndarray | None = None) -> StoredOutputs:
         """Return the pooled features of the backbone as it is now, and compute those that the store lacks.
@@ -143,8 +150,10 @@ class FeatureCache:
         while self.store and self._feature_reservations:
             self.store.release(*self._feature_reservations.pop())
 
-    def replan(self, epoch: int, size: Size, view_count: int | None, augments: bool, obstacle: str | None) -> CachePlan:
-        """Decide where training batches come from in this epoch and later ones, and reserve disk space for that.
+    def update_plan(self, epoch: int, size: Size, view_count: int | None, augments: bool, obstacle: str | None) -> bool:
+        """Decide where this epoch's training batches come from, and reserve disk space for that.
+
+        The `plan` stays until more is unfrozen or the image size changes. Return whether a new one was made.
 
         Args:
             epoch: It decides which blocks are frozen.
@@ -153,6 +162,22 @@ class FeatureCache:
             augments: Whether the views are augmented.
             obstacle: The caller's reason why the batches must be images, if it has one.
         """
+        situation = (len(self.freeze_plan.frozen_blocks(epoch)), size)
+        if situation == self._planned_for:
+            return False
+        plan = self._make_plan(epoch, size, view_count, augments, obstacle)
+        if self.has_plan and plan.blocks != self.plan.blocks:
+            if plan.blocks:
+                note(f"The cache now ends at {plan.blocks[-1].name}.")
+            else:
+                note(f"Not cached from here on: {plan.reason_uncached}.")
+        self.plan = plan
+        self._planned_for = situation
+        return True
+
+    def _make_plan(
+        self, epoch: int, size: Size, view_count: int | None, augments: bool, obstacle: str | None
+    ) -> CachePlan:
         if self.store and self._reservation:
             self.store.release(*self._reservation)
         self._reservation = None
@@ -161,13 +186,11 @@ class FeatureCache:
         reason = self._reason_not_to_cache(blocks, view_count, obstacle)
         has_plain_view = not augments and size == self.images.size
         if reason:
-            self.plan = CachePlan(reason_uncached=reason)
-        elif self.freeze_plan.is_fully_frozen(epoch) and has_plain_view:
-            self.plan = CachePlan(tuple(blocks))
-        else:
-            assert view_count is not None
-            self.plan = self._reserve_views(blocks, size, view_count, has_plain_view)
-        return self.plan
+            return CachePlan(reason_uncached=reason)
+        if self.freeze_plan.is_fully_frozen(epoch) and has_plain_view:
+            return CachePlan(tuple(blocks))
+        assert view_count is not None
+        return self._reserve_views(blocks, size, view_count, has_plain_view)
 
     def extract_view(self, indices: np.ndarray, view: int, augmenter: Augmenter) -> StoredOutputs:
         """Return the frozen blocks' output for one augmented view of the training images."""

@@ -30,13 +30,20 @@ from finetune.model.engine import Engine
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Network
 from finetune.training import devices, lightning_compat, loaders, preprocessing, target_offsets
-from finetune.training.epoch_plan import EpochPlan, ResizeStep, automatic_view_count, plan_resize_steps
+from finetune.training.epoch_plan import (
+    EpochPlan,
+    ResizeStep,
+    automatic_view_count,
+    choose_view_count,
+    find_batch_size,
+    plan_resize_steps,
+)
 from finetune.training.loaders import AugmentedBatches, ImagesToAugment, OnDeviceFeatures, OnDeviceRows, PlainBatches
 from finetune.training.samplers import TrainBatchSampler, evaluation_batches
 from finetune.training.stage_data import StageData
 from finetune.training.subclassing import BATCH_HOOKS, describe_override
 from finetune.utils import distributed
-from finetune.utils.console import note, warn
+from finetune.utils.console import note
 from finetune.utils.units import format_bytes
 
 _LOADER_HOOKS = ("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
@@ -80,7 +87,6 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         self.augmenter: Augmenter
         self.epoch_plan: EpochPlan
         self.train_sampler: TrainBatchSampler | None = None  # the current epoch's
-        self._cache_planned_for: tuple[int, Size] | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -241,80 +247,45 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         self.augmenter = Augmenter(self.augmentation, self.settings.flip, self.split_seed)
         augment_sample(self.augmenter, size)  # a transform that fails does so before any long work
         self.train_sampler = None
-        self._cache_planned_for = None
 
         model = self.attached_model
         resize_steps: tuple[ResizeStep, ...] = ()
+        batch_size = self._fixed_batch_size
+        automatic_views = None
         if model:
-            resize_steps = plan_resize_steps(self.settings, size, self._max_epochs, model.network, model.freeze_plan)
+            network, freeze_plan = model.network, model.freeze_plan
+            resize_steps = plan_resize_steps(self.settings, size, self._max_epochs, network, freeze_plan)
+            batch_size = batch_size or find_batch_size(
+                network, freeze_plan, self._engine, size, image_count, self._device
+            )
+            can_cache = model.cache_limit is not None and not self._obstacle_to_caching()
+            # With progressive resizing or a time budget, each view might be used only once.
+            if can_cache and not self.settings.progressive and not self.has_time_budget:
+                automatic_views = automatic_view_count(freeze_plan, self._max_epochs)
         self.epoch_plan = EpochPlan(
             image_size=size,
-            batch_size=self._fixed_batch_size or self._find_batch_size(size, image_count),
-            view_count=self._choose_view_count(),
+            batch_size=batch_size or devices.USUAL_BATCH_SIZE,
+            view_count=choose_view_count(self.settings, self.augmenter.is_random, automatic_views),
             resize_steps=resize_steps,
             batch_counts=tuple(self.settings.epoch_batches or ()),
         )
 
-    def _choose_view_count(self) -> int | None:
-        views = self.settings.views
-        if not self.augmenter.is_random:
-            if views not in ("auto", None, 1):
-                warn("data.views has no effect without augmentation.")
-            return 1
-        if views != "auto":
-            return views
-        model = self.attached_model
-        if model is None or model.cache_limit is None or self._obstacle_to_caching():
-            return None
-        if self.settings.progressive or self.has_time_budget:  # each view might then be used only once
-            return None
-        return automatic_view_count(model.freeze_plan, self._max_epochs)
-
-    def _find_batch_size(self, size: Size, image_count: int) -> int:
-        """Decide `batch_size: auto` by trying the run's largest step: at full size, after the last unfreezing."""
-        model = self.attached_model
-        if model is None:
-            return devices.USUAL_BATCH_SIZE
-
-        def try_step(count: int) -> None:
-            images = torch.zeros(count, 3, *size, dtype=torch.uint8, device=self._device)
-            with model.freeze_plan.dry_run(model.network, model.freeze_plan.last_stage_epoch) as parameters:
-                with self._engine.context():
-                    outputs = model.network(images)
-                torch.autograd.grad(outputs.sum(), parameters, allow_unused=True)
-
-        own_choice = devices.automatic_batch_size(try_step, image_count // distributed.world_size(), self._device)
-        batch_size = min(distributed.all_gather(own_choice))
-        note(f"data.batch_size: {batch_size}")
-        return batch_size
-
     def plan_cache(self, epoch: int) -> CachePlan:
-        """Make the cache's plan fit this epoch. It changes when more is unfrozen, or the image size changes.
+        """Make the cache's plan fit this epoch.
 
         If the first plan cannot cache, `views: auto` is turned off in the `EpochPlan`, so each epoch augments anew.
         """
         features = self._open("fit").features
         if features is None:
             return CachePlan()
+        is_first_plan = not features.has_plan
         size = self.epoch_plan.epoch(epoch).image_size
-        situation = (len(features.freeze_plan.frozen_blocks(epoch)), size)
-        if situation == self._cache_planned_for:
-            return features.plan
-
-        is_first_plan = self._cache_planned_for is None
-        blocks_before = features.plan.blocks
         augments = self.augmenter.is_random
-        plan = features.replan(epoch, size, self.epoch_plan.view_count, augments, self._obstacle_to_caching())
-        self._cache_planned_for = situation
-        self._on_device.clear()
-        if is_first_plan:
-            if plan.reason_uncached and augments and self.settings.views == "auto":
-                self.epoch_plan = replace(self.epoch_plan, view_count=None)  # they were fixed only for the cache
-        elif plan.blocks and plan.blocks != blocks_before:
-            note(f"The cache now ends at {plan.blocks[-1].name}.")
-        elif plan.blocks != blocks_before:
-            note(f"Not cached from here on: {plan.reason_uncached}.")
-        return plan
+        if features.update_plan(epoch, size, self.epoch_plan.view_count, augments, self._obstacle_to_caching()):
+            self._on_device.clear()
+        if is_first_plan and features.plan.reason_uncached and augments and self.settings.views == "auto":
+            self.epoch_plan = replace(self.epoch_plan, view_count=None)  # they were fixed only for the cache
+        return features.plan
 
     def _obstacle_to_caching(self) -> str | None:
         """Say why the training batches must be images, however much of the backbone is frozen."""
@@ -333,8 +304,6 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         cache = self._open("fit").feature_cache
         if not self.prepared("fit"):
             cache.choose_engine(setting, is_checked)
-            if cache.plan.frozen_part and cache.plan.frozen_part.engine.name != cache.engine.name:
-                self._cache_planned_for = None
         return cache.engine
 
     def prepare(self, stage: str, needs_features: bool = False) -> StageData:

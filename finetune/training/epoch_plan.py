@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from finetune.config.data import DataConfig
 from finetune.data.decoding import Size
 from finetune.data.preprocessing import rounded
+from finetune.model.engine import Engine
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Network
-from finetune.utils.console import warn
+from finetune.training import devices
+from finetune.utils import distributed
+from finetune.utils.console import note, warn
 
 _AUTOMATIC_VIEW_COUNT = 4
 
@@ -76,6 +81,33 @@ def plan_resize_steps(
             scaled = size
         steps.append(ResizeStep(first_epoch, scaled, step.batch_size))
     return tuple(sorted(steps, key=lambda step: step.first_epoch))
+
+
+def find_batch_size(
+    network: Network, freeze_plan: FreezePlan, engine: Engine, size: Size, image_count: int, device: torch.device
+) -> int:
+    """Decide `batch_size: auto` by trying the run's largest step: at full size, after the last unfreezing."""
+
+    def try_step(count: int) -> None:
+        images = torch.zeros(count, 3, *size, dtype=torch.uint8, device=device)
+        with freeze_plan.dry_run(network, freeze_plan.last_stage_epoch) as parameters:
+            with engine.context():
+                outputs = network(images)
+            torch.autograd.grad(outputs.sum(), parameters, allow_unused=True)
+
+    own_choice = devices.automatic_batch_size(try_step, image_count // distributed.world_size(), device)
+    batch_size = min(distributed.all_gather(own_choice))
+    note(f"data.batch_size: {batch_size}")
+    return batch_size
+
+
+def choose_view_count(settings: DataConfig, augments: bool, automatic: int | None) -> int | None:
+    """Decide `data.views`, given the count that `auto` stands for in this run."""
+    if augments:
+        return automatic if settings.views == "auto" else settings.views
+    if settings.views not in ("auto", None, 1):
+        warn("data.views has no effect without augmentation.")
+    return 1
 
 
 def automatic_view_count(freeze_plan: FreezePlan, max_epochs: int) -> int | None:

@@ -4,7 +4,6 @@ Everything else that happens during a fit is a callback, and `configure_callback
 A hook that is marked `@essential` also runs if a subclass overrides it without calling `super()`.
 """
 
-import inspect
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,7 +16,7 @@ from finetune.config.model import MODEL_OPTIONS, ModelConfig
 from finetune.config.options import takes_options_of
 from finetune.config.serialize import OBJECT_KEY, find_values, holds_object, to_plain
 from finetune.errors import InputError
-from finetune.inference.checkpoint import ARCHITECTURE_KEY, read_checkpoint, without_untrusted_code
+from finetune.inference.checkpoint import ARCHITECTURE_KEY, read_checkpoint, stored_arguments, without_untrusted_code
 from finetune.inference.saved_model import SavedModel, architecture_being_restored, rebuild_module
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.lora import Adapters, lora_targets
@@ -484,7 +483,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         checkpoint, architecture = read_checkpoint(checkpoint_path, map_location)
         if architecture.subclass and cls is TransferLearningModel:
             warn(f"The checkpoint is of a {architecture.subclass['class_path']}, whose own code this model lacks.")
-        stored = _stored_arguments(cls, checkpoint["hyper_parameters"], architecture)
+        stored = stored_arguments(cls, checkpoint["hyper_parameters"], architecture)
         if not trust_code:
             stored = without_untrusted_code(stored)
             named = replace(architecture, subclass=None).untrusted_class_paths
@@ -498,17 +497,6 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading if strict is None else strict)
         device = next(iter(checkpoint["state_dict"].values())).device
         return model.to(device)
-
-
-def _stored_arguments(cls: type, hyperparameters: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
-    """Choose the arguments with which to build `cls` again."""
-    subclass = architecture.subclass
-    if subclass and subclass["class_path"].rpartition(".")[2] == cls.__name__:
-        return dict(subclass["init_args"])
-    parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return hyperparameters
-    return {name: value for name, value in hyperparameters.items() if name in parameters}
 
 
 def _are_placeholders(own: list[str], names: Any) -> bool:
