@@ -34,7 +34,7 @@ _NORMS: dict[str | None, Callable[[int], nn.Module]] = {
     "layer": nn.LayerNorm,
 }
 _ROOT_EPSILON = 1e-4
-_MIN_BATCH_FOR_STATISTICS = 8
+MIN_BATCH_FOR_STATISTICS = 8
 _MOMENTUM = 0.1
 # Features with this standard deviation suit the usual learning rates. At 1, thousands of features together make each
 # step of the head too large.
@@ -78,12 +78,16 @@ class Standardize(nn.Module):
         roots = features * (features.abs() + _ROOT_EPSILON).rsqrt()
         return torch.where(self.rooted, roots, features)
 
+    def recenter(self, features: Tensor) -> None:
+        """Replace the running mean by that of these features."""
+        self.mean.copy_(self.root(features.to(self.mean)).mean(dim=0))
+
     def forward(self, features: Tensor) -> Tensor:
         features = self.root(features.to(self.mean.dtype))
         mean = self.mean
         variance = self.variance
         fraction, batch_size = self.batch_share or (1.0, features.shape[0])
-        if self.training and self.uses_batch_statistics and batch_size >= _MIN_BATCH_FOR_STATISTICS:
+        if self.training and self.uses_batch_statistics and batch_size >= MIN_BATCH_FOR_STATISTICS:
             mean = self._average_over_batch(features, fraction)
             variance = self._average_over_batch((features - mean).square(), fraction)
             variance = variance * (batch_size / (batch_size - 1))  # Bessel's correction

@@ -60,6 +60,10 @@ class TrainBatchSampler:
         own_count = len(range(self._rank, size, self._world_size))
         return own_count / size, size
 
+    def draw_sample(self, size: int) -> np.ndarray:
+        """Return some images in the proportions in which training sees them. All epochs and ranks get the same."""
+        return self._draw_order(0, 0)[:size]
+
     def __len__(self) -> int:
         return self.batch_count or self.batches_per_pass
 

@@ -151,6 +151,22 @@ def test_after_fine_tuning_the_head_is_solved_on_the_new_features(fit, photos):
     )
 
 
+@pytest.mark.parametrize("ema", [0, 0.9])
+def test_validation_during_fine_tuning_centres_features_as_they_are_now(photos, ema):
+    errors = []
+
+    class CompareMeans(pl.Callback):
+        def on_validation_epoch_end(self, trainer, model):
+            if not trainer.sanity_checking:
+                data = trainer.datamodule.fit_data
+                standardized = model.fc.standardize(model.features(data.images.pixels(data.dataset.train)))
+                errors.append(float(standardized.mean(0).abs().max()))
+
+    model = tiny_model("test_vit", freeze={"trainable": "all"}, ema=ema)
+    trainer(max_epochs=2, callbacks=[CompareMeans()]).fit(model, tiny_data(photos, batch_size=8, augment="medium"))
+    assert errors == pytest.approx([0, 0], abs=1e-3)
+
+
 def test_the_best_epoch_is_saved_and_last_is_still_the_last(photos):
     def spoil(trainer, model, _batch):
         if trainer.current_epoch == 3:

@@ -13,18 +13,20 @@ import torch
 from finetune.model import linear_probe
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.freezing import eval_mode
-from finetune.model.head import Head
+from finetune.model.head import MIN_BATCH_FOR_STATISTICS, Head
 from finetune.model.linear_probe import ProbeData, ProbeHyperparameters
 from finetune.model.network import Network
 from finetune.training import evaluation, lightning_compat, target_offsets
 from finetune.training.datamodule import find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.utils import distributed
+from finetune.utils.batching import batched
 from finetune.utils.console import Progress, note
 
 Result = TypeVar("Result")
 
 _IMAGES_TO_STANDARDIZE = 512  # from a user's loader; enough for a mean and a deviation
+_IMAGES_TO_RECENTER = 128  # before each validation, so they must cost little beside it
 
 
 class LinearProbe(pl.Callback):
@@ -62,6 +64,37 @@ class LinearProbe(pl.Callback):
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._adapt_head_to_finetuning(trainer.current_epoch)
+
+    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:  # by now, EMA has swapped its weights in
+            self._recenter_features(trainer)
+
+    def _recenter_features(self, trainer: pl.Trainer) -> None:
+        """Measure the features' mean anew on unaugmented training images, if the backbone is being fine-tuned.
+
+        The running mean is that of augmented views, and lags behind the weights. A transformer's features can move by
+        a whole standard deviation within an epoch, and validation would then score a model that is far off.
+        """
+        network = self.network
+        layer = network.fc.standardize
+        data = find_datamodule(trainer)
+        sampler = data.train_sampler if data else None
+        if not (layer and layer.uses_batch_statistics and data and sampler):
+            return
+        if sampler.global_batch_size < MIN_BATCH_FOR_STATISTICS:  # the head then trains against the stored mean
+            return
+        if network.has_custom_forward or data.find_batch_hook(network):
+            return
+
+        def recenter() -> None:
+            features = []
+            for indices in batched(sampler.draw_sample(_IMAGES_TO_RECENTER), sampler.batch_size):
+                images = data.fit_data.images.pixels(indices).to(layer.mean.device)
+                with eval_mode(network), torch.no_grad(), trainer.precision_plugin.forward_context():
+                    features.append(network.features(images))
+            layer.recenter(torch.cat(features))
+
+        fit_on_rank_zero(network.fc, recenter)
 
     def _adapt_head_to_finetuning(self, epoch: int) -> None:
         """Once the backbone trains, standardise by batch statistics and scale the probe's logits down.
