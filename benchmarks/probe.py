@@ -5,6 +5,7 @@ Both run DINOv2-small once for each image, with their own preprocessing, and eve
     python benchmarks/probe.py ../shared --features features/
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
@@ -30,6 +31,7 @@ from finetune.model.engine import FP32, list_fast_engines
 from finetune.model.head import Head
 
 SPLITS = ("train", "test")
+FEW_IMAGE_DRAWS = 10  # which few images are drawn matters more than the model does
 
 
 def shrink(task: Path, side: int, target: Path) -> Path:
@@ -83,7 +85,8 @@ def derive(labels: np.ndarray, truth: np.ndarray) -> Iterator[tuple[str, np.ndar
         return np.concatenate([random.permutation(everything[labels == c])[:n] for c, n in enumerate(kept_sizes)])
 
     yield "whole", everything, labels, truth
-    yield "few images", keep([3 if has_many_classes else 6] * count), labels, truth
+    few = [3 if has_many_classes else 6] * count
+    yield "few images", keep(few), labels, truth
     if np.median(sizes) > 25:
         yield "25 a class", keep([25] * count), labels, truth
     merged = random.permutation(count) % (6 if has_many_classes else 2)
@@ -92,6 +95,8 @@ def derive(labels: np.ndarray, truth: np.ndarray) -> Iterator[tuple[str, np.ndar
     yield "noisy labels", everything, np.where(is_noisy, random.integers(count, size=len(labels)), labels), truth
     fractions = 0.08 ** (random.permutation(count) / (count - 1))
     yield "imbalanced", keep([max(2, int(size)) for size in sizes * fractions]), labels, truth
+    for _ in range(FEW_IMAGE_DRAWS - 1):
+        yield "few images", keep(few), labels, truth
 
 
 def predict_as_script(train: Tensor, labels: Tensor, test: Tensor) -> Tensor:
@@ -135,6 +140,7 @@ def main() -> None:
         group_of_file = find_groups(task / "train")
         groups = np.array([group_of_file[path] for path in files["train"]])
 
+        draws = defaultdict(list)
         for variant, kept, labels, truth in derive(*encoded):
             head = Head(finetune.HeadSettings(), model.fc.taps, int(labels.max()) + 1, standardized=True).eval()
             data = linear_probe.ProbeData(features["our train"].__getitem__, labels, groups, kept)
@@ -143,7 +149,9 @@ def main() -> None:
             script = predict_as_script(
                 features["script train"][kept], torch.tensor(labels[kept]), features["script test"]
             )
-            scores.append([float((predicted.numpy() == truth).mean()) for predicted in (ours, script)])
+            draws[variant].append([float((predicted.numpy() == truth).mean()) for predicted in (ours, script)])
+        for variant, pairs in draws.items():
+            scores.append(np.mean(pairs, axis=0).tolist())
             print(f"{task.name}, {variant}: ours {scores[-1][0]:.1%}, the script {scores[-1][1]:.1%}", flush=True)
     our_mean, script_mean = map(mean, zip(*scores, strict=True))
     print(f"mean of {len(scores)}: ours {our_mean:.1%}, the script {script_mean:.1%}")
