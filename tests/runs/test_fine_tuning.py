@@ -151,8 +151,8 @@ def test_after_fine_tuning_the_head_is_solved_on_the_new_features(fit, photos):
     )
 
 
-@pytest.mark.parametrize("ema", [0, 0.9])
-def test_validation_during_fine_tuning_centres_features_as_they_are_now(photos, ema):
+@pytest.mark.parametrize(("ema", "augment"), [(0, "medium"), (0.9, "medium"), (0, "none")])
+def test_validation_during_fine_tuning_centres_features_as_they_are_now(photos, ema, augment):
     errors = []
 
     class CompareMeans(pl.Callback):
@@ -162,8 +162,8 @@ def test_validation_during_fine_tuning_centres_features_as_they_are_now(photos, 
                 standardized = model.fc.standardize(model.features(data.images.pixels(data.dataset.train)))
                 errors.append(float(standardized.mean(0).abs().max()))
 
-    model = tiny_model("test_vit", freeze={"trainable": "all"}, ema=ema)
-    trainer(max_epochs=2, callbacks=[CompareMeans()]).fit(model, tiny_data(photos, batch_size=8, augment="medium"))
+    model = tiny_model("test_vit", freeze={"last_blocks": 2}, ema=ema)
+    trainer(max_epochs=2, callbacks=[CompareMeans()]).fit(model, tiny_data(photos, batch_size=8, augment=augment))
     assert errors == pytest.approx([0, 0], abs=1e-3)
 
 

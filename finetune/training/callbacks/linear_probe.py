@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 
 from finetune.model import linear_probe
 from finetune.model.freeze_plan import FreezePlan
@@ -85,13 +86,15 @@ class LinearProbe(pl.Callback):
             return
         if network.has_custom_forward or data.find_batch_hook(network):
             return
+        cache = data.fit_data.feature_cache
+        activations = cache.extract_unaugmented(None) if cache.plan.has_plain_view else None
 
         def recenter() -> None:
             features = []
             for indices in batched(sampler.draw_sample(_IMAGES_TO_RECENTER), sampler.batch_size):
-                images = data.fit_data.images.pixels(indices).to(layer.mean.device)
+                inputs = activations[indices] if activations else cache.images.pixels(indices)
                 with eval_mode(network), torch.no_grad(), trainer.precision_plugin.forward_context():
-                    features.append(network.features(images))
+                    features.append(network.features(move_data_to_device(inputs, layer.mean.device)))
             layer.recenter(torch.cat(features))
 
         fit_on_rank_zero(network.fc, recenter)
