@@ -21,6 +21,7 @@ from finetune.model.freezing import eval_mode
 from finetune.model.tracing import noise_images
 from finetune.runs.finalize import OOD_EXAMPLES_IF_COSTLY
 from finetune.training import lightning_compat
+from finetune.training.callbacks.linear_probe import count_images_to_recenter
 from finetune.training.datamodule import ImageDataModule, engine_of
 from finetune.training.epoch_plan import EpochPlan
 from finetune.training.module import TransferLearningModel
@@ -185,7 +186,11 @@ class TimeBudget(lightning_compat.LateCallback):
     def _validation_seconds(self) -> float:
         if not self.model.trainer.enable_validation:
             return 0.0
-        return self._forward_seconds(len(self._stage_data.dataset.val))
+        image_count = len(self._stage_data.dataset.val)
+        if self.model.freeze_plan.trains_backbone:  # one rank runs these images, while the others wait
+            recentering_count = count_images_to_recenter(self.data, self.data.epoch_plan.batch_size)
+            image_count += recentering_count * distributed.world_size()
+        return self._forward_seconds(image_count)
 
     def _validate_less_often(self, epoch_count: int) -> None:
         trainer = self.model.trainer

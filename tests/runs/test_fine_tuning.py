@@ -184,8 +184,8 @@ def test_the_best_epoch_is_saved_and_last_is_still_the_last(photos):
     assert torch.equal(best["state_dict"]["fc.layers.output.weight"], finetune.load(done.path).fc.last_linear.weight)
 
 
-@pytest.mark.parametrize("seconds", [60, 300])
-def test_a_time_budget_stretches_the_whole_schedule(seconds, photos, monkeypatch):
+@pytest.mark.parametrize(("seconds", "batch_size"), [(60, 4), (300, 4), (120, 8)])
+def test_a_time_budget_stretches_the_whole_schedule(seconds, batch_size, photos, monkeypatch):
     """On a clock that moves only by the pixels that go through the network."""
     clock, run_backbone = [0.0], finetune.TransferLearningModel.run_backbone
 
@@ -199,7 +199,7 @@ def test_a_time_budget_stretches_the_whole_schedule(seconds, photos, monkeypatch
     done = finetune.fit(
         photos,
         model=TINY | {"freeze": {"last_blocks": 1, "stages": [{"epoch": 2, "trainable": "all"}]}},
-        data={"image_size": 64, "batch_size": 4, "progressive": [{"epoch": 0, "scale": 0.5}, {"epoch": 0.5}]},
+        data={"image_size": 64, "batch_size": batch_size, "progressive": [{"epoch": 0, "scale": 0.5}, {"epoch": 0.5}]},
         trainer={"max_epochs": 4, "callbacks": [watch]},
         time_budget=f"{seconds // 60}m",
     )

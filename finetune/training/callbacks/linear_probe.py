@@ -18,7 +18,7 @@ from finetune.model.head import MIN_BATCH_FOR_STATISTICS, Head
 from finetune.model.linear_probe import ProbeData, ProbeHyperparameters
 from finetune.model.network import Network
 from finetune.training import evaluation, lightning_compat, target_offsets
-from finetune.training.datamodule import find_datamodule
+from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.utils import distributed
 from finetune.utils.batching import batched
@@ -27,7 +27,7 @@ from finetune.utils.console import Progress, note
 Result = TypeVar("Result")
 
 _IMAGES_TO_STANDARDIZE = 512  # from a user's loader; enough for a mean and a deviation
-_IMAGES_TO_RECENTER = 128  # before each validation, so they must cost little beside it
+_IMAGES_TO_RECENTER = 128  # before each validation; their mean is within a tenth of a standard deviation
 
 
 class LinearProbe(pl.Callback):
@@ -79,19 +79,18 @@ class LinearProbe(pl.Callback):
         network = self.network
         layer = network.fc.standardize
         data = find_datamodule(trainer)
-        sampler = data.train_sampler if data else None
-        if not (layer and layer.uses_batch_statistics and data and sampler):
+        if not (layer and layer.uses_batch_statistics and data and data.train_sampler):
             return
-        if sampler.global_batch_size < MIN_BATCH_FOR_STATISTICS:  # the head then trains against the stored mean
-            return
-        if network.has_custom_forward or data.find_batch_hook(network):
+        sampler = data.train_sampler
+        image_count = count_images_to_recenter(data, sampler.batch_size)
+        if not image_count:
             return
         cache = data.fit_data.feature_cache
         activations = cache.extract_unaugmented(None) if cache.plan.has_plain_view else None
 
         def recenter() -> None:
             features = []
-            for indices in batched(sampler.draw_sample(_IMAGES_TO_RECENTER), sampler.batch_size):
+            for indices in batched(sampler.draw_sample(image_count), sampler.batch_size):
                 inputs = activations[indices] if activations else cache.images.pixels(indices)
                 with eval_mode(network), torch.no_grad(), trainer.precision_plugin.forward_context():
                     features.append(network.features(move_data_to_device(inputs, layer.mean.device)))
@@ -211,6 +210,18 @@ class LinearProbe(pl.Callback):
             return
         labels = torch.cat(batches).double().reshape(-1, len(network.classes))
         target_offsets.warn_if_rounded(network.task.choose_offsets(labels.numpy()), network.classes)
+
+
+def count_images_to_recenter(data: ImageDataModule, batch_size: int) -> int:
+    """Return how many training images are run before each validation, once the backbone is being fine-tuned."""
+    model = data.attached_model
+    if model is None or model.network.fc.standardize is None:
+        return 0
+    if batch_size * distributed.world_size() < MIN_BATCH_FOR_STATISTICS:  # the head trains against the stored mean
+        return 0
+    if model.override or data.find_batch_hook(model.network):  # the user's code may change the images
+        return 0
+    return min(_IMAGES_TO_RECENTER, len(data.fit_data.dataset.train))
 
 
 def fit_on_rank_zero(head: Head, fit: Callable[[], Result]) -> Result:
