@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from finetune.utils.system import cpu_family
+
 Linear = Callable[[Tensor], Tensor]
 # Converts a layer, given its weight, its bias and an example of its input.
 Converter = Callable[[Tensor, Tensor | None, Tensor], Linear]
 
+_ZEN_3_FAMILY = 25  # AMD's later CPUs have higher numbers, and Intel's have lower ones
 # Adding 1.5 * 2^23 to a float32 rounds it to an integer, which is then in its lowest byte. A cast is much slower.
 _ROUNDING_OFFSET = 1.5 * 2**23
 _SMOOTHING_FLOOR = 0.2  # as a fraction of the mean, so that a channel which is idle in the example is not blown up
@@ -27,8 +30,8 @@ class Instructions:
     Attributes:
         bf16: It has AVX512-BF16. Without that, bf16 is emulated, and several times slower than fp32.
         amx: It has matrix units, which make bf16 so fast that int8 adds little.
-        int8_input_bits: 8 with VNNI. 7 with AVX2 alone, whose sums of two products overflow otherwise. Else 0.
-            That includes AVX-512 without VNNI, where fp32 is so fast that int8 does not repay its conversions.
+        int8_input_bits: 8 with VNNI. 7 on AMD's Zen 3 with AVX2 alone, whose sums of two products overflow otherwise.
+            Else 0, as other CPUs without VNNI multiply integers too slowly for int8 to repay its conversions.
     """
 
     bf16: bool = False
@@ -46,7 +49,7 @@ def detect_instructions() -> Instructions:
     bf16 = level == "AVX512" and bool(features.get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     int8_input_bits = 8
     if _int8_sums_overflow():
-        int8_input_bits = 7 if level == "AVX2" else 0
+        int8_input_bits = 7 if level == "AVX2" and (cpu_family() or 0) >= _ZEN_3_FAMILY else 0
     return Instructions(bf16, bf16 and bool(features.get("amx_bf16")), int8_input_bits)
 
 

@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 _CACHE_FORMAT_VERSION = 1
+_CPU_INFO = Path("/proc/cpuinfo")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _WANTED_OPEN_FILES = 65536
@@ -24,6 +26,14 @@ def cache_folder() -> Path:
     """Return the cache's folder. Every version of the cache's format has its own."""
     root = os.environ.get("FINETUNE_CACHE") or user_cache_path("finetune")
     return Path(root).expanduser() / f"v{_CACHE_FORMAT_VERSION}"
+
+
+def cpu_family() -> int | None:
+    """Return the family number of an x86 CPU, on Linux."""
+    with suppress(OSError):
+        if found := re.search(r"^cpu family\s*: (\d+)", _CPU_INFO.read_text(), re.MULTILINE):
+            return int(found[1])
+    return None
 
 
 def usable_cores() -> int:

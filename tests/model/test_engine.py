@@ -19,9 +19,10 @@ from finetune.model.converted_linears import ConvertedLinears, convert_linears
 from finetune.model.cpu_arithmetic import Bf16Linear, Instructions, Int8Linear
 from finetune.model.pooling import Tap
 from finetune.runs import trainer
+from finetune.utils import system
 
 CPU = cpu_arithmetic.detect_instructions()
-if torch.backends.cpu.get_cpu_capability() == "AVX512" and not CPU.int8_input_bits:
+if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and not CPU.int8_input_bits:
     CPU = Instructions(int8_input_bits=7)  # it is no faster on such a CPU, but it runs
 needs_int8 = pytest.mark.skipif(not CPU.int8_input_bits, reason="this CPU has no AVX2")
 needs_bf16 = pytest.mark.skipif(not CPU.bf16, reason="this CPU has no bf16")
@@ -70,9 +71,21 @@ def test_int8_spends_its_levels_on_the_side_where_the_inputs_are(layer):
 
 
 @pytest.mark.parametrize(
-    ("level", "has_vnni", "bits"), [("AVX2", False, 7), ("AVX2", True, 8), ("AVX512", False, 0), ("AVX512", True, 8)]
+    ("family", "level", "has_vnni", "bits"),
+    [
+        pytest.param(23, "AVX2", False, 0, id="Zen 1 and 2"),
+        pytest.param(25, "AVX2", False, 7, id="Zen 3"),
+        pytest.param(25, "AVX512", True, 8, id="Zen 4"),
+        pytest.param(6, "AVX2", False, 0, id="Haswell"),
+        pytest.param(6, "AVX512", False, 0, id="Skylake Xeon"),
+        pytest.param(6, "AVX2", True, 8, id="Alder Lake"),
+        pytest.param(None, "AVX2", False, 0, id="not Linux"),
+    ],
 )
-def test_int8_is_left_out_where_fp32_is_as_fast(level, has_vnni, bits, monkeypatch):
+def test_int8_is_left_out_where_fp32_is_as_fast(family, level, has_vnni, bits, monkeypatch, tmp_path):
+    monkeypatch.setattr(system, "_CPU_INFO", tmp_path / "cpuinfo")
+    if family:
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\ncpu family\t: {family}\nmodel\t\t: 1\n")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: level)
     monkeypatch.setattr(cpu_arithmetic, "_int8_sums_overflow", lambda: not has_vnni)
     assert cpu_arithmetic.detect_instructions.__wrapped__().int8_input_bits == bits
