@@ -19,6 +19,7 @@ from finetune.errors import InputError
 from finetune.model.backbones.loading import BackboneInfo
 from finetune.model.head import Head
 from finetune.model.lora import Adapters
+from finetune.model.memory_format import use_channels_last
 from finetune.model.ood import OODDetector
 from finetune.model.pooling import OUTPUT, Tap
 from finetune.model.tracing import first_tensor
@@ -157,9 +158,7 @@ class Network(nn.Module):
             self.build_head()
         self.adapters: Adapters | None = None
         self.ood_detector: OODDetector | None = None
-        for module in backbone.modules():
-            if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)
+        use_channels_last(backbone)
 
     def build_head(self) -> None:
         """Make a new head for the architecture's classes. A model without classes waits for the data to name them."""
