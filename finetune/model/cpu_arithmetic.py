@@ -31,7 +31,7 @@ class Instructions:
         bf16: It has AVX512-BF16. Without that, bf16 is emulated, and several times slower than fp32.
         amx: It has matrix units, which make bf16 so fast that int8 adds little.
         int8_input_bits: 8 with VNNI. 7 on AMD's Zen 3 with AVX2 alone, whose sums of two products overflow otherwise.
-            Else 0, as other CPUs without VNNI multiply integers too slowly for int8 to repay its conversions.
+            Else 0, as int8 was no faster than fp32 on the other CPUs without VNNI that were measured.
     """
 
     bf16: bool = False
