@@ -1,6 +1,5 @@
 """Reading a Lightning checkpoint of ours, without Lightning and without running any code from the file."""
 
-import inspect
 import io
 from pathlib import Path
 from typing import IO, Any
@@ -35,17 +34,6 @@ def _open_url(source: str | Path | IO[bytes]) -> Path | IO[bytes]:
         return Path(source).expanduser()
     filesystem, path = fsspec.url_to_fs(source)
     return io.BytesIO(filesystem.cat_file(path))
-
-
-def stored_arguments(cls: type, hyperparameters: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
-    """Choose the arguments with which to build `cls` again."""
-    subclass = architecture.subclass
-    if subclass and subclass["class_path"].rpartition(".")[2] == cls.__name__:
-        return dict(subclass["init_args"])
-    parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return hyperparameters
-    return {name: value for name, value in hyperparameters.items() if name in parameters}
 
 
 def without_untrusted_code(arguments: dict[str, Any]) -> dict[str, Any]:

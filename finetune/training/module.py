@@ -12,18 +12,25 @@ from torch import Tensor, nn
 
 from finetune import run_folder
 from finetune.cache.keys import tensor_digest
-from finetune.config.model import MODEL_OPTIONS, ModelConfig
+from finetune.config.model import ModelConfig
 from finetune.config.options import takes_options_of
-from finetune.config.serialize import OBJECT_KEY, find_values, holds_object, to_plain
+from finetune.config.serialize import OBJECT_KEY, find_values, to_plain
 from finetune.errors import InputError
-from finetune.inference.checkpoint import ARCHITECTURE_KEY, read_checkpoint, stored_arguments, without_untrusted_code
+from finetune.inference.checkpoint import ARCHITECTURE_KEY, read_checkpoint
 from finetune.inference.saved_model import SavedModel, architecture_being_restored, rebuild_module
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.lora import Adapters, lora_targets
 from finetune.model.names import check_prefixes
-from finetune.model.network import Architecture, Network, require_trust, untrusted_class_paths
+from finetune.model.network import Architecture, Network
 from finetune.model.structure import Structure
 from finetune.training import checks, evaluation, lightning_compat, optim, target_offsets, warm_start
+from finetune.training.arguments import (
+    RecordsArguments,
+    choose_stored_arguments,
+    keep_trusted_arguments,
+    take_constructor_arguments,
+    update_subclass_arguments,
+)
 from finetune.training.callbacks.acceleration import Acceleration
 from finetune.training.callbacks.ddp import DDPSync, configure_ddp
 from finetune.training.callbacks.ema import EMA
@@ -39,13 +46,7 @@ from finetune.training.datamodule import AttachedModel, ImageDataModule, batch_s
 from finetune.training.history import TrainingHistory
 from finetune.training.loaders import count_unpadded
 from finetune.training.losses import MAIN_TERM, WeightedLoss
-from finetune.training.subclassing import (
-    BATCH_HOOKS,
-    RecordsArguments,
-    describe_override,
-    essential,
-    keep_essential_hooks,
-)
+from finetune.training.subclassing import BATCH_HOOKS, describe_override, essential, keep_essential_hooks
 from finetune.utils import distributed
 from finetune.utils.console import note, warn
 from finetune.utils.units import parse_bytes
@@ -398,23 +399,13 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
 
     def _record_arguments(self, backbone_as_given: Any) -> None:
         """Save the hyperparameters, and what is needed to build a subclass again."""
-        arguments = self._take_constructor_arguments()
+        arguments = take_constructor_arguments(self)
         if isinstance(backbone_as_given, str) and arguments.get("backbone") == backbone_as_given:
             arguments["backbone"] = self.settings.backbone  # the full name, which means the same anywhere
         self.architecture.subclass = None
         if self._find_override(_PREDICTING_METHODS):
             self.architecture.subclass = {"class_path": to_plain(type(self)), "init_args": arguments}
         lightning_compat.set_hyperparameters(self, arguments | self._resolved_options())
-
-    def _update_subclass_arguments(self) -> None:
-        """Follow changes to `hparams`, such as the one that `Tuner.lr_find` makes."""
-        if not self.architecture.subclass:
-            return
-        init_args = self.architecture.subclass["init_args"]
-        for name in (init_args.keys() & self.hparams.keys()) - MODEL_OPTIONS:
-            stored = self._store_argument(name, self.hparams[name])
-            if not holds_object(stored):
-                init_args[name] = stored
 
     def _resolved_options(self) -> dict[str, Any]:
         options: dict[str, Any] = to_plain(self.settings)
@@ -432,7 +423,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             self._note_split()
         # A subclass's own `save_hyperparameters()` puts in values that `torch.load(weights_only=True)` would refuse.
         checkpoint["hyper_parameters"] = to_plain(self.hparams) | self._resolved_options()
-        self._update_subclass_arguments()
+        update_subclass_arguments(type(self), self.architecture, self.hparams)
         checkpoint[ARCHITECTURE_KEY] = self.architecture.to_plain()
         checkpoint["learning_rate"] = to_plain(self.learning_rate)
         self.history.save_into(checkpoint)
@@ -483,12 +474,9 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         checkpoint, architecture = read_checkpoint(checkpoint_path, map_location)
         if architecture.subclass and cls is TransferLearningModel:
             warn(f"The checkpoint is of a {architecture.subclass['class_path']}, whose own code this model lacks.")
-        stored = stored_arguments(cls, checkpoint["hyper_parameters"], architecture)
+        stored = choose_stored_arguments(cls, architecture, checkpoint["hyper_parameters"])
         if not trust_code:
-            stored = without_untrusted_code(stored)
-            named = replace(architecture, subclass=None).untrusted_class_paths
-            own = {name: value for name, value in stored.items() if name not in arguments}
-            require_trust(list(dict.fromkeys(named + untrusted_class_paths(own))), checkpoint_path)
+            stored = keep_trusted_arguments(stored, architecture, arguments, checkpoint_path)
 
         model: Self = rebuild_module(cls, architecture, stored, arguments)
         if checkpoint.get("learning_rate") and "optimizer" not in arguments and model.learning_rate is None:

@@ -1,14 +1,8 @@
-"""Making subclasses work: what they were given, which methods they override, and hooks that skip `super()`."""
+"""Making subclasses work: which methods they override, and hooks that skip `super()`."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, Self, TypeVar
-
-from finetune.config.instantiate import to_storable
-from finetune.config.model import MODEL_OPTIONS
-from finetune.config.serialize import holds_object, to_plain
-from finetune.utils.console import warn
+from typing import Any, TypeVar
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
@@ -58,50 +52,3 @@ def _followed_by(override: Callable[..., None], hook: Callable[..., None]) -> Ca
 
     run_both.is_essential = True  # type: ignore[attr-defined]
     return run_both
-
-
-class RecordsArguments:
-    """Remembers what the outermost constructor was called with.
-
-    A subclass passes on only some of its arguments, and may change or add others, so the base class's `__init__` cannot
-    tell from its own how to build the subclass again.
-    """
-
-    _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        instance = super().__new__(cls)
-        instance._constructor_call = (args, kwargs)
-        return instance
-
-    def _take_constructor_arguments(self) -> dict[str, Any]:
-        """Return the arguments by name, as plain values, and let go of the originals.
-
-        Defaults that can be stored are included, so that a stored model outlasts a change to them.
-        """
-        args, kwargs = vars(self).pop("_constructor_call")
-        parameters = list(inspect.signature(type(self).__init__).parameters.values())[1:]
-        positional = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-        if len(args) > len(positional):  # what goes through *args is for the base class
-            positional += [name for name in ("backbone", "classes") if name not in positional]
-
-        arguments = {}
-        for parameter in parameters:
-            if parameter.default is not parameter.empty:
-                default = self._store_argument(parameter.name, parameter.default)
-                if not holds_object(default):
-                    arguments[parameter.name] = default
-        given = dict(zip(positional, args, strict=False)) | kwargs
-        for name, value in given.items():
-            arguments[name] = self._store_argument(name, value)
-            if holds_object(arguments[name]) and not holds_object(value):
-                warn(
-                    f"{type(self).__name__}'s argument {name} would come back from a file as another type, so it is "
-                    "not saved. Annotate its type, or pass it to load_from_checkpoint again."
-                )
-        return arguments
-
-    def _store_argument(self, name: str, value: Any) -> Any:
-        if name in MODEL_OPTIONS:
-            return to_plain(value)
-        return to_storable(type(self), name, value)
