@@ -349,7 +349,7 @@ class _Tournament:
         best_score = max(candidate.score for candidate in self.candidates)
         cutoff = best_score - _CLEAR_LEAD * metrics.standard_error(best_score, self.sample_size)
         for candidate in list(self.candidates):
-            if not candidate.score >= cutoff:  # so that a NaN is dropped too
+            if candidate.score < cutoff:
                 self._drop(candidate, "clearly behind")
 
     def _drop_to_save_time(self, next_size: int, seconds_left: float) -> None:
