@@ -15,6 +15,7 @@ from finetune.model.linear_probe import ProbeHyperparameters
 from finetune.runs.loggers import MetricsCSV
 from finetune.training import evaluation, lightning_compat
 from finetune.training.callbacks.linear_probe import LinearProbe, fit_on_rank_zero
+from finetune.training.callbacks.recenter import RecenterFeatures
 from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.module import TransferLearningModel
 from finetune.utils.console import note, warn
@@ -79,7 +80,13 @@ class ModelSelection(pl.Callback):
     def _data(self) -> ImageDataModule | None:
         return find_datamodule(self.model.trainer)
 
+    @property
+    def _recentering(self) -> RecenterFeatures | None:
+        return lightning_compat.find_callback(self.model.trainer, RecenterFeatures)
+
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._recentering:
+            self._recentering.runs_after_training = False
         self._head_is_inherited = self.model.history.head_origin == "inherited"
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -110,8 +117,11 @@ class ModelSelection(pl.Callback):
         self._consider_initial_model()  # for a run without epochs
         if self._last_epoch is not None:
             refits_probe = self.model.uses_probe and trains_backbone
+            features = None
             if data and refits_probe:
-                data.fit_data.feature_cache.extract_features()  # one pass serves both candidates
+                features = data.fit_data.feature_cache.extract_features()  # one pass serves both candidates
+            if self._recentering and self._validated_step != trainer.global_step:
+                self._recentering.recenter(trainer, self._last_epoch, features)
             if self.keeps_last:
                 self.best = None
             if self.keeps_last or self._validated_step != trainer.global_step:

@@ -21,7 +21,7 @@ from finetune.model.freezing import eval_mode
 from finetune.model.tracing import noise_images
 from finetune.runs.finalize import OOD_EXAMPLES_IF_COSTLY
 from finetune.training import lightning_compat
-from finetune.training.callbacks.linear_probe import count_images_to_recenter
+from finetune.training.callbacks.recenter import count_images_to_recenter
 from finetune.training.datamodule import ImageDataModule, engine_of
 from finetune.training.epoch_plan import EpochPlan
 from finetune.training.module import TransferLearningModel

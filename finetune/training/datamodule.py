@@ -386,13 +386,19 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             view = self.epoch_plan.epoch(shuffle_epoch).view
             assert view is not None
             batches = self._cached_batches(data.features.extract_view(train, view, self.augmenter), labels)
+        return batches, self.make_train_sampler(epoch_number)
 
-        sampler = TrainBatchSampler(train, epoch.batch_size, self.split_seed, shuffle_epoch, epoch.batch_count)
+    def make_train_sampler(self, epoch_number: int) -> TrainBatchSampler:
+        """Return the order of an epoch's batches. `prepare("fit")` must have been called."""
+        dataset = self.fit_data.dataset
+        epoch = self.epoch_plan.epoch(epoch_number)
+        shuffle_epoch = self._shuffle_epoch(epoch_number)
+        sampler = TrainBatchSampler(dataset.train, epoch.batch_size, self.split_seed, shuffle_epoch, epoch.batch_count)
         sampler.advances_epoch = self.trainer is None
         if self.settings.balance == "sampling":
-            strata = data.dataset.strata[train]
+            strata = dataset.strata[dataset.train]
             sampler.weights = 1 / np.bincount(strata)[strata]
-        return batches, sampler
+        return sampler
 
     def _evaluation_loader(self, stage: str, split: str) -> DataLoader[Any]:
         data = self.prepare(stage)

@@ -41,6 +41,7 @@ from finetune.training.callbacks.model_summary import BlockSummary
 from finetune.training.callbacks.monitor import TrainingMonitor
 from finetune.training.callbacks.override_checks import OverrideChecks
 from finetune.training.callbacks.prepare_data import PrepareData
+from finetune.training.callbacks.recenter import RecenterFeatures
 from finetune.training.callbacks.reschedule import Reschedule
 from finetune.training.datamodule import AttachedModel, ImageDataModule, batch_share, find_datamodule
 from finetune.training.history import TrainingHistory
@@ -295,6 +296,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         ]
         if settings.ema:
             callbacks.append(EMA(self, plan, settings.ema))
+        callbacks.append(RecenterFeatures(self, plan))
         if lightning_compat.is_ddp(self.trainer):
             callbacks.append(DDPSync(self, plan))
         callbacks.append(OverrideChecks(self, settings, lambda: self.objective))

@@ -60,9 +60,12 @@ class TrainBatchSampler:
         own_count = len(range(self._rank, size, self._world_size))
         return own_count / size, size
 
-    def draw_sample(self, size: int) -> np.ndarray:
-        """Return some images in the proportions in which training sees them. All epochs and ranks get the same."""
-        return self._draw_order(0, 0)[:size]
+    def draw_sample(self, size: int, strata: np.ndarray) -> np.ndarray:
+        """Return some images whose strata are in the proportions that training sees. Epochs and ranks get the same."""
+        order = self._draw_order(0, 0)
+        by_stratum = order[np.argsort(strata[order], kind="stable")]
+        evenly_spaced = (np.arange(size) + 0.5) * len(order) / size
+        return by_stratum[evenly_spaced.astype(int)]
 
     def __len__(self) -> int:
         return self.batch_count or self.batches_per_pass

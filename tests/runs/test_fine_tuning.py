@@ -3,6 +3,7 @@
 import shutil
 import time
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -26,6 +27,8 @@ import finetune
 from finetune.data.decoding import decode
 from finetune.inference.saved_model import save_model
 from finetune.model.tracing import noise_images
+from finetune.runs.model_selection import ModelSelection
+from finetune.training.samplers import TrainBatchSampler
 
 
 @pytest.mark.parametrize(("backbone", "prefix"), [("test_vit", "blocks.5.attn"), ("test_resnet", "layer4")])
@@ -165,6 +168,40 @@ def test_validation_during_fine_tuning_centres_features_as_they_are_now(photos, 
     model = tiny_model("test_vit", freeze={"last_blocks": 2}, ema=ema)
     trainer(max_epochs=2, callbacks=[CompareMeans()]).fit(model, tiny_data(photos, batch_size=8, augment=augment))
     assert errors == pytest.approx([0, 0], abs=1e-3)
+
+
+@pytest.mark.parametrize("ema", [0, 0.9])
+def test_fine_tuning_without_validation_ends_with_centred_features(photos, ema):
+    model = tiny_model("test_vit", freeze={"trainable": "all"}, ema=ema)
+    data = tiny_data(photos, batch_size=8, augment="medium")
+    trainer(max_epochs=2, limit_val_batches=0).fit(model, data)
+    features = model.eval().features(data.fit_data.images.pixels(data.fit_data.dataset.train))
+    assert model.fc.standardize(features).mean(0).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("solve", ["true", "false"])
+def test_a_run_centres_an_unvalidated_last_epoch_before_it_scores_it(solve, fit, cli, monkeypatch):
+    errors = []
+    score = ModelSelection._score
+
+    def measure(selection, epoch, hyperparameters=None):
+        if epoch is not None and hyperparameters is None:
+            model, data = selection.model.eval(), selection.model.trainer.datamodule.fit_data
+            standardized = model.fc.standardize(model.features(data.images.pixels(data.dataset.train)))
+            errors.append(standardized.mean(0).abs().max().item())
+        return score(selection, epoch, hyperparameters)
+
+    monkeypatch.setattr(ModelSelection, "_score", measure)
+    flags = ["--model.freeze.trainable=all", "--trainer.limit_val_batches=0", "--trainer.max_epochs=1"]
+    assert fit(*flags, f"--model.head.solve={solve}", "--model.head.features=all", "--model.ema=0.9").status == 0
+    assert cli("fit", "--resume=run", "--keep=last").status == 0  # which has no step left to train
+    assert errors == pytest.approx([0, 0], abs=1e-3)
+
+
+def test_the_sample_for_centring_has_the_strata_in_their_proportions():
+    strata = np.repeat([0, 1, 2], [500, 300, 200])
+    sample = TrainBatchSampler(np.arange(1000), batch_size=8, seed=0, epoch=0).draw_sample(50, strata)
+    assert np.bincount(strata[sample]).tolist() == [25, 15, 10]
 
 
 def test_the_best_epoch_is_saved_and_last_is_still_the_last(photos):

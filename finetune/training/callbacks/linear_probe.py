@@ -9,25 +9,22 @@ from typing import TypeVar
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities import move_data_to_device
 
 from finetune.model import linear_probe
 from finetune.model.freeze_plan import FreezePlan
 from finetune.model.freezing import eval_mode
-from finetune.model.head import MIN_BATCH_FOR_STATISTICS, Head
+from finetune.model.head import Head
 from finetune.model.linear_probe import ProbeData, ProbeHyperparameters
 from finetune.model.network import Network
 from finetune.training import evaluation, lightning_compat, target_offsets
-from finetune.training.datamodule import ImageDataModule, find_datamodule
+from finetune.training.datamodule import find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.utils import distributed
-from finetune.utils.batching import batched
 from finetune.utils.console import Progress, note
 
 Result = TypeVar("Result")
 
 _IMAGES_TO_STANDARDIZE = 512  # from a user's loader; enough for a mean and a deviation
-_IMAGES_TO_RECENTER = 128  # before each validation; their mean is within a tenth of a standard deviation
 
 
 class LinearProbe(pl.Callback):
@@ -65,38 +62,6 @@ class LinearProbe(pl.Callback):
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._adapt_head_to_finetuning(trainer.current_epoch)
-
-    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:  # by now, EMA has swapped its weights in
-            self._recenter_features(trainer)
-
-    def _recenter_features(self, trainer: pl.Trainer) -> None:
-        """Measure the features' mean anew on unaugmented training images, if the backbone is being fine-tuned.
-
-        The running mean is that of augmented views, and lags behind the weights. A transformer's features can move by
-        a whole standard deviation within an epoch, and validation would then score a model that is far off.
-        """
-        network = self.network
-        layer = network.fc.standardize
-        data = find_datamodule(trainer)
-        if not (layer and layer.uses_batch_statistics and data and data.train_sampler):
-            return
-        sampler = data.train_sampler
-        image_count = count_images_to_recenter(data, sampler.batch_size)
-        if not image_count:
-            return
-        cache = data.fit_data.feature_cache
-        activations = cache.extract_unaugmented(None) if cache.plan.has_plain_view else None
-
-        def recenter() -> None:
-            features = []
-            for indices in batched(sampler.draw_sample(image_count), sampler.batch_size):
-                inputs = activations[indices] if activations else cache.images.pixels(indices)
-                with eval_mode(network), torch.no_grad(), trainer.precision_plugin.forward_context():
-                    features.append(network.features(move_data_to_device(inputs, layer.mean.device)))
-            layer.recenter(torch.cat(features))
-
-        fit_on_rank_zero(network.fc, recenter)
 
     def _adapt_head_to_finetuning(self, epoch: int) -> None:
         """Once the backbone trains, standardise by batch statistics and scale the probe's logits down.
@@ -210,18 +175,6 @@ class LinearProbe(pl.Callback):
             return
         labels = torch.cat(batches).double().reshape(-1, len(network.classes))
         target_offsets.warn_if_rounded(network.task.choose_offsets(labels.numpy()), network.classes)
-
-
-def count_images_to_recenter(data: ImageDataModule, batch_size: int) -> int:
-    """Return how many training images are run before each validation, once the backbone is being fine-tuned."""
-    model = data.attached_model
-    if model is None or model.network.fc.standardize is None:
-        return 0
-    if batch_size * distributed.world_size() < MIN_BATCH_FOR_STATISTICS:  # the head trains against the stored mean
-        return 0
-    if model.override or data.find_batch_hook(model.network):  # the user's code may change the images
-        return 0
-    return min(_IMAGES_TO_RECENTER, len(data.fit_data.dataset.train))
 
 
 def fit_on_rank_zero(head: Head, fit: Callable[[], Result]) -> Result:
