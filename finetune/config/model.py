@@ -276,8 +276,6 @@ class ModelConfig:
             warn(message, once=True)
 
     def _find_problems(self) -> Iterator[str]:
-        if self.backbone == "auto":
-            yield "backbone: auto needs the data. Use `finetune.fit`, or name the winner of `finetune rank`."
         required = {
             "pretrained": self.pretrained,
             "freeze.trainable": self.freeze.trainable,

@@ -11,7 +11,6 @@ run: they choose the model to save, write the folder, and let training stop and 
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -80,7 +79,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
                 data.settings.image_scale = 1.0
         elif config.model.backbone == "auto":
             if "model" not in config.user_classes:  # a wrong setting is refused before the ranking takes its minutes
-                replace(config.model, backbone=None).validate()
+                config.model.validate()
             winner = choose_backbone(config.model, data, trainer, budget)
             config.model.backbone = winner.backbone if winner else None
             if winner:

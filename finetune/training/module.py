@@ -81,6 +81,10 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         settings.validate()
         backbone_as_given = settings.backbone
         restored = architecture_being_restored()  # a checkpoint's, if `rebuild_module` is calling us
+        if settings.backbone == "auto":  # `finetune.fit` has replaced it by now, but a plain LightningCLI has not
+            settings.backbone = None
+            if not restored:
+                warn("model.backbone: auto compares backbones only in `finetune fit`, so the default is used.")
         earlier = None  # the model behind `init_from`
         if settings.init_from and not restored:
             earlier = SavedModel(settings.init_from, "model.init_from")

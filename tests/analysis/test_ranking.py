@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import timm
 import torch
-from kit import OwnBackbone, make_photos, summary
+import yaml
+from kit import ROOT, OwnBackbone, make_photos, summary
 from PIL import Image
 
 import finetune
@@ -84,8 +85,14 @@ def test_auto_uses_the_winner_and_its_features_and_never_sees_the_test_images(fi
         True,
         False,
     )
-    with pytest.raises(finetune.InputError, match="auto needs the data"):
-        finetune.TransferLearningModel("auto", 3)
+
+
+def test_the_model_section_of_best_builds_a_model_outside_a_run_too(monkeypatch, capsys):
+    monkeypatch.setattr(warm_start, "DEFAULT_BACKBONE", "test_resnet")
+    section = yaml.safe_load((ROOT / "configs/best.yaml").read_text())["model"]
+    model = finetune.TransferLearningModel(classes=3, pretrained=False, **section)
+    assert model.hparams["backbone"].startswith("test_resnet")
+    assert "auto compares backbones only in `finetune fit`" in capsys.readouterr().err
 
 
 def test_best_reuses_what_the_ranking_computed_in_the_frozen_blocks(fit, monkeypatch):
@@ -257,3 +264,16 @@ def test_the_winner_takes_a_larger_size_only_if_that_is_clearly_better(backbone,
 
     assert cli("fit", photos, "--model.backbone=auto", "--out=run").status == 0
     assert json.loads(Path("run/model.json").read_text())["image_size"] == entries[0]["image_size"]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cuda")
+def test_best_chooses_its_backbone_and_size_on_a_gpu(cli, monkeypatch):
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", ["test_ranking.FarSighted"])
+    photos = make_photos(Path("photos"), each=20, size=(64, 64))
+    flags = ["--model.freeze.last_blocks=1", "--trainer.limit_val_batches=1.0", "--keep=last", "--report=false"]
+    done = cli("fit", photos, "--config=best", "--out=run", *flags)
+    assert done.status == 0, done.err
+    assert summary()["hardware"]["device"] == torch.cuda.get_device_name(0)
+    assert summary()["kept"].startswith("epoch 1")
+    assert json.loads(Path("run/model.json").read_text())["image_size"] == [48, 48]

@@ -227,3 +227,15 @@ def test_siglip_ends_in_its_attention_pooling_unless_it_was_saved_without():
     info = model.architecture.backbone
     del info.arguments["pooled"]
     assert rebuild_backbone(info)(images).shape == expected.last_hidden_state.shape
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cuda")
+def test_siglip_is_fine_tuned_through_its_attention_pooling_on_a_gpu(fit):
+    original = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(intermediate_size=32, **SMALL_VIT))
+    name = published(original, transformers.SiglipImageProcessor(size=32))
+    flags = ["--model.pretrained=true", "--model.freeze.last_blocks=2", "--data.augment=none", "--trainer.max_epochs=1"]
+    done = fit("--model.backbone", name, *flags)
+    assert done.status == 0, done.err
+    assert summary()["hardware"]["device"] == torch.cuda.get_device_name(0)
+    assert summary()["val"]["accuracy"] == 1
