@@ -39,7 +39,7 @@ def choose_engine(
         is_large = is_large_job(network, len(images.keys), images.size)
         candidates = _list_available(usual, network) if is_large else []
     else:
-        asked = find_engine(setting, usual, network)
+        asked = _find_engine(setting, usual, network)
         if asked.converter is None:
             return asked
         candidates = [asked]
@@ -59,7 +59,18 @@ def choose_engine(
     return FP32 if chosen is None else candidates[chosen]
 
 
-def find_engine(setting: str, usual: Engine, network: Network) -> Engine:
+def restore_engine(name: str, usual: Engine, network: Network) -> Engine:
+    """Return the engine that a run chose earlier. Another kind of int8 is no stand-in, since it was never checked."""
+    if name == FP32.name:
+        return _find_engine("fp32", usual, network)
+    for engine in _list_available(usual, network):
+        if engine.name == name:
+            return engine
+    warn(f"model.engine: the run's engine ({name}) is not available here, so it continues in {usual.name}.")
+    return usual
+
+
+def _find_engine(setting: str, usual: Engine, network: Network) -> Engine:
     """Return the engine that a setting other than auto names, without checking it. All ranks call this together."""
     if setting == FP32.setting:
         return FP32 if network.normalize.mean.dtype == torch.float32 else usual

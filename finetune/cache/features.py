@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from finetune.cache.engine_choice import choose_engine, find_engine
+from finetune.cache.engine_choice import choose_engine, restore_engine
 from finetune.cache.frozen_pass import FrozenPart, StoredOutputs, to_device
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import as_ids, tensor_digest
@@ -117,13 +117,17 @@ class FeatureCache:
         """Whether pooled features take only the trainable blocks. Activations come with the head's taps alone."""
         return self.plan.has_plain_view and self.taps == self.network.fc.taps
 
-    def choose_engine(self, setting: str, is_checked: bool) -> None:
-        """Decide `model.engine`. `is_checked` says that the setting is an earlier choice for these images."""
-        if is_checked:
-            self.engine = find_engine(setting, self._usual_engine, self.network)
-        else:
-            store = self.store or Store.scratch()
-            self.engine = choose_engine(setting, self._usual_engine, self.network, self.taps, self.images, store)
+    def choose_engine(self, setting: str) -> None:
+        """Decide `model.engine` for these images."""
+        store = self.store or Store.scratch()
+        self._use_engine(choose_engine(setting, self._usual_engine, self.network, self.taps, self.images, store))
+
+    def restore_engine(self, name: str) -> None:
+        """Take the engine that was chosen for these images before, if this machine has it."""
+        self._use_engine(restore_engine(name, self._usual_engine, self.network))
+
+    def _use_engine(self, engine: Engine) -> None:
+        self.engine = engine
         if self.plan.frozen_part and self.plan.frozen_part.engine.name != self.engine.name:
             self._planned_for = None
 

@@ -76,7 +76,8 @@ def _build_parser() -> PlainParser:
         "--engine",
         type=Literal["auto", "fp32"],
         default="auto",
-        help="auto lets a CPU run many images in bf16 or int8, with the same labels. fp32 gives exact probabilities.",
+        help="auto lets a CPU run many images in bf16 or int8, and runs close decisions again in fp32. "
+        "fp32 gives exact probabilities.",
     )
     add_device_option(parser)
     add_trust_option(parser)

@@ -95,7 +95,7 @@ class Classifier(Network):
             tta: Average over the picture and a closer crop of it, each also flipped if training allowed that.
             min_confidence: Below this, the status is `unsure`.
             unknown: Give the status `unknown` to out-of-distribution images.
-            engine: auto lets a CPU run many images in bf16 or int8, with the same labels.
+            engine: auto lets a CPU run many images in bf16 or int8, and runs close decisions again in fp32.
         """
         if engine not in ("auto", "fp32"):
             raise InputError(f"engine must be auto or fp32, not {engine!r}.")

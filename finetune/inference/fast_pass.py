@@ -1,4 +1,4 @@
-"""Predicting many images with a fast engine, and still with the labels that fp32 gives.
+"""Predicting many images with a fast engine, and leaving the close decisions to fp32.
 
 The first images are run in fp32, so a small job converts nothing. They then show how far an engine's results are off.
 Any later image whose decision is closer than that is run again in fp32.

@@ -19,7 +19,6 @@ from finetune.runs.artifacts import list_image_rows
 from finetune.runs.build import build_model
 from finetune.runs.parser import FinetuneCLI
 from finetune.training import lightning_compat
-from finetune.training.callbacks.prepare_data import PrepareData
 from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.module import TransferLearningModel
 from finetune.training.warm_start import names_same_backbone
@@ -268,9 +267,6 @@ class ResumeState(pl.Callback):
         now = pl_module.architecture
         if (now.image_size, now.pixel_range) != before:  # type: ignore[union-attr]
             raise InputError(f"data.image_size or data.pixel_range is not what the run was trained with.\n{_ADVICE}")
-        preparation = lightning_compat.find_callback(trainer, PrepareData)
-        if preparation:  # its own hook comes after this one
-            preparation.choose_engine(trainer, data)
         if data.prepare("fit").split_digest() != self._split_digest:
             changes = self._describe_changed_images(data)
             raise InputError(f"The data is not what the run was trained on.\n{changes}\nPut it back. {_ADVICE}")

@@ -8,6 +8,7 @@ Each of Lightning's stages (fit, validate, test or predict) goes through three s
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,6 +80,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         self.val = self.sources.given["val"]
         self.test = self.sources.given["test"]
         self.has_time_budget = False  # if so, the number of batches in an epoch is not known beforehand
+        self.choose_engine: Callable[[FeatureCache], None] | None = None  # it is called before a fit's frozen pass
 
         self._attached: AttachedModel | None = None
         self._stages: dict[str, StageData] = {}
@@ -136,6 +138,8 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         stage = stage or "fit"
         self._stages.pop(stage, None)
         self._on_device.clear()
+        if stage == "fit":
+            self.choose_engine = None  # the last fit's
         distributed.use_process_group(self.trainer is not None and self.trainer.world_size > 1)
         if stage == "fit" and self.trainer:
             lightning_compat.reload_dataloaders_every_epoch(self.trainer)  # each has its own order and plan
@@ -299,13 +303,6 @@ class ImageDataModule(lightning_compat.LightningDataModule):
 
     # ---- Step 2: decoding, the frozen pass and the split
 
-    def choose_engine(self, setting: str, is_checked: bool) -> Engine:
-        """Decide which engine runs a fit's frozen pass. Test images are scored in the Trainer's precision."""
-        cache = self._open("fit").feature_cache
-        if not self.prepared("fit"):
-            cache.choose_engine(setting, is_checked)
-        return cache.engine
-
     def prepare(self, stage: str, needs_features: bool = False) -> StageData:
         """Decode every image, run the backbone over them if needed, leave out the unreadable ones, and split.
 
@@ -326,6 +323,8 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         """Make the passes that are needed anyway. They find the unreadable files, so that no other pass has to."""
         if stage == "fit":
             assert self.trainer is not None
+            if self.choose_engine:
+                self.choose_engine(cache)
             plan = self.plan_cache(lightning_compat.first_epoch(self.trainer))
             serves_features = plan.serves_pooled_features
             rereads_pixels = cache.freeze_plan.trains_backbone or not serves_features

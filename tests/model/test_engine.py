@@ -1,12 +1,14 @@
 """The fast engines. These tests are also the contract of the private kernels that `cpu_arithmetic.py` calls."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from kit import make_photos
+from kit import ending, make_photos, own_loader, tiny_model
+from kit import trainer as make_trainer
 from torch import nn
 from torch.nn import functional
 
@@ -226,6 +228,42 @@ def test_an_engine_that_differs_too_much_is_not_used(fit, monkeypatch):
     monkeypatch.setattr(engine_choice, "MAX_DEVIATION", 1e-6)
     assert "int8 is not used" in fit(*FLAGS).err
     assert stored("summary.json")["engine"] == "32-true"
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_the_engine_is_used_with_a_scheduler_that_prepares_the_data_early(fit):
+    one_cycle = ["--model.scheduler=torch.optim.lr_scheduler.OneCycleLR", "--model.scheduler.max_lr=0.01"]
+    assert fit(*FLAGS, "--model.engine=int8", *one_cycle).status == 0
+    assert stored("summary.json")["engine"].startswith("int8")
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_a_resumed_run_does_not_take_another_kind_of_int8_unchecked(fit, cli, monkeypatch):
+    assert fit(*FLAGS, "--model.engine=int8", "--trainer.max_epochs=1").status == 0
+    other_cpu = Instructions(int8_input_bits=7 if CPU.int8_input_bits == 8 else 8)
+    monkeypatch.setattr(engine, "detect_instructions", lambda: other_cpu)
+    assert "is not available here" in cli("fit", "--resume=run", "--trainer.max_epochs=2").err
+    assert stored("summary.json")["engine"] == "32-true"
+
+
+@needs_int8
+@pytest.mark.usefixtures("every_job_is_large")
+def test_the_engine_caches_the_same_later_views_when_the_blocks_are_compiled(fit, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    flags = ["--model.engine=int8", "--model.freeze.last_blocks=1", "--data.views=2", "--trainer.max_epochs=2"]
+    for compiled in ("false", "true"):
+        monkeypatch.setenv("FINETUNE_CACHE", f"cache-{compiled}")
+        done = fit(*FLAGS, *flags, f"--model.compile={compiled}", f"--out={compiled}")
+        assert done.status == 0, done.err
+        assert "Not cached" not in done.err
+    torch.testing.assert_close(ending("true"), ending("false"))
+
+
+def test_an_engine_that_the_users_own_loader_bypasses_is_named(capsys):
+    make_trainer(max_epochs=1).fit(tiny_model(classes=3, engine="int8"), own_loader())
+    assert "warning: model.engine: int8 is not used" in capsys.readouterr().err
 
 
 def test_an_engine_that_the_cpu_lacks_is_named(fit, monkeypatch):
