@@ -9,7 +9,6 @@ from torch.nn import functional
 from finetune.model.freezing import eval_mode, frozen
 from finetune.model.network import Network
 from finetune.model.pooling import Tap
-from finetune.model.structure import Structure
 from finetune.model.tracing import first_tensor
 
 _MAX_UNSMOOTHED_SIDE = 8  # in finer maps, single positions are noisy
@@ -46,7 +45,7 @@ def saliency_maps(network: Network, images: Tensor, output_weights: Tensor) -> T
 
 def _choose_tap(network: Network) -> Tap | None:
     """Choose the deepest block whose spatial positions still affect the output."""
-    structure = Structure(network.feature_extractor, network.architecture.backbone)
+    structure = network.find_structure()
     taps = list(structure.spatial_taps.values())
     if not taps:
         return None

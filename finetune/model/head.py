@@ -71,9 +71,18 @@ class Standardize(nn.Module):
         self.register_buffer("variance", torch.ones(width))
         self.register_buffer("floor", torch.full((width,), 1e-5))
         self.register_buffer("gain", torch.tensor(TRAINING_GAIN))
+        # A branch on the mask itself would wait for the device, and could not be exported.
+        self._has_rooted = any(tap.non_negative for tap in taps)
+        self.register_load_state_dict_post_hook(Standardize._follow_loaded_mask)
+
+    def _follow_loaded_mask(self, _incompatible_keys: object) -> None:
+        """The mask of an inherited head can differ from what the taps say."""
+        self._has_rooted = bool(self.rooted.any())
 
     def root(self, features: Tensor) -> Tensor:
         """Take the square root of the features that follow a ReLU."""
+        if not self._has_rooted:
+            return features
         # x / sqrt(|x| + epsilon) is the square root away from zero, and has a finite slope at zero.
         roots = features * (features.abs() + _ROOT_EPSILON).rsqrt()
         return torch.where(self.rooted, roots, features)

@@ -130,10 +130,14 @@ def predict_out_of_fold(
     if head.scale:
         head.scale.fit(torch.from_numpy(data.labels[data.indices]))
     fitter = _ProbeFitter(head, data)
-    if hyperparameters is None:
+    fitted_folds: Iterable[_Fold] = fitter.cross_validate(seed, predict_all)
+    if hyperparameters is None and len(data.indices) <= _ENOUGH_HELD_OUT:
+        fitted_folds = list(fitted_folds)  # tuning takes the very same folds, and these are small enough to keep
+        hyperparameters = fitter.tune(fitted_folds)
+    elif hyperparameters is None:
         hyperparameters = fitter.tune(fitter.cross_validate(seed))
 
-    for form, held_out in fitter.cross_validate(seed, predict_all):
+    for form, held_out in fitted_folds:
         if extra_indices is not None:  # the first fold's probe predicts them
             held_out = np.concatenate([held_out, extra_indices])
             extra_indices = None

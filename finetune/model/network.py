@@ -22,6 +22,7 @@ from finetune.model.lora import Adapters
 from finetune.model.memory_format import use_channels_last
 from finetune.model.ood import OODDetector
 from finetune.model.pooling import OUTPUT, Tap
+from finetune.model.structure import Structure
 from finetune.model.tracing import first_tensor
 from finetune.tasks import MULTICLASS, TASKS, Task
 
@@ -166,6 +167,10 @@ class Network(nn.Module):
         in_features = sum(tap.width for tap in architecture.taps)
         raise_problems(architecture.head.find_size_problems(in_features, len(self.classes)))
         self.fc = Head(architecture.head, architecture.taps, len(self.classes), architecture.standardized, self.task)
+
+    def find_structure(self) -> Structure:
+        """Return the backbone's blocks and taps. That takes a pass with one image."""
+        return Structure(self.feature_extractor, self.architecture.backbone)
 
     @property
     def classes(self) -> list[str]:

@@ -144,6 +144,7 @@ class LinearDiscriminant(ClosedForm):
         image_count = len(indices)
         width = read_features(indices[:1]).shape[1]
         self._fit_logistic = partial(fit_logistic_regression, read_features, labels, indices, class_count)
+        self._logistic_solutions: dict[Member, tuple[Tensor, Tensor]] = {}
         self.class_sizes = torch.bincount(labels[indices], minlength=class_count)
         priors = self.class_sizes
         if balanced:
@@ -172,7 +173,9 @@ class LinearDiscriminant(ClosedForm):
     def solve(self, member: Member) -> tuple[Tensor, Tensor]:
         used = slice(member.start, member.stop)
         if member.is_logistic:
-            return self._fit_logistic(used, member.shrinkage)
+            if member not in self._logistic_solutions:
+                self._logistic_solutions[member] = self._fit_logistic(used, member.shrinkage)
+            return self._logistic_solutions[member]
         means = self.class_means[:, used] / self.within_std[used]
         solved = self.covariance.restrict(used).solve(torch.cat([means, _make_signs(means.shape[1])]), member.shrinkage)
         weight, solved_signs = solved.split([len(means), _SIGN_VECTORS])

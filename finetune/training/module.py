@@ -135,6 +135,10 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         if self._find_override(_METHODS_WITH_IMAGES):
             backbone.register_forward_pre_hook(_NormalizeUint8(self.normalize))
 
+    def find_structure(self) -> Structure:
+        """Return the structure that was traced when this model was built."""
+        return self.freeze_plan.structure
+
     # ---- Forward pass and loss. `forward` itself is `Network.forward`.
 
     def compute_losses(self, batch: Any) -> dict[str, Tensor]:

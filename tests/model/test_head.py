@@ -155,3 +155,20 @@ def test_while_the_backbone_learns_a_shift_of_the_whole_batch_does_not_reach_the
     head.standardize.uses_batch_statistics = True
     torch.testing.assert_close(head(features + 1), head(features))
     assert not torch.allclose(head.eval()(features + 1), head(features), atol=1e-3)
+
+
+@pytest.mark.parametrize(("non_negative", "expected"), [(True, 2.0), (False, 4.0)])
+def test_a_loaded_mask_decides_which_features_are_rooted(non_negative, expected):
+    head = linear_head(3, 2, non_negative=not non_negative)
+    head.load_state_dict(linear_head(3, 2, non_negative=non_negative).state_dict())
+    assert head.standardize.root(torch.full((1, 3), 4.0)).tolist() == [pytest.approx([expected] * 3, abs=1e-3)]
+
+
+def test_out_of_fold_outputs_are_the_same_when_tuning_and_predicting_share_their_folds():
+    data = examples(*gaussians(200, 20))
+    head = linear_head(20, 4)
+    hyperparameters = linear_probe.fit_probe(head, data, seed=0)
+    shared = [outputs for _, outputs in linear_probe.predict_out_of_fold(head, data, 0)]
+    fitted_anew = [outputs for _, outputs in linear_probe.predict_out_of_fold(head, data, 0, hyperparameters)]
+    assert sum(map(len, shared)) == 200
+    torch.testing.assert_close(shared, fitted_anew)
