@@ -8,6 +8,5 @@ The store holds one row for each image, under a hash of the image's content. The
 - The frozen blocks' activations for a few augmented views, when only the last blocks are trainable.
 
 `FeatureCache.update_plan` decides whether training batches come from the last two, and its `_reason_not_to_cache` is
-the rule. Two of its inputs come from `ImageDataModule`: `_obstacle_to_caching` names anything that needs the images
-themselves, and the `EpochPlan` says how many views there are.
+the rule. Two of its inputs come from the `FitPlan`: anything that needs the images themselves, and the number of views.
 """

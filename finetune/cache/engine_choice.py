@@ -39,7 +39,7 @@ def choose_engine(
         is_large = is_large_job(network, len(images.keys), images.size)
         candidates = _list_available(usual, network) if is_large else []
     else:
-        asked = _find_engine(setting, usual, network)
+        asked = find_engine(setting, usual, network)
         if asked.converter is None:
             return asked
         candidates = [asked]
@@ -59,25 +59,18 @@ def choose_engine(
     return FP32 if chosen is None else candidates[chosen]
 
 
-def restore_engine(name: str, usual: Engine, network: Network) -> Engine:
-    """Return the engine that a run chose earlier. Another kind of int8 is no stand-in, since it was never checked."""
-    if name == FP32.name:
-        return _find_engine("fp32", usual, network)
-    for engine in _list_available(usual, network):
-        if engine.name == name:
-            return engine
-    warn(f"model.engine: the run's engine ({name}) is not available here, so it continues in {usual.name}.")
-    return usual
+def find_engine(wanted: str, usual: Engine, network: Network) -> Engine:
+    """Return an engine without checking it. All ranks call this together.
 
-
-def _find_engine(setting: str, usual: Engine, network: Network) -> Engine:
-    """Return the engine that a setting other than auto names, without checking it. All ranks call this together."""
-    if setting == FP32.setting:
+    `wanted` is a setting other than auto, or the name of the engine that a run chose earlier. A name tells the kinds of
+    int8 apart, so a resumed run never takes one that was not checked.
+    """
+    if wanted in (FP32.setting, FP32.name):
         return FP32 if network.normalize.mean.dtype == torch.float32 else usual
     for engine in _list_available(usual, network):
-        if engine.setting == setting:
+        if wanted in (engine.setting, engine.name):
             return engine
-    warn(f"model.engine: {setting} is not available for this backbone on this device, so it is not used.")
+    warn(f"model.engine: {wanted} is not available for this backbone on this device, so {usual.name} is used.")
     return usual
 
 

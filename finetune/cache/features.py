@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from finetune.cache.engine_choice import choose_engine, restore_engine
+from finetune.cache.engine_choice import choose_engine, find_engine
 from finetune.cache.frozen_pass import FrozenPart, StoredOutputs, to_device
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import as_ids, tensor_digest
@@ -124,12 +124,23 @@ class FeatureCache:
 
     def restore_engine(self, name: str) -> None:
         """Take the engine that was chosen for these images before, if this machine has it."""
-        self._use_engine(restore_engine(name, self._usual_engine, self.network))
+        self._use_engine(find_engine(name, self._usual_engine, self.network))
 
     def _use_engine(self, engine: Engine) -> None:
         self.engine = engine
         if self.plan.frozen_part and self.plan.frozen_part.engine.name != self.engine.name:
             self._planned_for = None
+
+    def store_decoded_images(self) -> None:
+        """Keep the decoded pixels for a fit that reads them more than once, if there is room."""
+        if self.store is None:
+            return
+        count = len(self.images.keys)
+        if self.store.reserve(count, self.images.row_bytes):
+            self.images.store_decoded(self.store)
+            return
+        needed = format_bytes(count * self.images.row_bytes)
+        note(f"Images are decoded every epoch: {needed} do not fit model.cache_limit or the disk.")
 
     def extract_features(self, indices: np.ndarray | None = None) -> StoredOutputs:
         """Return the pooled features of the backbone as it is now, and compute those that the store lacks.

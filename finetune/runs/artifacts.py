@@ -119,8 +119,8 @@ def draw_training_batch(data: ImageDataModule) -> Image.Image:
     stage_data = data.fit_data
     order = np.random.default_rng(data.split_seed).permutation(stage_data.dataset.train)
     chosen = order[:_BATCH_IMAGES_SHOWN]
-    draws = data.augmenter.draws(as_ids(stage_data.images.keys[chosen]), 0)
-    images = data.augmenter(stage_data.images.pixels(chosen), draws, data.epoch_plan.epoch(0).image_size)
+    draws = data.fit_plan.augmenter.draws(as_ids(stage_data.images.keys[chosen]), 0)
+    images = data.fit_plan.augmenter(stage_data.images.pixels(chosen), draws, data.fit_plan.epochs.epoch(0).image_size)
     settings = data.settings
     if settings.mixes_images:
         unused_labels = torch.zeros(len(images))

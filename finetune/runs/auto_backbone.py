@@ -10,7 +10,8 @@ from finetune.cache.store import Store
 from finetune.config.model import HeadSettings, ModelConfig
 from finetune.model.backbones.loading import DEFAULT_BACKBONE
 from finetune.model.engine import Engine
-from finetune.training.datamodule import ImageDataModule, engine_of
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.devices import engine_of
 from finetune.training.preprocessing import choose_pixel_range
 from finetune.utils import distributed
 from finetune.utils.console import note, warn

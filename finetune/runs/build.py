@@ -99,7 +99,7 @@ def resolve_config(config: RunConfig, model: TransferLearningModel, trainer: pl.
 
     data = find_datamodule(trainer)
     if data:
-        plan = data.epoch_plan
+        plan = data.fit_plan.epochs
         settings = resolved.data = copy.copy(config.data)
         for split, source in data.sources.given.items():
             setattr(settings, split, source)
@@ -109,6 +109,6 @@ def resolve_config(config: RunConfig, model: TransferLearningModel, trainer: pl.
         settings.pixel_range = model.architecture.pixel_range
         settings.batch_size = plan.batch_size
         settings.epoch_batches = list(plan.batch_counts) or None
-        settings.augment = data.augmentation
-        settings.views = plan.view_count if data.augmenter.is_random else None
+        settings.augment = data.fit_plan.augmentation
+        settings.views = plan.view_count if data.fit_plan.augmenter.is_random else None
     return resolved

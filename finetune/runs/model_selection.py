@@ -228,7 +228,7 @@ class ModelSelection(pl.Callback):
             "model.label_smoothing": settings.label_smoothing,
             "model.extra_losses": settings.extra_losses,
             "model.distill": settings.distill.teacher,
-            "data.augment": data and (data.augmenter.is_random or data.settings.mixes_images),
+            "data.augment": data and (data.fit_plan.augmenter.is_random or data.settings.mixes_images),
         }
         unused = [key for key, value in given.items() if value]
         if unused:

@@ -139,8 +139,8 @@ class Summary:
             "engine": fit_data.feature_cache.engine.name,
             "table_digests": self.content.get("table_digests") or _hash_tables(data),
         }
-        if data.epoch_plan.batch_counts:
-            content["batches_per_epoch"] = list(data.epoch_plan.batch_counts)
+        if data.fit_plan.epochs.batch_counts:
+            content["batches_per_epoch"] = list(data.fit_plan.epochs.batch_counts)
 
         if saved.scores and not self.content.get("val"):
             method = REFITTED if was_refitted else HELD_OUT

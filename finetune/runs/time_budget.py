@@ -22,7 +22,8 @@ from finetune.model.tracing import noise_images
 from finetune.runs.finalize import OOD_EXAMPLES_IF_COSTLY
 from finetune.training import lightning_compat
 from finetune.training.callbacks.recenter import count_images_to_recenter
-from finetune.training.datamodule import ImageDataModule, engine_of
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.devices import engine_of
 from finetune.training.epoch_plan import EpochPlan
 from finetune.training.module import TransferLearningModel
 from finetune.training.stage_data import StageData
@@ -96,7 +97,7 @@ class TimeBudget(lightning_compat.LateCallback):
             lightning_compat.call_between_steps(trainer, lambda: None, plan_next_epoch)
 
     def _apply(self, plan: EpochPlan) -> None:
-        self.data.epoch_plan = plan
+        self.data.fit_plan.epochs = plan
         self.on_new_plan()
 
     def plan(self, epoch: int) -> EpochPlan:
@@ -124,7 +125,7 @@ class TimeBudget(lightning_compat.LateCallback):
         plans = distributed.all_gather((self._batch_counts, trainer.check_val_every_n_epoch))
         self._batch_counts, trainer.check_val_every_n_epoch = plans[0]
         counts = [self._batch_counts.get(number, sampler.batches_per_pass) for number in range(epochs.stop)]
-        return replace(self.data.epoch_plan, batch_counts=tuple(counts))
+        return replace(self.data.fit_plan.epochs, batch_counts=tuple(counts))
 
     def _images_per_epoch(self, epochs: range, batches_per_pass: int) -> float:
         is_first_plan = not self._batch_counts
@@ -167,7 +168,7 @@ class TimeBudget(lightning_compat.LateCallback):
         if cache.continues_from_activations:
             extracting *= 1 - len(cache.plan.blocks) / len(self.model.freeze_plan.blocks)
 
-        view_count = min(self.data.epoch_plan.view_count or 0, epochs.stop)
+        view_count = min(self.data.fit_plan.epochs.view_count or 0, epochs.stop)
         caching = max(0, view_count - epochs.start - 1) * max(cache.seconds_per_view, default=0.0)
         testing = len(self.test_images) * (self._per_forward + self._per_decode) / distributed.world_size()
         checkpointing = (len(epochs) + 1) * self._between_epochs
@@ -188,7 +189,7 @@ class TimeBudget(lightning_compat.LateCallback):
             return 0.0
         image_count = len(self._stage_data.dataset.val)
         if self.model.freeze_plan.trains_backbone:  # one rank runs these images, while the others wait
-            recentering_count = count_images_to_recenter(self.data, self.data.epoch_plan.batch_size)
+            recentering_count = count_images_to_recenter(self.data, self.data.fit_plan.epochs.batch_size)
             image_count += recentering_count * distributed.world_size()
         return self._forward_seconds(image_count)
 
@@ -233,7 +234,7 @@ class TimeBudget(lightning_compat.LateCallback):
         return same_shape and same_batch and epoch not in self.model.freeze_plan.stage_epochs
 
     def _time_forward(self) -> float:
-        images = noise_images(8, self.data.epoch_plan.image_size).to(self.model.device)
+        images = noise_images(8, self.data.fit_plan.epochs.image_size).to(self.model.device)
         with eval_mode(self.model), torch.no_grad(), engine_of(self.model.trainer).context():
             return _time_fastest(lambda: self.model(images).sum().item()) / len(images)
 
@@ -243,7 +244,7 @@ class TimeBudget(lightning_compat.LateCallback):
         started = time.perf_counter()
         for image in sample:
             with suppress(UnreadableError):
-                decode(content(image), self.data.epoch_plan.image_size, architecture.pixel_range)
+                decode(content(image), self.data.fit_plan.epochs.image_size, architecture.pixel_range)
         return (time.perf_counter() - started) / len(sample) / safe_threads(sample)
 
     def _time_step(self, epoch: int, batch: Any) -> float:
@@ -266,10 +267,10 @@ class TimeBudget(lightning_compat.LateCallback):
         return self.data.prepare("fit")
 
     def _batch_size(self, epoch: int) -> int:
-        return self.data.epoch_plan.epoch(epoch).batch_size
+        return self.data.fit_plan.epochs.epoch(epoch).batch_size
 
     def _pixels(self, epoch: int) -> int:
-        return math.prod(self.data.epoch_plan.epoch(epoch).image_size)
+        return math.prod(self.data.fit_plan.epochs.epoch(epoch).image_size)
 
 
 def _time_fastest(work: Callable[[], Any]) -> float:

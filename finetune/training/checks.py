@@ -15,7 +15,7 @@ from finetune.training import lightning_compat
 from finetune.training.datamodule import find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.training.losses import WeightedLoss
-from finetune.utils.console import warn
+from finetune.utils.console import note, warn
 
 
 def check_attributes(module: pl.LightningModule) -> None:
@@ -76,6 +76,12 @@ def check_fit(
     rates = settings.rates
     if rates.backbone != 1 or rates.layer_decay != 1 or rates.multipliers:
         warn("model.rates for the backbone have no effect, as all of it is frozen. See model.freeze.")
+
+
+def note_bypassed_probe(settings: ModelConfig, obstacle: str | None) -> None:
+    """Say that the user's code, which `obstacle` names, keeps a linear head from starting as a probe."""
+    if obstacle and not settings.head.hidden and not settings.head.class_path:
+        note(f"No linear probe is fitted, as it would bypass {obstacle}. The head trains by gradient descent.")
 
 
 def _find_model_problems(

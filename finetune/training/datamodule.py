@@ -2,14 +2,14 @@
 
 Each of Lightning's stages (fit, validate, test or predict) goes through three steps:
 
-1. `_open` lists its images and hashes them. For a fit it also makes the `EpochPlan`.
+1. `_open` lists its images and hashes them. For a fit it also makes the `FitPlan`.
 2. `prepare` decodes every image once, runs the frozen pass if that is needed, and splits the dataset.
 3. The `*_dataloader` hooks serve batches: cached features where `FeatureCache` has a plan for that, and else images.
 """
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,48 +17,27 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
-from finetune.cache.features import CachePlan, FeatureCache, augment_sample
+from finetune.cache.features import CachePlan, FeatureCache
 from finetune.cache.frozen_pass import StoredOutputs
 from finetune.cache.images import ImageCache
 from finetune.cache.store import Store
 from finetune.config.data import DataConfig
 from finetune.config.options import takes_options_of
 from finetune.data.augment import Augmenter, mix
-from finetune.data.dataset import ImageDataset
-from finetune.data.decoding import PixelRange, Size
 from finetune.data.sources import Sources
-from finetune.model.engine import Engine
-from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Network
-from finetune.training import devices, lightning_compat, loaders, preprocessing, target_offsets
-from finetune.training.epoch_plan import (
-    EpochPlan,
-    ResizeStep,
-    automatic_view_count,
-    choose_view_count,
-    find_batch_size,
-    plan_resize_steps,
-)
+from finetune.training import devices, lightning_compat, loaders
+from finetune.training.devices import engine_of
+from finetune.training.fit_plan import AttachedModel, FitPlan
 from finetune.training.loaders import AugmentedBatches, ImagesToAugment, OnDeviceFeatures, OnDeviceRows, PlainBatches
+from finetune.training.preprocessing import choose_preprocessing
 from finetune.training.samplers import TrainBatchSampler, evaluation_batches
-from finetune.training.stage_data import StageData
+from finetune.training.stage_data import StageData, list_images
 from finetune.training.subclassing import BATCH_HOOKS, describe_override
 from finetune.utils import distributed
 from finetune.utils.console import note
-from finetune.utils.units import format_bytes
 
 _LOADER_HOOKS = ("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
-
-
-@dataclass(frozen=True)
-class AttachedModel:
-    """What a `TransferLearningModel` hands to the DataModule. The DataModule only reads it."""
-
-    network: Network
-    freeze_plan: FreezePlan
-    cache_limit: int | None  # in bytes; None if `model.cache` is off
-    override: str | None  # a subclass's method that must be given images, such as "Mine.forward"
-    has_teacher: bool
 
 
 class ImageDataModule(lightning_compat.LightningDataModule):
@@ -86,8 +65,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         self._stages: dict[str, StageData] = {}
         self._on_device = OnDeviceFeatures()
         # These belong to a fit, and exist once that stage has been opened.
-        self.augmenter: Augmenter
-        self.epoch_plan: EpochPlan
+        self.fit_plan: FitPlan
         self.train_sampler: TrainBatchSampler | None = None  # the current epoch's
 
     @property
@@ -111,14 +89,6 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         """The share of the training images that is held out. It is 0 if validation has a source of its own."""
         val = self.sources.given["val"]
         return float(val) if isinstance(val, int | float) else 0.0
-
-    @property
-    def augmentation(self) -> Any:
-        """`data.augment`, with auto decided."""
-        if self.settings.augment != "auto":
-            return self.settings.augment or "none"
-        model = self.attached_model
-        return "light" if model is None or model.freeze_plan.trains_backbone else "none"
 
     @property
     def attached_model(self) -> AttachedModel | None:
@@ -175,7 +145,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
     def finish_inputs(self, inputs: Any) -> Any:
         """Turn what a loader sent to the device into what the model takes."""
         if isinstance(inputs, ImagesToAugment):
-            return self.augmenter(inputs.images, inputs.draws, inputs.size)
+            return self.fit_plan.augmenter(inputs.images, inputs.draws, inputs.size)
         if isinstance(inputs, OnDeviceRows):
             return self._on_device.look_up(inputs)
         return inputs
@@ -188,54 +158,32 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         if not self.prepared("fit"):
             self.plan_cache(lightning_compat.first_epoch(self.trainer))
 
-    def choose_preprocessing(self, stage: str) -> tuple[Size, PixelRange | None]:
-        """Decide the image size and the pixel range. A trained model keeps its own."""
-        model = self.attached_model
-        if model is None:
-            size = preprocessing.size_without_backbone(self.settings, self.sources)
-            return size, preprocessing.choose_pixel_range(self.settings, self.sources, None, is_fitting=True)
-        is_fitting = stage == "fit"
-        images = self.sources.listing(self._splits_of(stage)[0]).images
-        size = preprocessing.choose_size(self.settings, images, model.network, model.freeze_plan.structure, is_fitting)
-        own_range = model.network.architecture.pixel_range
-        return size, preprocessing.choose_pixel_range(self.settings, self.sources, own_range, is_fitting)
-
-    def _splits_of(self, stage: str) -> list[str]:
-        """Name the sources that a stage reads."""
-        if stage in ("test", "predict"):
-            return ["test"]
-        if not self.sources.has("val"):
-            return ["train"]
-        return ["train", "val"] if stage == "fit" else ["val"]
+    def plan_cache(self, epoch: int) -> CachePlan:
+        """Make the cache's plan fit this epoch, and return it."""
+        features = self._open("fit").features
+        if features is None:
+            return CachePlan()
+        if self.fit_plan.update_cache(features, epoch):
+            self._on_device.clear()
+        return features.plan
 
     def _open(self, stage: str) -> StageData:
         if stage in self._stages:
             return self._stages[stage]
         model = self.attached_model
-        if model:
-            self.sources.expect(model.network.task, model.network.classes)
-        listings = {split: self.sources.listing(split) for split in self._splits_of(stage)}
-        if model:
-            dataset = ImageDataset.from_listings(listings, model.network.classes, model.network.task)
-        else:
-            dataset = ImageDataset.from_listings(listings, self.classes, self.sources.task)
-        offsets = model.network.architecture.target_offsets if model else None
-        batch_labels = dataset.task.subtract_offsets(dataset.labels, offsets)
-        # The split follows the labels that the model sees, so a stored run is split as it was when it started.
-        dataset = replace(dataset, strata=dataset.task.strata(batch_labels))
-        if stage == "fit":
-            target_offsets.announce(dataset, offsets)
-
-        if model and stage == "fit":  # the module has chosen these in its `setup`
-            size = model.network.architecture.image_size
-            pixel_range = model.network.architecture.pixel_range
+        network = model.network if model else None
+        dataset, batch_labels = list_images(stage, self.sources, network)
+        if network and stage == "fit":  # the module has chosen these in its `setup`
+            size, pixel_range = network.architecture.image_size, network.architecture.pixel_range
             assert size is not None
         else:
-            size, pixel_range = self.choose_preprocessing(stage)
-        batch_size = self._fixed_batch_size or devices.USUAL_BATCH_SIZE
+            size, pixel_range = choose_preprocessing(stage, self.settings, self.sources, network)
+
         if stage == "fit":
-            self._plan_epochs(size, len(dataset.sources["train"]))
-            batch_size = self.epoch_plan.batch_size
+            self.train_sampler = None
+            self.fit_plan = FitPlan(self.settings, self.split_seed, model, self._override)
+            image_count = len(dataset.sources["train"])
+            self.fit_plan.plan_epochs(self.trainer, size, image_count, self._fixed_batch_size, self.has_time_budget)
 
         store = None
         if model and model.cache_limit is not None:
@@ -243,63 +191,11 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         images = ImageCache(dataset.images, size, pixel_range, store)
         features = None
         if model:
-            features = FeatureCache(model.network, model.freeze_plan, images, store, self._engine, batch_size)
+            assert self.trainer is not None
+            engine = engine_of(self.trainer)
+            features = FeatureCache(model.network, model.freeze_plan, images, store, engine, self._batch_size_of(stage))
         self._stages[stage] = StageData(dataset, images, features, batch_labels)
         return self._stages[stage]
-
-    def _plan_epochs(self, size: Size, image_count: int) -> None:
-        self.augmenter = Augmenter(self.augmentation, self.settings.flip, self.split_seed)
-        augment_sample(self.augmenter, size)  # a transform that fails does so before any long work
-        self.train_sampler = None
-
-        model = self.attached_model
-        resize_steps: tuple[ResizeStep, ...] = ()
-        batch_size = self._fixed_batch_size
-        automatic_views = None
-        if model:
-            network, freeze_plan = model.network, model.freeze_plan
-            resize_steps = plan_resize_steps(self.settings, size, self._max_epochs, network, freeze_plan)
-            batch_size = batch_size or find_batch_size(
-                network, freeze_plan, self._engine, size, image_count, self._device
-            )
-            can_cache = model.cache_limit is not None and not self._obstacle_to_caching()
-            # With progressive resizing or a time budget, each view might be used only once.
-            if can_cache and not self.settings.progressive and not self.has_time_budget:
-                automatic_views = automatic_view_count(freeze_plan, self._max_epochs)
-        self.epoch_plan = EpochPlan(
-            image_size=size,
-            batch_size=batch_size or devices.USUAL_BATCH_SIZE,
-            view_count=choose_view_count(self.settings, self.augmenter.is_random, automatic_views),
-            resize_steps=resize_steps,
-            batch_counts=tuple(self.settings.epoch_batches or ()),
-        )
-
-    def plan_cache(self, epoch: int) -> CachePlan:
-        """Make the cache's plan fit this epoch.
-
-        If the first plan cannot cache, `views: auto` is turned off in the `EpochPlan`, so each epoch augments anew.
-        """
-        features = self._open("fit").features
-        if features is None:
-            return CachePlan()
-        is_first_plan = not features.has_plan
-        size = self.epoch_plan.epoch(epoch).image_size
-        augments = self.augmenter.is_random
-        if features.update_plan(epoch, size, self.epoch_plan.view_count, augments, self._obstacle_to_caching()):
-            self._on_device.clear()
-        if is_first_plan and features.plan.reason_uncached and augments and self.settings.views == "auto":
-            self.epoch_plan = replace(self.epoch_plan, view_count=None)  # they were fixed only for the cache
-        return features.plan
-
-    def _obstacle_to_caching(self) -> str | None:
-        """Say why the training batches must be images, however much of the backbone is frozen."""
-        if self._override:
-            return f"{self._override} is overridden, so it gets the images"
-        if self.attached_model and self.attached_model.has_teacher:
-            return "the teacher needs the images"
-        if self.settings.mixes_images:
-            return "mixup and cutmix make new images at every step"
-        return None
 
     # ---- Step 2: decoding, the frozen pass and the split
 
@@ -314,9 +210,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             return data
         if data.features:
             self._fill_cache(stage, data.features, needs_features)
-        descriptors = data.images.descriptors()
-        dataset = data.dataset.split(data.images.problems, descriptors, self.val_fraction, self.split_seed)
-        self._stages[stage] = replace(data, dataset=dataset)
+        self._stages[stage] = data.split(self.val_fraction, self.split_seed)
         return self._stages[stage]
 
     def _fill_cache(self, stage: str, cache: FeatureCache, needs_features: bool) -> None:
@@ -329,7 +223,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             serves_features = plan.serves_pooled_features
             rereads_pixels = cache.freeze_plan.trains_backbone or not serves_features
             if rereads_pixels:
-                _store_decoded_images(cache.images, cache.store)
+                cache.store_decoded_images()
         else:
             serves_features = not self._override
         if needs_features or serves_features:
@@ -365,38 +259,30 @@ class ImageDataModule(lightning_compat.LightningDataModule):
     def training_batches(self, epoch_number: int) -> tuple[PlainBatches | AugmentedBatches, TrainBatchSampler]:
         """Return an epoch's batches and their order. What the cache lacks for them is computed now."""
         data = self.prepare("fit")
+        plan = self.fit_plan
         if self._fixed_batch_size:
-            self.epoch_plan = replace(self.epoch_plan, batch_size=self._fixed_batch_size)
+            plan.epochs = replace(plan.epochs, batch_size=self._fixed_batch_size)
         cache_plan = self.plan_cache(epoch_number)
-        epoch = self.epoch_plan.epoch(epoch_number)
-        shuffle_epoch = self._shuffle_epoch(epoch_number)
         labels = data.batch_labels
-        train = data.dataset.train
 
         batches: PlainBatches | AugmentedBatches
         if data.features is None or cache_plan.serves_images:
             # A user's hook could come before our own, or replace it, so then nothing is left to do on the device.
             on_device = self.trainer is not None and not self.find_batch_hook(self.trainer.lightning_module)
-            view_count = self.epoch_plan.view_count
-            batches = AugmentedBatches(data.images, labels, self.augmenter, epoch.image_size, view_count, on_device)
+            size = plan.epochs.epoch(epoch_number).image_size
+            batches = AugmentedBatches(data.images, labels, plan.augmenter, size, plan.epochs.view_count, on_device)
         elif cache_plan.serves_pooled_features:
             batches = self._cached_batches(data.features.extract_features(), labels)
         else:
-            view = self.epoch_plan.epoch(shuffle_epoch).view
+            view = plan.epochs.epoch(self._shuffle_epoch(epoch_number)).view
             assert view is not None
-            batches = self._cached_batches(data.features.extract_view(train, view, self.augmenter), labels)
+            batches = self._cached_batches(data.features.extract_view(data.dataset.train, view, plan.augmenter), labels)
         return batches, self.make_train_sampler(epoch_number)
 
     def make_train_sampler(self, epoch_number: int) -> TrainBatchSampler:
         """Return the order of an epoch's batches. `prepare("fit")` must have been called."""
-        dataset = self.fit_data.dataset
-        epoch = self.epoch_plan.epoch(epoch_number)
-        shuffle_epoch = self._shuffle_epoch(epoch_number)
-        sampler = TrainBatchSampler(dataset.train, epoch.batch_size, self.split_seed, shuffle_epoch, epoch.batch_count)
+        sampler = self.fit_plan.make_sampler(self.fit_data.dataset, epoch_number, self._shuffle_epoch(epoch_number))
         sampler.advances_epoch = self.trainer is None
-        if self.settings.balance == "sampling":
-            strata = dataset.strata[dataset.train]
-            sampler.weights = 1 / np.bincount(strata)[strata]
         return sampler
 
     def _evaluation_loader(self, stage: str, split: str) -> DataLoader[Any]:
@@ -407,9 +293,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             dataset = PlainBatches(images.pixels, data.batch_labels, images.row_bytes, not images.is_stored)
         else:
             dataset = self._cached_batches(cached, data.batch_labels)
-        batch_size = self._fixed_batch_size or devices.USUAL_BATCH_SIZE
-        if stage == "fit" and not self._fixed_batch_size:
-            batch_size = self.epoch_plan.batch_size
+        batch_size = self._batch_size_of(stage)
         batches, unpadded_count = evaluation_batches(data.dataset.indices(split), batch_size)
         return self._make_loader(dataset, batches, batch_size, unpadded_count)
 
@@ -449,6 +333,10 @@ class ImageDataModule(lightning_compat.LightningDataModule):
     def _fixed_batch_size(self) -> int | None:
         return None if self.batch_size == "auto" else int(self.batch_size)
 
+    def _batch_size_of(self, stage: str) -> int:
+        automatic = self.fit_plan.epochs.batch_size if stage == "fit" else devices.USUAL_BATCH_SIZE
+        return self._fixed_batch_size or automatic
+
     @property
     def _override(self) -> str | None:
         """A method of the user's, on the model or here, that must be given images and not cached features."""
@@ -470,16 +358,6 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
     @property
-    def _engine(self) -> Engine:
-        assert self.trainer is not None
-        return engine_of(self.trainer)
-
-    @property
-    def _max_epochs(self) -> int:
-        """0 stands for training that has no last epoch."""
-        return max(self.trainer.max_epochs or 0, 0) if self.trainer else 0
-
-    @property
     def _epoch(self) -> int:
         return lightning_compat.epoch_of_next_batch(self.trainer) if self.trainer else 0
 
@@ -491,12 +369,6 @@ class ImageDataModule(lightning_compat.LightningDataModule):
 def global_seed() -> int:
     """Return the seed of Lightning's `seed_everything`, or 0 if that has not been called."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
-
-
-def engine_of(trainer: pl.Trainer) -> Engine:
-    """Return the engine that runs the frozen pass in the Trainer's precision."""
-    plugin = trainer.precision_plugin
-    return Engine(str(plugin.precision), plugin.forward_context)
 
 
 def find_datamodule(trainer: pl.Trainer) -> ImageDataModule | None:
@@ -515,14 +387,3 @@ def batch_share(trainer: pl.Trainer, batch: Any, batch_index: int) -> tuple[floa
     else:
         size = pl.utilities.data.extract_batch_size(batch)
     return 1 / distributed.world_size(), size * distributed.world_size()
-
-
-def _store_decoded_images(images: ImageCache, store: Store | None) -> None:
-    if store is None:
-        return
-    count = len(images.keys)
-    if store.reserve(count, images.row_bytes):
-        images.store_decoded(store)
-        return
-    needed = format_bytes(count * images.row_bytes)
-    note(f"Images are decoded every epoch: {needed} do not fit model.cache_limit or the disk.")

@@ -1,12 +1,14 @@
-"""What fits into a device's memory, and into the shared memory of loader workers."""
+"""A device's arithmetic, and what fits into its memory and into the shared memory of loader workers."""
 
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 
+from finetune.model.engine import Engine
 from finetune.utils.console import warn
 from finetune.utils.units import format_bytes
 
@@ -21,6 +23,12 @@ _OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough
 
 def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
+
+
+def engine_of(trainer: pl.Trainer) -> Engine:
+    """Return the engine that runs the frozen pass in the Trainer's precision."""
+    plugin = trainer.precision_plugin
+    return Engine(str(plugin.precision), plugin.forward_context)
 
 
 def free_bytes(device: torch.device) -> float:

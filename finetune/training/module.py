@@ -23,7 +23,7 @@ from finetune.model.lora import Adapters, lora_targets
 from finetune.model.names import check_prefixes
 from finetune.model.network import Architecture, Network
 from finetune.model.structure import Structure
-from finetune.training import checks, evaluation, lightning_compat, optim, target_offsets, warm_start
+from finetune.training import checks, evaluation, lightning_compat, optim, warm_start
 from finetune.training.arguments import (
     RecordsArguments,
     choose_stored_arguments,
@@ -32,7 +32,7 @@ from finetune.training.arguments import (
     update_subclass_arguments,
 )
 from finetune.training.callbacks.acceleration import Acceleration
-from finetune.training.callbacks.ddp import DDPSync, configure_ddp
+from finetune.training.callbacks.ddp import DDPSync
 from finetune.training.callbacks.ema import EMA
 from finetune.training.callbacks.freeze import FreezeSchedule
 from finetune.training.callbacks.linear_probe import LinearProbe
@@ -43,13 +43,15 @@ from finetune.training.callbacks.override_checks import OverrideChecks
 from finetune.training.callbacks.prepare_data import PrepareData
 from finetune.training.callbacks.recenter import RecenterFeatures
 from finetune.training.callbacks.reschedule import Reschedule
-from finetune.training.datamodule import AttachedModel, ImageDataModule, batch_share, find_datamodule
+from finetune.training.datamodule import ImageDataModule, batch_share, find_datamodule
+from finetune.training.fit_plan import AttachedModel
+from finetune.training.fit_setup import set_up_fit
 from finetune.training.history import TrainingHistory
 from finetune.training.loaders import count_unpadded
 from finetune.training.losses import MAIN_TERM, WeightedLoss
 from finetune.training.subclassing import BATCH_HOOKS, describe_override, essential, keep_essential_hooks
 from finetune.utils import distributed
-from finetune.utils.console import note, warn
+from finetune.utils.console import warn
 from finetune.utils.units import parse_bytes
 
 # If a subclass overrides one of these, the linear probe would not be the model that it trains.
@@ -270,7 +272,10 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         if isinstance(data, ImageDataModule):
             data.attach(self._describe_for_datamodule())
         if stage == "fit":
-            self._set_up_fit(data)
+            if not self.classes or isinstance(data, ImageDataModule):
+                self._adopt_classes(getattr(data, "classes", None) or getattr(data, "num_classes", None))
+            set_up_fit(self.trainer, self, self.settings, self.freeze_plan, self.objective, self.history)
+            checks.note_bypassed_probe(self.settings, self.find_probe_obstacle(data))
         if self.classes:
             evaluation.check_user_metrics(self, self.metrics)
         if find_values(self.settings.metrics, OBJECT_KEY):
@@ -322,39 +327,6 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             return set()
         earlier = run_folder.run_behind(self.settings.init_from)
         return run_folder.trained_on(earlier, with_validation and run_folder.was_refitted_on_validation(earlier))
-
-    def _set_up_fit(self, data: Any) -> None:
-        architecture = self.architecture
-        architecture.temperature = 1.0  # training makes an earlier calibration void
-        architecture.thresholds = None
-        architecture.allows_fast_engines = self.settings.engine != "fp32"
-        if not self.classes or isinstance(data, ImageDataModule):
-            self._adopt_classes(getattr(data, "classes", None) or getattr(data, "num_classes", None))
-        if isinstance(data, ImageDataModule):
-            architecture.image_size, architecture.pixel_range = data.choose_preprocessing("fit")
-            architecture.may_mirror = data.settings.flip and isinstance(data.settings.augment, str)
-
-        checks.check_fit(self.trainer, self, self.settings, self.freeze_plan, self.objective)
-        if isinstance(data, ImageDataModule) and self.fc.scale and self.history.head_origin != "trained":
-            target_offsets.choose(self, data.sources.listing("train"))
-        init_from = self.settings.init_from
-        if init_from and self.history.head_origin != "trained" and run_folder.run_behind(init_from).is_file():
-            warn(
-                "init_from: a bare checkpoint does not list its training images. Keep those out of validation and test."
-            )
-        if self.settings.distill.teacher:
-            self.objective.add_teacher(self.settings.distill, self)
-        override = self.find_probe_obstacle(data)
-        if override and not self.settings.head.hidden and not self.settings.head.class_path:
-            note(f"No linear probe is fitted, as it would bypass {override}. The head trains by gradient descent.")
-        if lightning_compat.find_callback(self.trainer, FreezeSchedule) is None:
-            warn(
-                f"{type(self).__name__}.configure_callbacks leaves out those of its base class, so there is no linear "
-                "probe, no freeze stage and no learning rate schedule. Add super().configure_callbacks()."
-            )
-        if lightning_compat.is_ddp(self.trainer):
-            configure_ddp(self.trainer, self, self.freeze_plan)
-        lightning_compat.run_tuners_last(self.trainer)
 
     def _describe_for_datamodule(self) -> AttachedModel:
         cache_limit = parse_bytes(self.settings.cache_limit, "model.cache_limit")

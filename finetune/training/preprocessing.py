@@ -10,17 +10,28 @@ from finetune.data.refs import ImageRef
 from finetune.data.sources import Sources
 from finetune.errors import InputError
 from finetune.model.network import Network
-from finetune.model.structure import Structure
+from finetune.training.stage_data import list_splits
 from finetune.utils.console import note
 
 _USUAL_SIDE = 224
 _USUAL_MULTIPLE = 16
 
 
-def choose_size(
-    settings: DataConfig, images: Sequence[ImageRef], network: Network, structure: Structure, is_fitting: bool
-) -> Size:
+def choose_preprocessing(
+    stage: str, settings: DataConfig, sources: Sources, network: Network | None
+) -> tuple[Size, PixelRange | None]:
+    """Return the image size and the pixel range for one of Lightning's stages."""
+    if network is None:
+        return _size_without_backbone(settings, sources), choose_pixel_range(settings, sources, None, is_fitting=True)
+    is_fitting = stage == "fit"
+    images = sources.listing(list_splits(stage, sources)[0]).images
+    size = _choose_size(settings, images, network, is_fitting)
+    return size, choose_pixel_range(settings, sources, network.architecture.pixel_range, is_fitting)
+
+
+def _choose_size(settings: DataConfig, images: Sequence[ImageRef], network: Network, is_fitting: bool) -> Size:
     """Decide the size at which a network gets its images."""
+    structure = network.find_structure()
     trained_size = network.architecture.image_size
     given = settings.given_size
     if given is None:
@@ -40,7 +51,7 @@ def choose_size(
     return size
 
 
-def size_without_backbone(settings: DataConfig, sources: Sources) -> Size:
+def _size_without_backbone(settings: DataConfig, sources: Sources) -> Size:
     """Decide the size for a model that we know nothing about."""
     aspect_sample = sources.listing("train").images
     pixels = (_USUAL_SIDE * settings.image_scale) ** 2

@@ -1,7 +1,7 @@
 """One stage's images, as the DataModule prepares them for its loaders, the callbacks and the run."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,10 @@ from finetune.cache.features import FeatureCache
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import digest, hex_digest
 from finetune.data.dataset import ImageDataset
+from finetune.data.sources import Sources
 from finetune.model.linear_probe import ProbeData
+from finetune.model.network import Network
+from finetune.training import target_offsets
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,11 @@ class StageData:
     def labels(self, indices: np.ndarray) -> Tensor:
         return torch.from_numpy(self.batch_labels[indices])
 
+    def split(self, val_fraction: float, seed: int) -> "StageData":
+        """Return this data without its unreadable images, and with `val_fraction` of the training images held out."""
+        descriptors = self.images.descriptors()  # this finds the problems
+        return replace(self, dataset=self.dataset.split(self.images.problems, descriptors, val_fraction, seed))
+
     def split_digest(self) -> str:
         """Hash which images are for training and for validation, in which order and with which labels."""
         hashes = []
@@ -48,3 +56,30 @@ class StageData:
         """Gather what a linear probe is fitted on. Features that the cache lacks are computed now."""
         features = self.feature_cache.extract_features()
         return ProbeData(features.pooled, self.batch_labels, self.dataset.groups, indices, balanced)
+
+
+def list_splits(stage: str, sources: Sources) -> list[str]:
+    """Name the sources that a stage reads."""
+    if stage in ("test", "predict"):
+        return ["test"]
+    if not sources.has("val"):
+        return ["train"]
+    return ["train", "val"] if stage == "fit" else ["val"]
+
+
+def list_images(stage: str, sources: Sources, network: Network | None) -> tuple[ImageDataset, np.ndarray]:
+    """Return a stage's dataset, which is not split yet, and the labels that its batches hold."""
+    if network:
+        sources.expect(network.task, network.classes)
+    listings = {split: sources.listing(split) for split in list_splits(stage, sources)}
+    if network:
+        dataset = ImageDataset.from_listings(listings, network.classes, network.task)
+    else:
+        dataset = ImageDataset.from_listings(listings, sources.classes, sources.task)
+    offsets = network.architecture.target_offsets if network else None
+    batch_labels = dataset.task.subtract_offsets(dataset.labels, offsets)
+    # The split follows the labels that the model sees, so a stored run is split as it was when it started.
+    dataset = replace(dataset, strata=dataset.task.strata(batch_labels))
+    if stage == "fit":
+        target_offsets.announce(dataset, offsets)
+    return dataset, batch_labels

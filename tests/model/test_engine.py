@@ -244,7 +244,7 @@ def test_a_resumed_run_does_not_take_another_kind_of_int8_unchecked(fit, cli, mo
     assert fit(*FLAGS, "--model.engine=int8", "--trainer.max_epochs=1").status == 0
     other_cpu = Instructions(int8_input_bits=7 if CPU.int8_input_bits == 8 else 8)
     monkeypatch.setattr(engine, "detect_instructions", lambda: other_cpu)
-    assert "is not available here" in cli("fit", "--resume=run", "--trainer.max_epochs=2").err
+    assert "so 32-true is used" in cli("fit", "--resume=run", "--trainer.max_epochs=2").err
     assert stored("summary.json")["engine"] == "32-true"
 
 

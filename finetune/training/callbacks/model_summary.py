@@ -51,7 +51,7 @@ class BlockSummary(pl.Callback):
             cache_plan = data.plan_cache(lightning_compat.first_epoch(trainer))
             cached = {block.name for block in cache_plan.blocks}
             reason_uncached = cache_plan.reason_uncached
-            height, width = data.epoch_plan.image_size
+            height, width = data.fit_plan.epochs.image_size
             title += f" at {height} x {width}"
             if height != width:
                 title += " (height x width)"
