@@ -52,6 +52,12 @@ def torchrun(*args):
     return [sys.executable, "-m", "torch.distributed.run", *map(str, args)]
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def assert_equal_to_one_process(cli, args):
     assert cli(*args, "--data.batch_size=16", "--out=alone").status == 0
     own, alone = ending("run"), ending("alone")
@@ -83,9 +89,7 @@ def test_two_ranks_stop_together_resume_and_equal_one_process(cli, args):
 
 
 def test_two_torchrun_nodes_with_caches_of_their_own_and_then_predict(cli, args, photos, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     nodes = []
     try:
         for node in range(2):
@@ -108,6 +112,33 @@ def test_two_torchrun_nodes_with_caches_of_their_own_and_then_predict(cli, args,
     subprocess.run([*command, *predict, "--output=shared.csv"], check=True, timeout=180)
     cli(*predict, "--output=alone.csv")
     assert rows("shared.csv") == rows("alone.csv")
+
+
+INT8_EVERYWHERE = """
+from finetune.analysis import backbone_ranking
+from finetune.cli.main import run
+from finetune.model import cpu_arithmetic, engine
+engine.detect_instructions = lambda: cpu_arithmetic.Instructions(int8_input_bits=7)
+backbone_ranking.CANDIDATES = ["test_vit"]
+run()
+"""
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="this CPU has no AVX2")
+def test_two_ranks_agree_on_the_backbone_and_the_engine_of_best(photos):
+    Path("script.py").write_text(INT8_EVERYWHERE)
+    command = torchrun("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "script.py")
+    command += ["fit", str(photos), "--out=run", "--config=best", "--keep=last", "--report=false"]
+    command += ["--model.engine=int8", "--model.pretrained=false", "--model.freeze.last_blocks=1"]
+    command += ["--data.image_size=64", "--trainer.accelerator=cpu", "--trainer.callbacks+=kit.Interrupt"]
+    env = os.environ | {"WEIGHTS": "weights"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180, check=False)
+    assert done.returncode == 0, done.stderr
+    assert summary()["hardware"]["processes"] == 2
+    assert summary()["backbone"].startswith("test_vit")
+    assert summary()["engine"].startswith("int8")
+    assert summary()["kept"].startswith("epoch 1")
+    torch.testing.assert_close(torch.load("weights0.pt"), torch.load("weights1.pt"), atol=0, rtol=0)
 
 
 LEAVING = """
