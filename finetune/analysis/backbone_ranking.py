@@ -58,6 +58,8 @@ _FIRST_SAMPLE_SIZE = 120
 _FIRST_IMAGES_PER_CLASS = 4
 _FIRST_ROUND_FRACTION = 0.5  # of the time budget
 _CLEAR_LEAD = 2  # standard errors
+_QUICK_CANDIDATE_COUNT = 2  # the others are slower or weaker, and would take several times as long as the fit
+_SIZE_TEST_IMAGES = 2 * _FIRST_SAMPLE_SIZE  # the fewest on which a larger size can win
 _MIN_GROWTH = 1.2  # a sample that grows by less is not worth another round
 _BATCH_SIZE = 32
 _TIED_WITH_SMALLER = "not clearly ahead of a smaller backbone"
@@ -113,17 +115,18 @@ def rank(
     setting: Setting,
     store: Store,
     seed: int,
-    limit: int | None = None,
+    quick: bool = False,
 ) -> list[Entry]:
     """Compare the backbones on training images only, and return their results with the best first.
 
-    With a `limit`, only that many take part: the first ones that load.
+    `quick` keeps the ranking about as cheap as the fit that follows. Only the first two backbones that load take part,
+    and the larger size must show its lead on a small sample.
     """
     chooses_size = setting.size is None and setting.scale == 1
     tournament = _Tournament(sources, seconds, setting, store, seed)
     for name in dict.fromkeys(backbones):
         loaded_count = sum(entry.parameters is not None for entry in tournament.entries)
-        if loaded_count == limit:
+        if quick and loaded_count == _QUICK_CANDIDATE_COUNT:
             break
         scale = _SCALES.get(name, 1.0) if chooses_size else setting.scale
         tournament.enter(Entry(name, image_scale=scale))
@@ -132,7 +135,7 @@ def rank(
     tournament.run_later_rounds()
     tournament.break_tie_by_size()
     if chooses_size:
-        tournament.try_winner_larger()
+        tournament.try_winner_larger(quick)
     return sorted(tournament.entries, key=_ranking_key)
 
 
@@ -280,28 +283,28 @@ class _Tournament:
             if candidate.score >= winner.score and candidate.parameter_count != winner.parameter_count:
                 self._drop(candidate, _TIED_WITH_SMALLER)
 
-    def try_winner_larger(self) -> None:
+    def try_winner_larger(self, quick: bool) -> None:
         """Enter the winner again with twice the pixels, if the images have that many and its score leaves room."""
         winner = max(self.candidates, key=lambda candidate: candidate.score)
         pixel_count = math.prod(winner.frozen_part.size) * _ENLARGEMENT**2
-        has_room = _score_to_beat(winner.score, winner.entry.images, _CLEAR_LEAD) < 1
+        test_size = _SIZE_TEST_IMAGES if quick else max(_SIZE_TEST_IMAGES, winner.entry.images)
+        has_room = _score_to_beat(winner.score, min(test_size, winner.entry.images), _CLEAR_LEAD) < 1
         if not has_room or median_pixel_count(self.dataset.images) < pixel_count or time.perf_counter() > self.deadline:
             return
         entry = Entry(winner.entry.backbone, image_scale=round(winner.entry.image_scale * _ENLARGEMENT, 1))
         self.entries.append(entry)
         with _noting_failure(entry):
-            self._challenge(winner, _Candidate(entry, self.dataset, self.aspect, self.setting, self.store))
+            self._challenge(winner, _Candidate(entry, self.dataset, self.aspect, self.setting, self.store), test_size)
         if entry.image_size == winner.entry.image_size:  # the backbone takes one size only
             self.entries.pop()
 
-    def _challenge(self, winner: _Candidate, larger: _Candidate) -> None:
+    def _challenge(self, winner: _Candidate, larger: _Candidate, test_size: int) -> None:
         """The larger size doubles the time of everything that follows, so it must lead clearly.
 
-        The sample doubles up to the winner's, and the larger size is dropped as soon as it leads by under half as much.
+        The sample doubles up to `test_size`, and the larger size is dropped as soon as it leads by under half as much.
         """
         if larger.entry.image_size == winner.entry.image_size:
             return
-        test_size = max(2 * _FIRST_SAMPLE_SIZE, winner.entry.images)
         early_sizes = takewhile(lambda size: size < test_size, (_FIRST_SAMPLE_SIZE * 2**step for step in count()))
         for sample_size in (*early_sizes, test_size):
             lead = _CLEAR_LEAD if sample_size == test_size else _CLEAR_LEAD / 2
@@ -317,6 +320,8 @@ class _Tournament:
             if larger.score <= _score_to_beat(winners_score, len(sample), lead):
                 larger.entry.note = f"dropped: not clearly ahead of the smaller size's {self._format(winners_score)}"
                 return
+        for candidate in list(self.candidates):
+            self._drop(candidate, "behind the larger size")
 
     def _format(self, score: float) -> str:
         return format(score, _score_format(self.dataset.task.main_metric))

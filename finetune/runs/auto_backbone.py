@@ -18,7 +18,6 @@ from finetune.utils.console import note, warn
 from finetune.utils.units import parse_bytes
 
 _SHARE_OF_A_BUDGET = 1 / 3
-_CANDIDATES_ON_A_CPU = 2  # the others are slower or weaker, and trying them would take several times as long as the fit
 
 
 def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_budget: float | None) -> Entry | None:
@@ -45,10 +44,9 @@ def choose_backbone(settings: ModelConfig, data: Any, trainer: pl.Trainer, time_
         limit = parse_bytes(settings.cache_limit, "model.cache_limit")
         store = Store.shared(limit) if settings.cache else Store.scratch()
         seconds = time_budget * _SHARE_OF_A_BUDGET if time_budget else backbone_ranking.DEFAULT_SECONDS
-        count = _CANDIDATES_ON_A_CPU if is_on_cpu else None
         try:
             entries = backbone_ranking.rank(
-                data.sources, backbone_ranking.CANDIDATES, seconds, conditions, store, data.split_seed, count
+                data.sources, backbone_ranking.CANDIDATES, seconds, conditions, store, data.split_seed, quick=is_on_cpu
             )
         except backbone_ranking.NoComparisonError:
             _warn_of_no_choice(settings, "none could be scored")

@@ -175,6 +175,27 @@ def test_a_larger_size_that_loses_its_first_lead_is_not_run_on_all_images(cli, m
     assert [(entry["image_scale"], entry["images"]) for entry in entries] == [(1, 300), (1, 300), (1.4, 240)]
 
 
+@pytest.mark.parametrize(("lead", "side"), [(0.048, 32), (0.06, 48)])
+def test_auto_on_a_cpu_judges_the_larger_size_on_240_images(lead, side, cli, monkeypatch):
+    """At 80%, two standard errors are 5.2 points on 240 images, and 4.6 on the 300 that the backbones race on."""
+    larger_samples = []
+
+    def score(candidate, sample, _seed):
+        if candidate.entry.image_scale == 1:
+            return 0.8, None
+        larger_samples.append(len(sample))
+        return 0.8 + lead, None
+
+    monkeypatch.setattr(backbone_ranking, "CANDIDATES", [SIGHTED, TWIN])
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
+    photos = make_photos(Path("photos"), each=100, size=(48, 48))
+    flags = ["--model.backbone=auto", "--trainer.accelerator=cpu", "--trainer.max_epochs=0", "--report=false"]
+    done = cli("fit", photos, "--out=run", *flags)
+    assert done.status == 0, done.err
+    assert larger_samples == [120, 240]
+    assert json.loads(Path("run/model.json").read_text())["image_size"] == [side, side]
+
+
 def test_a_larger_size_stops_at_once_if_it_cannot_reach_the_last_sample_in_time(cli, monkeypatch):
     def score(candidate, _sample, _seed):
         return 0.7 + 0.2 * (candidate.entry.image_scale > 1), None
