@@ -59,7 +59,7 @@ _FIRST_IMAGES_PER_CLASS = 4
 _FIRST_ROUND_FRACTION = 0.5  # of the time budget
 _CLEAR_LEAD = 2  # standard errors
 _QUICK_CANDIDATE_COUNT = 2  # the others are slower or weaker, and would take several times as long as the fit
-_SIZE_TEST_IMAGES = 2 * _FIRST_SAMPLE_SIZE  # the fewest on which a larger size can win
+_SIZE_TEST_IMAGES = 2 * _FIRST_SAMPLE_SIZE  # a larger size wins on no fewer, unless the data has fewer
 _MIN_GROWTH = 1.2  # a sample that grows by less is not worth another round
 _BATCH_SIZE = 32
 _TIED_WITH_SMALLER = "not clearly ahead of a smaller backbone"
@@ -77,7 +77,7 @@ class Entry:
         score: The task's main metric, out of fold.
         interval: The score's 95% confidence interval.
         images: The number of images that it was scored on.
-        note: Why the candidate went no further.
+        note: Why the candidate went no further, or the score that a larger size beat.
         image_scale: The value of `data.image_scale` that it was run at.
         image_size: The height and width which that gave.
     """
@@ -119,8 +119,7 @@ def rank(
 ) -> list[Entry]:
     """Compare the backbones on training images only, and return their results with the best first.
 
-    `quick` keeps the ranking about as cheap as the fit that follows. Only the first two backbones that load take part,
-    and the larger size must show its lead on a small sample.
+    With `quick`, only the first two backbones that load take part, and a larger size is judged on a small sample.
     """
     chooses_size = setting.size is None and setting.scale == 1
     tournament = _Tournament(sources, seconds, setting, store, seed)
@@ -136,7 +135,7 @@ def rank(
     tournament.break_tie_by_size()
     if chooses_size:
         tournament.try_winner_larger(quick)
-    return sorted(tournament.entries, key=_ranking_key)
+    return tournament.list_results()
 
 
 def _ranking_key(entry: Entry) -> tuple[bool, bool, int, float]:
@@ -233,6 +232,7 @@ class _Tournament:
         entries: The results of all that have been entered.
         candidates: Those that are still in the running.
         sample_size: The number of images that the current round scores them on.
+        larger_winner: The winner at its larger size, if that was clearly better.
     """
 
     def __init__(self, sources: Sources, seconds: float, setting: Setting, store: Store, seed: int) -> None:
@@ -247,6 +247,7 @@ class _Tournament:
         self.entries: list[Entry] = []
         self.candidates: list[_Candidate] = []
         self.sample_size = min(_FIRST_SAMPLE_SIZE, self.image_count)
+        self.larger_winner: Entry | None = None
 
     def enter(self, entry: Entry) -> None:
         """Load a backbone and score it on the first sample, if there is time. The first that loads is always scored."""
@@ -298,6 +299,10 @@ class _Tournament:
         if entry.image_size == winner.entry.image_size:  # the backbone takes one size only
             self.entries.pop()
 
+    def list_results(self) -> list[Entry]:
+        """Return the entries with the best first. A larger size that won may have seen fewer images than the rest."""
+        return sorted(self.entries, key=lambda entry: (entry is not self.larger_winner, _ranking_key(entry)))
+
     def _challenge(self, winner: _Candidate, larger: _Candidate, test_size: int) -> None:
         """The larger size doubles the time of everything that follows, so it must lead clearly.
 
@@ -320,8 +325,8 @@ class _Tournament:
             if larger.score <= _score_to_beat(winners_score, len(sample), lead):
                 larger.entry.note = f"dropped: not clearly ahead of the smaller size's {self._format(winners_score)}"
                 return
-        for candidate in list(self.candidates):
-            self._drop(candidate, "behind the larger size")
+        larger.entry.note = f"clearly ahead of the smaller size's {self._format(winners_score)}"
+        self.larger_winner = larger.entry
 
     def _format(self, score: float) -> str:
         return format(score, _score_format(self.dataset.task.main_metric))

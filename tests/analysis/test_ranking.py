@@ -196,6 +196,23 @@ def test_auto_on_a_cpu_judges_the_larger_size_on_240_images(lead, side, cli, mon
     assert json.loads(Path("run/model.json").read_text())["image_size"] == [side, side]
 
 
+def test_a_larger_size_that_wins_goes_first_and_leaves_the_other_results_alone(cli, monkeypatch):
+    def score(candidate, _sample, _seed):
+        is_larger = candidate.entry.image_scale > 1
+        is_heavy = "Heavy" in candidate.entry.backbone
+        return 0.8 + 0.1 * is_larger + 0.01 * is_heavy, None
+
+    monkeypatch.setattr(backbone_ranking._Candidate, "cross_validate", score)
+    photos = make_photos(Path("photos"), each=100, size=(48, 48))
+    cli("rank", photos, "--backbones", "test_ranking.Heavy", SIGHTED, "--output=rank.json")
+    entries = json.loads(Path("rank.json").read_text())["backbones"]
+    assert [(entry["backbone"], entry["image_scale"], entry["note"]) for entry in entries] == [
+        (SIGHTED, 1.4, "clearly ahead of the smaller size's 80.0%"),
+        (SIGHTED, 1, ""),
+        ("test_ranking.Heavy", 1, "dropped: not clearly ahead of a smaller backbone"),
+    ]
+
+
 def test_a_larger_size_stops_at_once_if_it_cannot_reach_the_last_sample_in_time(cli, monkeypatch):
     def score(candidate, _sample, _seed):
         return 0.7 + 0.2 * (candidate.entry.image_scale > 1), None
