@@ -87,20 +87,20 @@ def fit(train: Path, out: Path, *flags: object) -> Timed:
 
 def accuracy(run: Path, test: Path) -> float:
     """From `finetune predict`, so that the figure is that of the saved model."""
-    return score_labels(predict_labels(run, test))
+    return score_predictions(predict(run, test))
 
 
-def predict_labels(run: Path, images: Path, *flags: object) -> dict[str, str]:
-    """Return the saved model's label for each image, by its path."""
+def predict(run: Path, images: Path, *flags: object) -> list[dict[str, Any]]:
+    """Return the rows that `finetune predict` writes."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "predictions.jsonl")
         timed(FINETUNE, "predict", run, images, "--output", output, "--batch_size=8", *flags)
-        return {row["path"]: row["label"] for row in map(json.loads, output.read_text().splitlines())}
+        return [json.loads(line) for line in output.read_text().splitlines()]
 
 
-def score_labels(labels: dict[str, str]) -> float:
+def score_predictions(rows: list[dict[str, Any]]) -> float:
     """Return the fraction of the images whose label is the name of their folder."""
-    return sum(label == Path(path).parent.name for path, label in labels.items()) / len(labels)
+    return sum(row["label"] == Path(row["path"]).parent.name for row in rows) / len(rows)
 
 
 def epochs(run: Path) -> list[dict[str, Any]]:
