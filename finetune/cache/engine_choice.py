@@ -70,7 +70,7 @@ def find_engine(wanted: str, usual: Engine, network: Network) -> Engine:
     for engine in _list_available(usual, network):
         if wanted in (engine.setting, engine.name):
             return engine
-    warn(f"model.engine: {wanted} is not available for this backbone on this device, so {usual.name} is used.")
+    warn(f"model.engine: '{wanted}' is not available for this backbone on this device, so {usual.name} is used.")
     return usual
 
 

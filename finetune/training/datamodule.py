@@ -172,7 +172,8 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             return self._stages[stage]
         model = self.attached_model
         network = model.network if model else None
-        dataset, batch_labels = list_images(stage, self.sources, network)
+        classes = network.classes if network else self.classes
+        dataset, batch_labels = list_images(stage, self.sources, classes, network)
         if network and stage == "fit":  # the module has chosen these in its `setup`
             size, pixel_range = network.architecture.image_size, network.architecture.pixel_range
             assert size is not None
@@ -181,9 +182,17 @@ class ImageDataModule(lightning_compat.LightningDataModule):
 
         if stage == "fit":
             self.train_sampler = None
-            self.fit_plan = FitPlan(self.settings, self.split_seed, model, self._override)
-            image_count = len(dataset.sources["train"])
-            self.fit_plan.plan_epochs(self.trainer, size, image_count, self._fixed_batch_size, self.has_time_budget)
+            self.fit_plan = FitPlan(
+                self.settings,
+                self.split_seed,
+                model,
+                self.trainer,
+                override=self._override,
+                size=size,
+                image_count=len(dataset.sources["train"]),
+                batch_size=self._fixed_batch_size,
+                has_time_budget=self.has_time_budget,
+            )
 
         store = None
         if model and model.cache_limit is not None:

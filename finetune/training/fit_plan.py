@@ -37,18 +37,31 @@ class AttachedModel:
 
 
 class FitPlan:
-    """What each `auto` of the data section becomes in one fit.
+    """Resolves the data settings that are `auto`, for one fit.
 
     Attributes:
         augmentation: `data.augment`, with auto decided.
         augmenter: It applies that augmentation.
-        epochs: What each epoch trains on. It exists once `plan_epochs` has been called.
+        epochs: What each epoch trains on.
     """
 
-    epochs: EpochPlan
+    def __init__(
+        self,
+        settings: DataConfig,
+        seed: int,
+        model: AttachedModel | None,
+        trainer: pl.Trainer | None,
+        *,
+        override: str | None,
+        size: Size,
+        image_count: int,
+        batch_size: int | None,
+        has_time_budget: bool,
+    ) -> None:
+        """Plan a fit on `image_count` images of this `size`. A `batch_size` of None is chosen for the device.
 
-    def __init__(self, settings: DataConfig, seed: int, model: AttachedModel | None, override: str | None) -> None:
-        """`override` names a method of the user's, on the model or the DataModule, that must be given images."""
+        `override` names a method of the user's, on the model or the DataModule, that must be given images.
+        """
         self.settings = settings
         self.seed = seed
         self.model = model
@@ -57,12 +70,12 @@ class FitPlan:
         if settings.augment == "auto":
             self.augmentation = "light" if model is None or model.freeze_plan.trains_backbone else "none"
         self.augmenter = Augmenter(self.augmentation, settings.flip, seed)
-
-    def plan_epochs(
-        self, trainer: pl.Trainer | None, size: Size, image_count: int, batch_size: int | None, has_time_budget: bool
-    ) -> None:
-        """Make the `EpochPlan`. A `batch_size` of None is chosen for the device."""
         augment_sample(self.augmenter, size)  # a transform that fails does so before any long work
+        self.epochs = self._plan_epochs(trainer, size, image_count, batch_size, has_time_budget)
+
+    def _plan_epochs(
+        self, trainer: pl.Trainer | None, size: Size, image_count: int, batch_size: int | None, has_time_budget: bool
+    ) -> EpochPlan:
         model = self.model
         resize_steps: tuple[ResizeStep, ...] = ()
         automatic_views = None
@@ -78,7 +91,7 @@ class FitPlan:
             # With progressive resizing or a time budget, each view might be used only once.
             if can_cache and not self.settings.progressive and not has_time_budget:
                 automatic_views = automatic_view_count(freeze_plan, max_epochs)
-        self.epochs = EpochPlan(
+        return EpochPlan(
             image_size=size,
             batch_size=batch_size or devices.USUAL_BATCH_SIZE,
             view_count=choose_view_count(self.settings, self.augmenter.is_random, automatic_views),

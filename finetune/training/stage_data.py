@@ -67,15 +67,14 @@ def list_splits(stage: str, sources: Sources) -> list[str]:
     return ["train", "val"] if stage == "fit" else ["val"]
 
 
-def list_images(stage: str, sources: Sources, network: Network | None) -> tuple[ImageDataset, np.ndarray]:
+def list_images(
+    stage: str, sources: Sources, classes: list[str], network: Network | None
+) -> tuple[ImageDataset, np.ndarray]:
     """Return a stage's dataset, which is not split yet, and the labels that its batches hold."""
     if network:
-        sources.expect(network.task, network.classes)
+        sources.expect(network.task, classes)
     listings = {split: sources.listing(split) for split in list_splits(stage, sources)}
-    if network:
-        dataset = ImageDataset.from_listings(listings, network.classes, network.task)
-    else:
-        dataset = ImageDataset.from_listings(listings, sources.classes, sources.task)
+    dataset = ImageDataset.from_listings(listings, classes, network.task if network else sources.task)
     offsets = network.architecture.target_offsets if network else None
     batch_labels = dataset.task.subtract_offsets(dataset.labels, offsets)
     # The split follows the labels that the model sees, so a stored run is split as it was when it started.

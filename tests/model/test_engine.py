@@ -268,7 +268,7 @@ def test_an_engine_that_the_users_own_loader_bypasses_is_named(capsys):
 
 def test_an_engine_that_the_cpu_lacks_is_named(fit, monkeypatch):
     monkeypatch.setattr(engine, "detect_instructions", Instructions)
-    assert "warning: model.engine: bf16 is not available" in fit("--model.engine=bf16").err
+    assert "warning: model.engine: 'bf16' is not available" in fit("--model.engine=bf16").err
 
 
 @pytest.mark.usefixtures("every_job_is_large")

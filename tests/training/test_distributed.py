@@ -119,7 +119,7 @@ from finetune.analysis import backbone_ranking
 from finetune.cli.main import run
 from finetune.model import cpu_arithmetic, engine
 engine.detect_instructions = lambda: cpu_arithmetic.Instructions(int8_input_bits=7)
-backbone_ranking.CANDIDATES = ["test_vit"]
+backbone_ranking.CANDIDATES = ["test_vit", "test_vit2"]
 run()
 """
 

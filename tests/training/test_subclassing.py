@@ -279,6 +279,19 @@ def test_an_own_training_loader_on_our_datamodule_is_not_bypassed(photos, capsys
     assert fitted.callback_metrics["val_accuracy"] == 0
 
 
+def test_a_datamodule_that_reorders_the_classes_numbers_its_labels_in_that_order(photos):
+    class Reversed(ImageDataModule):
+        @property
+        def classes(self):
+            return super().classes[::-1]
+
+    usual_labels, own_labels = (
+        torch.cat([labels for _, labels in kind(photos, image_size=32).val_dataloader()])
+        for kind in (ImageDataModule, Reversed)
+    )
+    assert own_labels.tolist() == (2 - usual_labels).tolist()
+
+
 def test_an_attribute_of_the_base_class_cannot_be_reused(photos):
     model = Scaled(**TINY)
     model.history = []
