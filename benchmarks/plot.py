@@ -1,6 +1,8 @@
 """Draw mean test accuracy against time from the results of accuracy.py.
 
-python benchmarks/plot.py results.jsonl accuracy-against-time.png
+The means are over the tasks on which every recipe was measured.
+
+    python benchmarks/plot.py results.jsonl accuracy-against-time.png
 """
 
 import sys
@@ -9,7 +11,6 @@ from statistics import mean
 
 import matplotlib.pyplot as plt
 from accuracy import PEERS, average_seeds
-from harness import TASKS
 from matplotlib.ticker import LogLocator
 
 LABELS = {
@@ -27,16 +28,17 @@ LABELS = {
 
 def main() -> None:
     accuracies, times = (average_seeds(Path(sys.argv[1]), field) for field in ("acc", "fit_s"))
+    tasks = sorted(set.intersection(*map(set, accuracies.values())))
+    if not tasks:
+        sys.exit("No task has a result for every recipe.")
     figure, axes = plt.subplots(figsize=(7.5, 4.4), layout="constrained")
-    for tool, label in LABELS.items():
-        if accuracies.get(tool, {}).keys() == set(TASKS):
-            point = mean(times[tool].values()), 100 * mean(accuracies[tool].values())
-            colour = "dimgrey" if tool in PEERS else "tab:blue"
-            axes.scatter(*point, color=colour, marker="s" if tool in PEERS else "o", zorder=2)
-            axes.annotate(
-                label, point, (0, -8), textcoords="offset points", ha="center", va="top", color=colour, size=9
-            )
-    axes.set(xscale="log", xlabel="seconds to fit", ylabel="mean test accuracy over three tasks, %")
+    for tool, scores in accuracies.items():
+        point = mean(times[tool][task] for task in tasks), 100 * mean(scores[task] for task in tasks)
+        colour = "dimgrey" if tool in PEERS else "tab:blue"
+        axes.scatter(*point, color=colour, marker="s" if tool in PEERS else "o", zorder=2)
+        label = LABELS.get(tool, tool)
+        axes.annotate(label, point, (0, -8), textcoords="offset points", ha="center", va="top", color=colour, size=9)
+    axes.set(xscale="log", xlabel="seconds to fit", ylabel="mean test accuracy, %", title=", ".join(tasks))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:.0f}")
     axes.margins(x=0.15, y=0.15)
