@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from finetune.analysis.comparison.api import compare
     from finetune.api import fit
     from finetune.config.data import SizeStep, TableSettings
     from finetune.config.model import (
@@ -41,6 +42,7 @@ __all__ = [
     "TableSettings",
     "TrainingError",
     "TransferLearningModel",
+    "compare",
     "fit",
     "freeze",
     "frozen",
@@ -50,6 +52,7 @@ __all__ = [
 
 # Names load on first use, so that `finetune --help` needs no torch and `finetune.load` no Lightning.
 _HOMES = {
+    "analysis.comparison.api": ["compare"],
     "api": ["fit"],
     "errors": ["InputError", "TrainingError"],
     "config.data": ["SizeStep", "TableSettings"],

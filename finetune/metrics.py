@@ -1,49 +1,16 @@
-"""Metrics that need every image at once (average precision, F1, R²), and confidence intervals for them."""
+"""Metrics that need every image at once (average precision, F1, R²)."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-_Z_95 = 1.96  # the standard normal quantile for a 95% interval
-_MAX_BOOTSTRAP_ROWS = 2000
 
 
 def standard_error(score: float, image_count: int) -> float:
     """Return the standard error of a proportion. For other scores between 0 and 1 it is a rough guide."""
     variance = max(score * (1 - score), 1 / image_count)
     return math.sqrt(variance / image_count)
-
-
-def wilson_interval(proportion: float, image_count: int) -> tuple[float, float]:
-    """Return the 95% Wilson interval of a proportion. Unlike twice the standard error, it holds near 0 and 1."""
-    spread = _Z_95**2 / image_count
-    centre = proportion + spread / 2
-    half_width = math.sqrt(spread * proportion * (1 - proportion) + spread**2 / 4)
-    low = (centre - half_width) / (1 + spread)
-    high = (centre + half_width) / (1 + spread)
-    return max(0.0, low), min(1.0, high)
-
-
-def bootstrap_interval(rows: Tensor, compute_metric: Callable[[Tensor], float]) -> tuple[float, float]:
-    """Return the 95% bootstrap interval of a metric that is computed from one row per image.
-
-    To bound the time, a resample has at most a few thousand rows. The interval is then narrowed to suit the real count.
-    """
-    resample_size = min(len(rows), _MAX_BOOTSTRAP_ROWS)
-    resample_count = 200 if rows.shape[1] < 100 else 40  # wide rows are slow to score
-    generator = torch.Generator().manual_seed(0)
-    resamples = torch.randint(len(rows), (resample_count, resample_size), generator=generator)
-    resampled_scores = torch.tensor([compute_metric(rows[indices]) for indices in resamples])
-    low, high = resampled_scores.quantile(torch.tensor([0.025, 0.975])).tolist()
-
-    score = compute_metric(rows)
-    narrowing = math.sqrt(resample_size / len(rows))
-    low = score + (low - score) * narrowing
-    high = score + (high - score) * narrowing
-    return min(score, low), max(score, high)
 
 
 def average_precision(scores: Tensor, targets: Tensor) -> float:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,13 +29,17 @@ BEST = f"{CHECKPOINTS}/best.ckpt"
 IMAGES = "images.csv"
 SKIPPED = "skipped.csv"
 SCORED = "scored.csv"
+OUT_OF_FOLD = "out_of_fold.csv"
+LEAKS = "leaks.csv"
+PER_CLASS = "per_class.csv"
 MISTAKES = "mistakes.csv"
 LABEL_ISSUES = "suspect_labels.csv"
 BATCH = "training_batch.jpg"
 REPORT = "report.html"
+FOLDS = ".folds"  # the start of the name of a folder that holds the runs of an unfinished cross-validation
 OWN_NAMES = (
     *(CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS),
-    *(SCORED, MISTAKES, LABEL_ISSUES, BATCH, REPORT),
+    *(SCORED, OUT_OF_FOLD, LEAKS, MISTAKES, LABEL_ISSUES, BATCH, REPORT),
 )
 _DIGEST_LENGTH = 32
 _SHORTEST_STORED_DIGEST = 24  # a shorter one was cut off, as no digest is likely to end in five zero bytes
@@ -70,6 +74,10 @@ def is_run_file(path: Path) -> bool:
     marks = [(DESCRIPTION, WEIGHTS), (CONFIG, IMAGES), (LAST,)]
     is_in_run = any(all((path.parent / name).is_file() for name in names) for names in marks)
     return is_in_run and path.name.lower() in OWN_NAMES
+
+
+def predictions_file(split: str) -> str:
+    return OUT_OF_FOLD if split == "cv" else SCORED
 
 
 def label_text(label: Any) -> str:
@@ -141,6 +149,39 @@ def trained_on(folder: Path, with_validation: bool) -> set[str]:
     """Return the content digests of a run's training images, and if asked those of its validation images."""
     splits = ("train", "val") if with_validation else ("train",)
     return {row["digest"] for row in listed_images(folder, *splits)}
+
+
+def learnt_from(folder: Path) -> set[str]:
+    """Return the content digests of all that a run's model was trained on, itself or through an earlier run."""
+    return trained_on(folder, was_refitted_on_validation(folder)) | inherited_by(folder)
+
+
+def inherited_by(folder: Path) -> set[str]:
+    """Return the digests of what the runs behind this one were trained on: its `init_from`, its teacher, and theirs."""
+    digests: set[str] = set()
+    visited = {folder.resolve()}
+    pending = [folder]
+    while pending:
+        model = read_config(pending.pop()).get("model") or {}
+        for source in (model.get("init_from"), (model.get("distill") or {}).get("teacher")):
+            earlier = run_behind(source).resolve() if isinstance(source, str) else None
+            if earlier and earlier not in visited:
+                visited.add(earlier)
+                pending.append(earlier)
+                digests |= trained_on(earlier, was_refitted_on_validation(earlier))
+    return digests
+
+
+def find_scored_model(summary: Any) -> Path | None:
+    """Return the run or checkpoint behind a summary that `finetune test --output` wrote, and None for any other."""
+    is_scoring = isinstance(summary, dict) and {"format_version", "run", "class_names"} <= summary.keys()
+    return Path(summary["run"]) if is_scoring else None
+
+
+def list_scored_splits(summary: Mapping[str, Any]) -> list[str]:
+    """List which of test, cv and val a run has metrics for, with its headline first."""
+    splits = [split for split in ("test", "cv", "val") if summary.get(split)]
+    return sorted(splits, key=lambda split: split != summary.get("headline"))
 
 
 def table_digest(path: Path) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from finetune import metrics
+from finetune.analysis.intervals import metric_interval
 from finetune.cache.engine_choice import choose_engine
 from finetune.cache.frozen_pass import FrozenPart
 from finetune.cache.images import ImageCache
@@ -35,6 +36,7 @@ from finetune.model.freeze_plan import FreezePlan
 from finetune.model.network import Architecture, Network
 from finetune.model.structure import Structure
 from finetune.utils.console import format_table, note, quietly
+from finetune.utils.units import format_metric
 
 # All are Apache-2.0. The likeliest winners come first, in case the time runs out while they load.
 _SIGLIP = "hf/google/siglip2-base-patch16-224"
@@ -219,10 +221,12 @@ class _Candidate:
             raise InputError("There are too few different images to compare backbones on.")
 
         indices, outputs = zip(*batches, strict=True)
-        labels = torch.from_numpy(dataset.labels[np.concatenate(indices)])
+        scored = np.concatenate(indices)
+        labels = torch.from_numpy(dataset.labels[scored])
         task = dataset.task
         rows = task.per_image_rows(torch.cat(outputs), labels)
-        return task.metrics(rows)[task.main_metric], task.interval(rows)
+        interval = metric_interval(task, task.main_metric, rows, dataset.groups[scored])
+        return task.metrics(rows)[task.main_metric], interval
 
 
 class _Tournament:
@@ -329,7 +333,7 @@ class _Tournament:
         self.larger_winner = larger.entry
 
     def _format(self, score: float) -> str:
-        return format(score, _score_format(self.dataset.task.main_metric))
+        return format_metric(self.dataset.task.main_metric, score)
 
     def _admit(self, entry: Entry) -> None:
         """Load and score one backbone, or note in its entry that there is no time for it."""
@@ -468,19 +472,14 @@ def ranking_table(entries: Sequence[Entry], metric: str) -> str:
     return format_table(header, rows, right=[1, 3, 4, 5, 6])
 
 
-def _score_format(metric: str) -> str:
-    return ".1%" if metric == "accuracy" else ".3f"
-
-
 def _format_entry(entry: Entry, metric: str) -> list[str]:
     """Return one row's cells, leaving empty what was not measured."""
-    score_format = _score_format(metric)
     score = interval = images = speed = size = ""
     licence = entry.licence or ""
     if entry.score is not None:
-        score = format(entry.score, score_format)
+        score = format_metric(metric, entry.score)
     if entry.interval:
-        interval = " to ".join(format(bound, score_format) for bound in entry.interval)
+        interval = " to ".join(format_metric(metric, bound) for bound in entry.interval)
     if entry.images:
         images = f"{entry.images:,}"
     if entry.images_per_second:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from finetune.cli.options import PlainParser, add_data_options, read_data
-from finetune.cli.outputs import checked_output
 from finetune.errors import join_names
+from finetune.outputs import checked_output
 from finetune.utils import files
 from finetune.utils.console import format_table, printable
 from finetune.utils.units import format_number

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from finetune.cli.options import PlainParser
-from finetune.cli.outputs import checked_output
 from finetune.config.options import add_trust_option
+from finetune.outputs import checked_output
 from finetune.run_folder import listed_images, run_folder_of
 from finetune.utils.console import printable
 from finetune.utils.shipped_files import shipped

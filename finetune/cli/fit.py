@@ -4,8 +4,10 @@ import json
 import shlex
 import shutil
 import sys
+import textwrap
 import time
 from pathlib import Path
+from typing import Any
 
 from finetune import run_folder
 from finetune.cli import fit_help
@@ -15,6 +17,8 @@ from finetune.utils.console import printable
 from finetune.utils.shipped_files import shipped
 from finetune.utils.system import pausing_garbage_collection
 from finetune.utils.units import format_seconds
+
+_WIDTH = 120
 
 
 def fit(args: list[str]) -> None:
@@ -40,10 +44,10 @@ def demo(args: list[str]) -> None:
 def _show_results(run: Run) -> None:
     from finetune.tasks import TASKS
 
-    for split in ("val", "test"):
-        if run.summary[split]:
-            own_metrics = run.summary.get("own_metrics", ())
-            print(format_split(TASKS[run.summary["task"]], split, run.summary[split], own_metrics))
+    summary = run.summary
+    for split in run_folder.list_scored_splits(summary):
+        task = TASKS[summary["task"]]
+        print(format_split(task, split, summary[split], summary["metric"], summary.get("own_metrics", ())))
     skipped = sum(run.summary["skipped"].values())
     if skipped:
         print(printable(f"Skipped {skipped:,}: see {run.path / run_folder.SKIPPED}"))
@@ -53,8 +57,19 @@ def _show_results(run: Run) -> None:
     command = [_name_program(), "predict", str(run.path), _find_example_folder(run)]
     if _names_custom_code(run):
         command.append("--trust_code")
-    print(printable(f"Saved in {run.path} after {format_seconds(run.summary['seconds'])}. Next, try:"))
+    print(printable(f"Saved in {run.path} after {format_seconds(run.summary['seconds'])}. To use it:"))
     print(printable(f"  {shlex.join(command)}"))
+    _show_next_steps(summary.get("next_steps", []))
+
+
+def _show_next_steps(steps: list[dict[str, Any]]) -> None:
+    if steps:
+        print("\nNext steps:")
+    for number, step in enumerate(steps, 1):
+        text = printable(f"{number}. {step['title']}. {step['text']}")
+        print(textwrap.fill(text, _WIDTH, subsequent_indent="   "))
+        if step["command"]:
+            print(printable(f"     {shlex.quote(_name_program())}{step['command'].removeprefix('finetune')}"))
 
 
 def _find_example_folder(run: Run) -> str:

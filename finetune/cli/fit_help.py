@@ -28,6 +28,7 @@ Train a classifier, and write it into a run folder with its metrics and a report
   --out DIR                          the run folder (a new one under runs/)
   --resume RUN                       continue a run that was stopped
   --time_budget 10m                  fit the whole schedule into this time
+  --folds 5                          cross-validate a fine-tuned model too, with that many more fits
   --keep last                        save the last epoch, even if the linear probe validates better
   --model.backbone NAME              a timm name, torchvision/NAME, hf/NAME or auto (hf/facebook/dinov2-small)
   --model.init_from RUN              start from an earlier run's weights
@@ -52,6 +53,7 @@ Score a run's model, or a checkpoint. By default the run's own {split} images ar
   RUN                    a run folder, or a Lightning checkpoint
   --ckpt_path FILE       a Lightning checkpoint, in place of RUN
   --data.{split:<4} PATH       other images: class folders, or a table
+  --output DIR           also write per-class metrics, every prediction and a report there
   --data.batch_size N    (32)
   --model.metrics DICT   more torchmetrics, by name and class_path
   --trust_code           import the custom classes that the run names

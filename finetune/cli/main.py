@@ -27,6 +27,7 @@ COMMANDS = {
     "fit": Command("fit", "DATA [--config FILE]", "train a classifier and write a run folder"),
     "validate": Command("evaluate", "RUN [--data.val DIR]", "score a run on validation images"),
     "test": Command("evaluate", "RUN [--data.test DIR]", "score a run on test images"),
+    "compare": Command("compare", "RUN RUN... [--json]", "tell which run is better, and how sure that is"),
     "predict": Command("predict", "RUN PATH... [--output FILE]", "label files or folders"),
     "check": Command("check", "DATA [--output FILE]", "audit a data set, and change nothing"),
     "rank": Command("rank", "DATA [--backbones A B ...]", "compare backbones on this data"),

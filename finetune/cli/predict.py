@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from finetune.cli.options import PlainParser, add_device_option, chosen_device
-from finetune.cli.outputs import checked_output
 from finetune.config.options import add_trust_option
 from finetune.errors import InputError
+from finetune.outputs import checked_output
 from finetune.run_folder import run_folder_of
 from finetune.utils import files
 from finetune.utils.console import Progress, format_table, note, printable, warn

@@ -8,8 +8,8 @@ from typing import Literal
 from jsonargparse import Namespace
 
 from finetune.cli.options import PlainParser, add_data_options, add_device_option, chosen_device, read_data
-from finetune.cli.outputs import checked_output
 from finetune.errors import InputError
+from finetune.outputs import checked_output
 from finetune.utils import files
 from finetune.utils.console import printable
 from finetune.utils.units import parse_bytes, parse_seconds

@@ -15,7 +15,7 @@ from finetune.errors import InputError
 FORMAT_VERSION = 1
 SECTIONS = ("data", "model", "trainer")
 # These say how one command was called, and not what the run is.
-_NOT_STORED = ("out", "resume", "restart_epoch", "trust_code")
+_NOT_STORED = ("out", "resume", "restart_epoch", "trust_code", "folds")
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class RunConfig:
         may_change_on_resume=True,
         training_only=True,
     )
+    folds: int | None = option(
+        None,
+        help="After the fit, cross-validate it with this many more fits. A linear probe is cross-validated without.",
+        training_only=True,
+    )
     ckpt_path: str | None = option(None, help="A Lightning checkpoint to resume from, or to score.", is_path=True)
     trust_code: bool = option(False, help="Import the custom classes that a stored run or checkpoint names.")
     format_version: int = option(FORMAT_VERSION, help="The version of this config's format.")
@@ -61,6 +66,7 @@ class RunConfig:
     model: ModelConfig = option(ModelConfig(), help="The backbone, the head, and how they are trained.")
     trainer: dict[str, Any] = option({}, help="The arguments of Lightning's Trainer.", may_change_on_resume=True)
     user_classes: dict[str, UserClass] = field(default_factory=dict)  # by section
+    named_keys: frozenset[str] = frozenset()  # those that a flag or an argument of `finetune.fit` sets
 
     def to_stored(self) -> dict[str, Any]:
         """Return the plain values that start this run again from any working folder."""

@@ -44,7 +44,7 @@ class ImageDataset:
     train: np.ndarray = field(default_factory=_no_indices)
     val: np.ndarray = field(default_factory=_no_indices)
     test: np.ndarray = field(default_factory=_no_indices)
-    groups: np.ndarray = field(default_factory=_no_indices)  # images with the same number stay in one split
+    groups: np.ndarray = field(default_factory=_no_indices)  # related images of one source have the same number
     leaked: int = 0  # images of a separate val source that have a copy, or a row of their group, in train
     is_split: bool = False
 
@@ -79,8 +79,9 @@ class ImageDataset:
         """Return the dataset without its unreadable images, and with a `fraction` of train held out as val."""
         dataset = self.without_unreadable(problems)
         dataset._report_skipped()
+        dataset = dataset._with_groups(descriptors)
         if "train" in dataset.sources:
-            dataset = dataset._with_groups(descriptors)._with_held_out(fraction, seed)
+            dataset = dataset._with_held_out(fraction, seed)
         for split in ("val", "test"):
             indices = dataset.indices(split)
             absent = dataset._classes_where(dataset.counts(indices) == 0)
@@ -129,26 +130,31 @@ class ImageDataset:
         return np.array(numbers, dtype=np.int64)
 
     def _with_groups(self, descriptors: Descriptors) -> Self:
-        """Group the training images that must stay in one split: duplicates, and named groups or else scenes."""
-        train = self.train
-        train_and_val = np.concatenate([train, self.val])
-        duplicates = descriptors.duplicates(train_and_val)
-        named = self.group_numbers(train_and_val)
+        """Group the related images of each source: duplicates, and named groups or else scenes.
 
-        train_count = len(train)
-        has_duplicate_in_train = np.isin(duplicates[train_count:], duplicates[:train_count])
-        has_group_in_train = np.isin(named[train_count:], named[:train_count])
+        A group of training images stays in one split and one fold. In any split, it counts as one for an interval.
+        """
+        readable = np.concatenate([self.train, self.val, self.test])
+        duplicates = np.zeros_like(descriptors.ids)
+        duplicates[readable] = descriptors.duplicates(readable)
+        named = np.zeros(len(self.images), dtype=np.int64)
+        named[readable] = self.group_numbers(readable)
+
+        has_duplicate_in_train = np.isin(duplicates[self.val], duplicates[self.train])
+        has_group_in_train = np.isin(named[self.val], named[self.train])
         leaked = int(np.count_nonzero(has_duplicate_in_train | has_group_in_train))
         if leaked:
             warn(f"{leaked:,} val images have a copy, or their group, in train. `finetune check` lists them.")
 
-        # Those who name their groups know better than a guess from colours.
-        if any(self.named_groups):
-            related = named[:train_count]
-        else:
-            related = descriptors.scenes(train, self.strata[train])
         groups = descriptors.ids.copy()
-        groups[train] = joined(descriptors.ids[train], duplicates[:train_count], related)
+        for split in self.sources:
+            indices = self.indices(split)
+            # Those who name their groups know better than a guess from colours.
+            if any(self.named_groups):
+                related = named[indices]
+            else:
+                related = descriptors.scenes(indices, self.strata[indices])
+            groups[indices] = joined(descriptors.ids[indices], duplicates[indices], related)
         return replace(self, groups=groups, leaked=leaked)
 
     def _with_held_out(self, fraction: float, seed: int) -> Self:

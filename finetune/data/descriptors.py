@@ -32,6 +32,22 @@ class Descriptors:
     ids: np.ndarray
     rows: Callable[[np.ndarray], np.ndarray]
 
+    def only(self, indices: np.ndarray) -> "Descriptors":
+        """Return the descriptors of the images at `indices`, numbered from 0."""
+        return Descriptors(self.ids[indices], lambda subset: self.rows(indices[subset]))
+
+    def followed_by(self, other: "Descriptors") -> "Descriptors":
+        """Return the descriptors of these images and then of the other's."""
+
+        def load_rows(indices: np.ndarray) -> np.ndarray:
+            rows = np.empty((len(indices), DESCRIPTOR_BYTES), np.uint8)
+            is_own = indices < len(self.ids)
+            rows[is_own] = self.rows(indices[is_own])
+            rows[~is_own] = other.rows(indices[~is_own] - len(self.ids))
+            return rows
+
+        return Descriptors(np.concatenate([self.ids, other.ids]), load_rows)
+
     def duplicates(self, indices: np.ndarray) -> np.ndarray:
         """Return a group id for the images at `indices`. Copies of one image get the same id."""
 

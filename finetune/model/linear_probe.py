@@ -8,18 +8,20 @@ embedding does better alone. So models on both are cross-validated, and the task
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from finetune.data.splits import folds
+from finetune.data import splits
 from finetune.model.freezing import eval_mode
 from finetune.model.head import TRAINING_GAIN, Head
-from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, Member, ProbeHyperparameters
+from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, ProbeHyperparameters
 from finetune.utils.batching import batched, subsample
 
 _FOLD_COUNT = 5
@@ -95,7 +97,7 @@ def fit_probe(
         validation_indices = None
     # Cross-validation comes before the final fit, so that only one covariance matrix is in memory at a time.
     if hyperparameters is None and validation_indices is None:
-        hyperparameters = fitter.tune(fitter.cross_validate(seed))
+        hyperparameters = fitter.tune_by_cross_validation(seed)
     form = fitter.fit(data.indices)
     if hyperparameters is None:
         assert validation_indices is not None
@@ -113,8 +115,10 @@ def predict_out_of_fold(
     data: ProbeData,
     seed: int,
     hyperparameters: ProbeHyperparameters | None = None,
-    predict_all: bool = True,
     extra_indices: np.ndarray | None = None,
+    fold_count: int | None = None,
+    fitted_fraction: float = 1.0,
+    enough: float = math.inf,
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Yield batches of indices, each with the outputs of a linear probe that was not fitted on those images.
 
@@ -123,30 +127,45 @@ def predict_out_of_fold(
         data: The images to cross-validate on.
         seed: The seed of the folds.
         hyperparameters: By default they are tuned by cross-validation first.
-        predict_all: Predict every image. Otherwise stop once there are enough to judge the probe by.
         extra_indices: The indices of more images to predict, which no probe is fitted on.
+        fold_count: The number of folds. By default there are as few as will do.
+        fitted_fraction: Each probe is fitted on only this fraction of the other folds, for a learning curve.
+        enough: No further fold is begun once this many images are predicted.
     """
-    head = copy.deepcopy(head).float().cpu()
-    if head.scale:
-        head.scale.fit(torch.from_numpy(data.labels[data.indices]))
-    fitter = _ProbeFitter(head, data)
-    fitted_folds: Iterable[_Fold] = fitter.cross_validate(seed, predict_all)
+    fitter = _ProbeFitter.on_copy(head, data)
+    if fold_count is None:
+        fold_count = 2 if len(data.indices) >= _LARGE_DATASET else _FOLD_COUNT  # half of so many is plenty to fit on
+    fitted_folds: Iterable[_Fold] = fitter.cross_validate(seed, fold_count, enough, fitted_fraction)
     if hyperparameters is None and len(data.indices) <= _ENOUGH_HELD_OUT:
         fitted_folds = list(fitted_folds)  # tuning takes the very same folds, and these are small enough to keep
         hyperparameters = fitter.tune(fitted_folds)
     elif hyperparameters is None:
-        hyperparameters = fitter.tune(fitter.cross_validate(seed))
+        hyperparameters = fitter.tune_by_cross_validation(seed)
 
     for form, held_out in fitted_folds:
         if extra_indices is not None:  # the first fold's probe predicts them
             held_out = np.concatenate([held_out, extra_indices])
             extra_indices = None
-        weight, bias = head.task.solve_probe(form, hyperparameters)
-        for batch in batched(held_out):
-            outputs = functional.linear(fitter.read_features(batch), weight, bias)
-            if head.scale:
-                outputs = head.scale(outputs)
-            yield batch, outputs
+        yield from fitter.predict(form, hyperparameters, held_out)
+
+
+@torch.no_grad()
+def tune_and_predict_out_of_fold(
+    head: Head, data: ProbeData, seed: int, fold_count: int
+) -> tuple[ProbeHyperparameters, list[tuple[np.ndarray, Tensor]]]:
+    """Return the hyperparameters that suit all the folds, and out-of-fold outputs that this choice does not flatter.
+
+    Each fold is predicted with hyperparameters that were chosen on the other folds' scores. That is as honest as a
+    cross-validation inside each fold, and needs no more fits. All the folds' closed forms are in memory at once.
+    """
+    fitter = _ProbeFitter.on_copy(head, data)
+    fitted_folds = list(fitter.cross_validate(seed, fold_count, math.inf))
+    scores = [fitter.score_members(*fold) for fold in fitted_folds]
+    batches: list[tuple[np.ndarray, Tensor]] = []
+    for number, (form, held_out) in enumerate(fitted_folds):
+        hyperparameters = fitter.choose(scores[:number] + scores[number + 1 :])
+        batches += fitter.predict(form, hyperparameters, held_out)
+    return fitter.choose(scores), batches
 
 
 @torch.no_grad()
@@ -195,6 +214,14 @@ class _ProbeFitter:
         self.data = data
         self.targets = head.in_standard_units(torch.from_numpy(data.labels))
 
+    @classmethod
+    def on_copy(cls, head: Head, data: ProbeData) -> "_ProbeFitter":
+        """Return a fitter that leaves the head as it is."""
+        head = copy.deepcopy(head).float().cpu()
+        if head.scale:
+            head.scale.fit(torch.from_numpy(data.labels[data.indices]))
+        return cls(head, data)
+
     def read_features(self, indices: np.ndarray) -> Tensor:
         """Return the standardised features of these images, on the CPU."""
         device = self.standardize.mean.device
@@ -218,46 +245,66 @@ class _ProbeFitter:
             balanced=self.data.balanced,
         )
 
-    def cross_validate(self, seed: int, predict_all: bool = False) -> Iterator[_Fold]:
-        """Yield folds until enough images have been held out, or with `predict_all`, until all have."""
+    def predict(
+        self, form: ClosedForm, hyperparameters: ProbeHyperparameters, indices: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Yield batches of these indices, each with the probe's outputs."""
+        weight, bias = self.head.task.solve_probe(form, hyperparameters)
+        for batch in batched(indices):
+            outputs = functional.linear(self.read_features(batch), weight, bias)
+            yield batch, self.head.scale(outputs) if self.head.scale else outputs
+
+    def cross_validate(
+        self, seed: int, fold_count: int, enough: float, fitted_fraction: float = 1.0
+    ) -> Iterator[_Fold]:
+        """Yield folds until `enough` images have been held out, or all have."""
         indices = self.data.indices
         strata = self.head.task.strata(self.data.labels[indices])
-        fold_count = _choose_fold_count(len(indices), predict_all)
-        fold_of_image = folds(self.data.groups[indices], strata, fold_count, seed)
+        groups = self.data.groups[indices]
+        fold_of_image = splits.folds(groups, strata, fold_count, seed)
 
         held_out_count = 0
         for fold in np.unique(fold_of_image):
-            if held_out_count >= _ENOUGH_HELD_OUT and not predict_all:
+            if held_out_count >= enough:
                 return
             is_held_out = fold_of_image == fold
             held_out_count += is_held_out.sum()
-            if not is_held_out.all():
-                yield self.fit(indices[~is_held_out]), indices[is_held_out]
+            if is_held_out.all():
+                continue
+            fitted = np.flatnonzero(~is_held_out)
+            if fitted_fraction < 1:
+                fitted = fitted[~splits.held_out(groups[fitted], strata[fitted], 1 - fitted_fraction, seed + int(fold))]
+            yield self.fit(indices[fitted]), indices[is_held_out]
+
+    def tune_by_cross_validation(self, seed: int) -> ProbeHyperparameters:
+        """Tune on as few folds as will do, since each fit reads all of its training features."""
+        fold_count = max(_FOLD_COUNT, len(self.data.indices) // _ENOUGH_HELD_OUT)
+        return self.tune(self.cross_validate(seed, fold_count, _ENOUGH_HELD_OUT))
 
     def tune(self, fitted_folds: Iterable[_Fold]) -> ProbeHyperparameters:
-        """Score the held-out images with every candidate member, and let the task choose the hyperparameters."""
+        # No name refers to a fold here, so its covariance matrix is freed before the next one is built.
+        return self.choose(list(starmap(self.score_members, fitted_folds)))
+
+    def score_members(self, form: ClosedForm, indices: np.ndarray) -> HeldOutScores:
+        """Score held-out images with every candidate member."""
         head = self.head
         members = head.task.list_probe_members(_list_feature_ranges(head), len(self.data.indices), head.out_features)
-        scores: dict[Member, list[Tensor]] = {member: [] for member in members}
-        targets = []
-        offsets = []
-        for form, indices in fitted_folds:
-            indices = indices[form.can_predict(self.targets[indices])]
-            if len(indices):
-                features = self.read_features(indices)
-                targets.append(self.targets[indices])
-                offsets.append(form.offsets.expand(len(indices), -1))
-                for member in members:
-                    weight, bias = form.solve(member)
-                    scores[member].append(functional.linear(features[:, member.start : member.stop], weight, bias))
-            del form  # frees its covariance matrix before the next fold builds one
-        if not targets:
-            return ProbeHyperparameters()
+        indices = indices[form.can_predict(self.targets[indices])]
+        features = self.read_features(indices)
+        by_member = {}
+        for member in members:
+            weight, bias = form.solve(member)
+            by_member[member] = functional.linear(features[:, member.start : member.stop], weight, bias)
+        return HeldOutScores(by_member, form.offsets.expand(len(indices), -1), self.targets[indices])
 
+    def choose(self, folds: Sequence[HeldOutScores]) -> ProbeHyperparameters:
+        """Let the task choose the hyperparameters from the scores of some folds."""
+        if not any(len(fold.targets) for fold in folds):
+            return ProbeHyperparameters()
         held_out = HeldOutScores(
-            by_member={member: torch.cat(scores.pop(member)) for member in members},
-            offsets=torch.cat(offsets),
-            targets=torch.cat(targets),
+            by_member={member: torch.cat([fold.by_member[member] for fold in folds]) for member in folds[0].by_member},
+            offsets=torch.cat([fold.offsets for fold in folds]),
+            targets=torch.cat([fold.targets for fold in folds]),
         )
         return self.head.task.tune_probe(held_out, self.data.balanced)
 
@@ -270,12 +317,3 @@ def _list_feature_ranges(head: Head) -> list[tuple[int, int]]:
     if last.special_tokens and last.pooling == "auto":
         width //= 2  # the class token comes before the mean of the patches
     return list(dict.fromkeys([(0, head.in_features), (start, start + width)]))
-
-
-def _choose_fold_count(image_count: int, predict_all: bool) -> int:
-    """Choose the number of folds so as to need few fits, since each one reads all of its training features."""
-    if not predict_all:
-        return max(_FOLD_COUNT, image_count // _ENOUGH_HELD_OUT)
-    if image_count >= _LARGE_DATASET:
-        return 2  # half of that many images is plenty to fit on
-    return _FOLD_COUNT

@@ -1,30 +1,31 @@
-"""The files by which a run's model is judged: lists of images, predictions, label issues, and the report."""
+"""The files by which a run's model is judged: lists of images, predictions, label issues and leaks."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from finetune import run_folder
 from finetune.analysis.label_issues import find_label_issues
-from finetune.analysis.report.page import write_report
+from finetune.analysis.leaks import Leak
 from finetune.cache.keys import as_ids, hex_digest
 from finetune.config.model import HeadSettings
 from finetune.data.augment import mix
 from finetune.data.dataset import ImageDataset
 from finetune.data.preprocessing import resize
+from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
 from finetune.data.sources import SPLITS
 from finetune.model import linear_probe
 from finetune.model.head import Head
 from finetune.model.network import Network
 from finetune.run_folder import label_text
+from finetune.runs.held_out import HeldOut
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.stage_data import StageData
 from finetune.utils import distributed, files
@@ -41,10 +42,12 @@ class ImageRow(NamedTuple):
     label: str
     split: str
     digest: str
+    group: str  # the same for related images
+    group_name: str  # the cell in `data.table.group`
 
 
 class ScoredRow(NamedTuple):
-    """One row of `scored.csv`. `mistakes.csv` has the same columns but the last."""
+    """One row of `scored.csv` or `out_of_fold.csv`. `mistakes.csv` has the same columns but the last."""
 
     path: str
     split: str
@@ -59,7 +62,9 @@ def list_image_rows(stage_data: StageData) -> Iterator[ImageRow]:
     for split in SPLITS:
         for index in dataset.indices(split):
             digest = hex_digest(stage_data.images.keys[index])
-            yield ImageRow(str(dataset.images[index]), _format_label(dataset, index), split, digest)
+            label = _format_label(dataset, index)
+            group = f"{dataset.groups[index]:016x}"
+            yield ImageRow(str(dataset.images[index]), label, split, digest, group, dataset.named_groups[index])
 
 
 def write_image_lists(folder: Path, stages: Sequence[StageData]) -> dict[str, int]:
@@ -137,40 +142,56 @@ def draw_training_batch(data: ImageDataModule) -> Image.Image:
     return Image.fromarray(grid.permute(1, 2, 0).numpy())
 
 
-def write_report_files(folder: Path, network: Network, data: ImageDataModule, outputs: Mapping[str, Tensor]) -> None:
-    """Write `report.html` and the files behind it.
+def write_training_batch(folder: Path, data: ImageDataModule) -> None:
+    with files.atomic_write(folder / run_folder.BATCH) as temporary:
+        draw_training_batch(data).save(temporary, "jpeg", quality=85)
 
-    `outputs` holds, for val and test, what the model gave for the split's images before it was trained on any of them.
-    """
-    datasets = {"val": data.fit_data.dataset}
-    if "test" in outputs:
-        datasets["test"] = data.prepare("test").dataset
+
+def write_predictions(folder: Path, network: Network, held_out: Mapping[str, HeldOut]) -> None:
+    """Write `scored.csv` and `mistakes.csv` for these splits."""
     rows: list[ScoredRow] = []
-    for split, split_outputs in outputs.items():
-        rows += _list_scored_rows(network, datasets[split], split, split_outputs)
+    for split, images in held_out.items():
+        rows += _list_scored_rows(network, split, images)
     files.write_csv(folder / run_folder.SCORED, ScoredRow._fields, rows)
     if rows and network.task.is_classification:
         mistakes = [row for row in rows if row.label != row.predicted]
         mistakes.sort(key=lambda row: -(row.confidence or 0))
         files.write_csv(folder / run_folder.MISTAKES, ScoredRow._fields[:-1], [row[:-1] for row in mistakes])
 
-    with files.atomic_write(folder / run_folder.BATCH) as temporary:
-        draw_training_batch(data).save(temporary, "jpeg", quality=85)
+
+def write_out_of_fold(folder: Path, network: Network, out_of_fold: HeldOut) -> None:
+    files.write_csv(folder / run_folder.OUT_OF_FOLD, ScoredRow._fields, _list_scored_rows(network, "cv", out_of_fold))
+
+
+def write_leaks(folder: Path, held_out: HeldOut, leaks: Sequence[Leak]) -> None:
+    """Write `leaks.csv`, if there are any."""
+    images = held_out.stage_data.dataset.images
+    rows = [(str(images[held_out.indices[leak.position]]), leak.kind, leak.training_path) for leak in leaks]
+    if rows:
+        files.write_csv(folder / run_folder.LEAKS, ["path", "kind", "training_path"], rows)
+
+
+def make_image_finder(stages: Sequence[StageData]) -> Callable[[Iterable[str]], list[ImageRef]]:
+    """Return a function that turns names into images. One inside a Dataset cannot be opened by its name alone."""
 
     def find_images(names: Iterable[str]) -> list[ImageRef]:
-        """An image inside a shard or a Dataset cannot be opened by its name alone."""
-        by_name: dict[str, ImageRef] = {name: name for name in names}
-        for dataset in datasets.values():
-            by_name.update({str(image): image for image in dataset.images if str(image) in by_name})
+        names = list(names)
+        wanted = set(names)
+        by_name: dict[str, ImageRef] = {}
+        for stage_data in stages:
+            by_name.update({str(image): image for image in stage_data.dataset.images if str(image) in wanted})
+        others = [name for name in names if name not in by_name]
+        by_name.update(zip(others, images_named(others), strict=True))
         return [by_name[name] for name in names]
 
-    write_report(folder, network, find_images)
+    return find_images
 
 
-def _list_scored_rows(network: Network, dataset: ImageDataset, split: str, outputs: Tensor) -> Iterator[ScoredRow]:
+def _list_scored_rows(network: Network, split: str, held_out: HeldOut) -> Iterator[ScoredRow]:
+    dataset = held_out.stage_data.dataset
     task = network.task
-    all_probabilities: list[Any] = network.probabilities(outputs).tolist()
-    for index, probabilities in zip(dataset.indices(split), all_probabilities, strict=True):
+    for index, row in zip(held_out.indices, network.probabilities(held_out.outputs).numpy(), strict=True):
+        probabilities = row.tolist()
         predicted, confidence = task.predict_label(probabilities, network.classes, network.architecture.thresholds)
         if network.architecture.target_offsets:  # `predict_label` has rounded the values to float32
             predicted = tuple(probabilities)

@@ -16,7 +16,7 @@ from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.module import TransferLearningModel
 from finetune.training.subclassing import describe_override
 
-_EPOCHS_AFTER_A_PROBE = 3
+EPOCHS_AFTER_A_PROBE = 3
 _EPOCHS_FOR_A_HEAD = 20
 _EPOCHS_FOR_A_BACKBONE = 10
 
@@ -78,7 +78,7 @@ def choose_max_epochs(model: TransferLearningModel, data: pl.LightningDataModule
     if plan.trains_backbone:
         epochs = max(_EPOCHS_FOR_A_BACKBONE, plan.last_stage_epoch + _EPOCHS_FOR_A_BACKBONE // 2)
     elif model.settings.head.solve and not model.find_probe_obstacle(data):
-        epochs = _EPOCHS_AFTER_A_PROBE
+        epochs = EPOCHS_AFTER_A_PROBE
     else:
         epochs = _EPOCHS_FOR_A_HEAD
     return max(epochs, trainer.min_epochs or 0)

@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ProgressBar
 
 from finetune import run_folder
+from finetune.analysis.leaks import find_leaks
 from finetune.config import instantiate
 from finetune.config.data import DataConfig, list_sources
 from finetune.config.options import walk_options
@@ -25,15 +26,19 @@ from finetune.model.network import Architecture, require_trust
 from finetune.runs import summary
 from finetune.runs.arguments import Arguments
 from finetune.runs.build import build_datamodule
+from finetune.runs.held_out import HeldOut, describe_leaks, describe_uncertainty, list_for_leaks, predict_held_out
 from finetune.runs.parser import FinetuneCLI
 from finetune.runs.resume import find_differences, read_stored_config
+from finetune.runs.scoring_folder import check_scoring_folder, write_scoring_folder
 from finetune.runs.trainer import has_instance, instantiate_arguments, new_trainer, quiet_lightning, translating_errors
+from finetune.runs.training_images import list_training_images
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.evaluation import build_user_metrics
 from finetune.training.module import TransferLearningModel
 from finetune.utils.console import note, warn
 
 _TRAINING_ONLY_KEYS = {declared.key for declared in walk_options(RunConfig) if declared.info.training_only}
+_REFITTED = "The held-out images were used in the final fit of the linear probe, so they cannot be scored again."
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,30 @@ class _TrainedModel:
 
     model: TransferLearningModel
     options: dict[str, Any]  # the `model` section that it was trained with
-    folder: Path  # its run folder, or the file itself for a checkpoint without a run
+    path: Path  # its run folder, or its checkpoint
+
+    @property
+    def folder(self) -> Path:
+        """Its run folder, or the file itself for a checkpoint without a run."""
+        return run_folder.run_behind(self.path)
 
 
-def evaluate(command: str, args: Sequence[str]) -> tuple[TransferLearningModel, dict[str, Any]]:
-    """Run `validate` or `test`. Return the model, and the split's entry as `summary.json` would have it."""
+@dataclass(frozen=True)
+class Evaluation:
+    """What `validate` or `test` has found."""
+
+    model: TransferLearningModel
+    entry: dict[str, Any]  # the split's, as `summary.json` would have it
+    metric: str  # the one that the entry's interval is for
+    output: Path | None = None  # the folder that was written
+
+
+def evaluate(command: str, args: Sequence[str]) -> Evaluation:
+    """Run `validate` or `test`."""
     split = "val" if command == "validate" else "test"
     with quiet_lightning(), translating_errors():
         arguments = Arguments.read(args)
+        output = _take_output(arguments)
         cli = FinetuneCLI(command, arguments)
         config = cli.run_config
         asked = cli.list_asked()
@@ -62,6 +83,7 @@ def evaluate(command: str, args: Sequence[str]) -> tuple[TransferLearningModel, 
         _refuse_contradictions(asked, trained.options)
         _apply_scoring_options(trained, config, asked)
 
+        metric = run_folder.read_summary(trained.folder).get("metric", model.task.main_metric)
         stored = read_stored_config(trained.folder).get("data", {})
         has_val_source = _is_source(config.data.val) or _is_source(stored.get("val"))
         is_held_out = split == "val" and not has_val_source
@@ -69,18 +91,46 @@ def evaluate(command: str, args: Sequence[str]) -> tuple[TransferLearningModel, 
         if is_held_out and next(run_folder.listed_images(trained.folder, "val"), None):
             _refuse_flags(arguments, {"data.train", "data.val", "data.seed"}, "the run's own held-out images are used")
         if is_held_out and model.history.saw_validation:
-            return model, _read_earlier_validation(trained.folder)
+            if output:
+                raise InputError(f"{_REFITTED} For --output, give --data.val FOLDER.")
+            return Evaluation(model, _read_earlier_validation(trained.folder), metric)
 
         data = _build_data(config, asked, trained, stored, split, is_held_out)
-        _run_trainer(config, command, model, data)
+        if output and not isinstance(data, ImageDataModule):
+            raise InputError(f"--output: {type(data).__name__} does not say which images it serves. Leave it out.")
+        held_out = _run_trainer(config, command, split, model, data)
 
     if split not in model.scores:
         raise InputError(f"No batch was scored. Check trainer.limit_{split}_batches.")
     if not isinstance(data, ImageDataModule):
-        return model, summary.describe_split(split, model.scores[split], summary.OWN_LOADER, 0)
-    seen = data.prepare(command).count_among(split, run_folder.trained_on(trained.folder, model.history.saw_validation))
+        return Evaluation(model, summary.describe_split(split, model.scores[split], summary.OWN_LOADER, 0), metric)
+    inherited = run_folder.inherited_by(trained.folder)
+    learnt_from = run_folder.trained_on(trained.folder, model.history.saw_validation) | inherited
+    seen = data.prepare(command).count_among(split, learnt_from)
     method = summary.HELD_OUT if is_held_out else summary.SEPARATE
-    return model, summary.describe_split(split, model.scores[split], method, seen)
+    entry = summary.describe_split(split, model.scores[split], method, seen)
+    if held_out is None:
+        if output:
+            raise InputError(f"--output needs every image to be scored. Leave trainer.limit_{split}_batches out.")
+        return Evaluation(model, entry, metric)
+
+    training = list_training_images(trained.folder, model)
+    leaks = find_leaks(list_for_leaks(held_out.stage_data, held_out.indices), training, inherited)
+    entry |= describe_uncertainty(model, metric, held_out) | describe_leaks(model, metric, held_out, leaks)
+    if output:
+        write_scoring_folder(output, trained.path, model, metric, split, entry, held_out, leaks)
+    return Evaluation(model, entry, metric, output)
+
+
+def _take_output(arguments: Arguments) -> Path | None:
+    """Remove `--output`, which no config has, from the flags. Return its folder, if that is safe to write."""
+    given = arguments.look_up("output")
+    if given is None:
+        return None
+    if not isinstance(given, str) or not given:
+        raise InputError("--output needs a folder.")
+    arguments.flags = [(name, value) for name, value in arguments.flags if name != "--output"]
+    return check_scoring_folder(Path(given).expanduser())
 
 
 # ---- The model
@@ -134,7 +184,7 @@ def _load_checkpoint(config: RunConfig) -> _TrainedModel:
         # Scoring needs no loss and no optimizer, so those of the user's own are not imported.
         arguments = without_untrusted_code(options) | {"metrics": None}
         model = TransferLearningModel.load_from_checkpoint(path, "cpu", trust_code=True, **arguments)
-    return _TrainedModel(model, options, run_folder.run_behind(path))
+    return _TrainedModel(model, options, path)
 
 
 def _require_trust(config: RunConfig, architecture: Architecture, where: Path) -> None:
@@ -263,19 +313,20 @@ def _list_held_out_images(trained: _TrainedModel) -> Listing:
 
 
 def _read_earlier_validation(folder: Path) -> dict[str, Any]:
-    reason = "The held-out images were used in the final fit of the linear probe, so they cannot be scored again."
     entry = run_folder.read_summary(folder).get("val")
     if not entry:
-        raise InputError(f"{reason} Give --data.val FOLDER.")
-    note(f"{reason}\nThese are the metrics from before that. To score other images, give --data.val FOLDER.")
+        raise InputError(f"{_REFITTED} Give --data.val FOLDER.")
+    note(f"{_REFITTED}\nThese are the metrics from before that. To score other images, give --data.val FOLDER.")
     return dict(entry)
 
 
 # ---- The Trainer
 
 
-def _run_trainer(config: RunConfig, command: str, model: TransferLearningModel, data: pl.LightningDataModule) -> None:
-    """Score on one device. Nothing is written, unless a logger is named."""
+def _run_trainer(
+    config: RunConfig, command: str, split: str, model: TransferLearningModel, data: pl.LightningDataModule
+) -> HeldOut | None:
+    """Score on one device, and return the predictions if they are known. Only a logger that is named writes."""
     arguments = instantiate_arguments(config.trainer)
     arguments["enable_progress_bar"] = has_instance(arguments["callbacks"], ProgressBar)
     arguments["logger"] = arguments["logger"] or False
@@ -291,3 +342,7 @@ def _run_trainer(config: RunConfig, command: str, model: TransferLearningModel, 
         trainer = new_trainer(arguments)
         run = trainer.validate if command == "validate" else trainer.test
         run(model, datamodule=data, verbose=False)
+    if not isinstance(data, ImageDataModule):
+        return None
+    model.to(trainer.strategy.root_device)  # Lightning has moved it to the CPU
+    return predict_held_out(model, data.prepared(command), split)

@@ -1,12 +1,15 @@
 """Turning the selected weights into the model that ships: calibration, thresholds, and the probe's final fit."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
 from finetune import metrics
 from finetune.analysis.calibration import best_temperature
 from finetune.cache.keys import as_ids
-from finetune.model import linear_probe
+from finetune.model.linear_probe import ProbeHyperparameters
 from finetune.model.network import Network
 from finetune.model.ood import OODDetector
 from finetune.runs.model_selection import Candidate, has_held_out_fraction, refit_head_as_probe
@@ -15,70 +18,53 @@ from finetune.training.evaluation import Predictions, Scores
 from finetune.training.module import TransferLearningModel
 from finetune.utils import distributed
 
-_SMALL_CLASS = 20
-_ENOUGH_TO_CALIBRATE = 50
 _THRESHOLD_FOLDS = 5
 _OOD_EXAMPLES = 2048
 OOD_EXAMPLES_IF_COSTLY = 512  # when their features have yet to be computed
 
 
-def finalize_model(model: TransferLearningModel, best: Candidate, validation: Predictions | None) -> None:
+class CrossValidated(NamedTuple):
+    """A linear probe's out-of-fold predictions, and the hyperparameters that suit all the folds."""
+
+    predictions: Predictions
+    hyperparameters: ProbeHyperparameters
+
+
+def finalize_model(
+    model: TransferLearningModel, best: Candidate, validation: Predictions | None, probe: CrossValidated | None
+) -> None:
     """Calibrate the model, tune its thresholds, and refit a linear probe on the held-out fraction too.
 
     `validation` holds the model's outputs from before any of this. `best.scores` is updated for the new thresholds.
+    `probe` is given if the model is the very probe that was cross-validated.
     """
     data = find_datamodule(model.trainer)
     architecture = model.architecture
+    out_of_fold = probe.predictions if probe else None
+    has_separate_validation = bool(validation) and not has_held_out_fraction(data)
     if model.task.is_classification:
-        architecture.temperature = _choose_temperature(model, data, best, validation)
+        # Out-of-fold predictions already cover a held-out fraction.
+        held_out = [out_of_fold, validation] if has_separate_validation else [out_of_fold or validation]
+        architecture.temperature = distributed.on_rank_zero(lambda: _choose_temperature(model, held_out))
     if model.task.has_thresholds and validation:
         architecture.thresholds, scores = tune_thresholds(model, validation)
         best.scores = (best.scores or {}) | scores
+    if model.task.has_thresholds and out_of_fold and not has_separate_validation:
+        architecture.thresholds, _ = tune_thresholds(model, out_of_fold)
     if data and best.is_linear_probe and has_held_out_fraction(data):
         dataset = data.fit_data.dataset
-        refit_head_as_probe(model, data, np.union1d(dataset.train, dataset.val), best.probe_hyperparameters)
+        hyperparameters = probe.hyperparameters if probe else best.probe_hyperparameters
+        refit_head_as_probe(model, data, np.union1d(dataset.train, dataset.val), hyperparameters)
         model.history.saw_validation = True
 
 
-def _choose_temperature(
-    model: TransferLearningModel, data: ImageDataModule | None, best: Candidate, validation: Predictions | None
-) -> float:
-    probe_data = None
-    if data and _can_calibrate_out_of_fold(model, data, best):
-        stage_data = data.fit_data
-        probe_data = stage_data.probe_data(stage_data.dataset.train, balanced=data.settings.balance != "none")
-
-    def choose() -> float:
-        held_out = [validation] if validation else []
-        if data and probe_data:
-            folds = linear_probe.predict_out_of_fold(
-                model.fc, probe_data, data.split_seed, best.probe_hyperparameters, predict_all=False
-            )
-            held_out += [Predictions(logits, stage_data.labels(indices)) for indices, logits in folds]
-        if not held_out:
-            return 1.0
-        logits = torch.cat([predictions.outputs for predictions in held_out])
-        labels = torch.cat([predictions.labels for predictions in held_out])
-        return best_temperature(model.task, logits, labels)
-
-    return distributed.on_rank_zero(choose)
-
-
-def _can_calibrate_out_of_fold(model: TransferLearningModel, data: ImageDataModule, best: Candidate) -> bool:
-    """A probe on a backbone that never saw the training images can be judged on them, which are far more than val.
-
-    That fails where classes are so small that a fold takes much of one away, which makes its probes too unsure.
-    """
-    stage_data = data.fit_data
-    dataset = stage_data.dataset
-    if (
-        not best.is_linear_probe
-        or best.epoch is not None
-        or stage_data.count_among("train", model.list_inherited_images())
-    ):
-        return False
-    has_small_classes = np.median(dataset.counts(dataset.train)) < _SMALL_CLASS
-    return not (has_small_classes and len(dataset.val) >= _ENOUGH_TO_CALIBRATE)
+def _choose_temperature(network: Network, held_out: Sequence[Predictions | None]) -> float:
+    present = [predictions for predictions in held_out if predictions]
+    if not present:
+        return 1.0
+    logits = torch.cat([predictions.outputs for predictions in present])
+    labels = torch.cat([predictions.labels for predictions in present])
+    return best_temperature(network.task, logits, labels)
 
 
 def tune_thresholds(network: Network, predictions: Predictions) -> tuple[list[float], Scores]:

@@ -22,9 +22,11 @@ from finetune.config.serialize import to_yaml
 from finetune.errors import TrainingError
 from finetune.model.engine import is_large_job
 from finetune.run_folder import Run
-from finetune.runs import artifacts, build, finalize, folder
+from finetune.runs import build, finalize, folder
+from finetune.runs.assessment import Assessment
 from finetune.runs.auto_backbone import choose_backbone
 from finetune.runs.checkpointing import LastCheckpoint, SeededSteps, StopRequests
+from finetune.runs.idle_settings import warn_of_idle_settings
 from finetune.runs.loggers import MetricsCSV
 from finetune.runs.model_selection import ModelSelection
 from finetune.runs.progress import EpochProgress
@@ -136,12 +138,15 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
             last_checkpoint.save()
         recorder.timer.end_phase("epochs")
 
-        # 6. Choose the best weights on validation, and calibrate them. A linear probe is then refitted with the
-        # held-out images included, so its validation metrics are from before that.
+        # 6. Choose the best weights on validation, cross-validate a linear probe, and calibrate. A probe is then
+        # refitted with the held-out images included, so its validation metrics are from before that.
         best = selection.finish()
+        warn_of_idle_settings(config, model, best)
         validation = evaluation.predict_validation(trainer, model)
         open_loaders.close()
-        finalize.finalize_model(model, best, validation)
+        assessment = Assessment(model, recorder.summary, validation)
+        cross_validated = assessment.cross_validate(selection)
+        finalize.finalize_model(model, best, validation, cross_validated)
         if config.report and isinstance(data, ImageDataModule):  # `report: false` also leaves out `predict --unknown`
             model.ood_detector = finalize.fit_ood_detector(model, data)
 
@@ -149,6 +154,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         recorder.save_model(best, selection.metric)
         if saves_checkpoints:
             trainer.save_checkpoint(out / run_folder.BEST, weights_only=True)
+        assessment.record_validation(best)
         recorder.timer.end_phase("solving and saving")
         recorder.summary.write(best, selection.initial, "testing")
 
@@ -156,15 +162,17 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         if _has_test_images(data):
             trainer.test(model, datamodule=data, verbose=False)
             model.to(trainer.strategy.root_device)
+            assessment.record_test()
             recorder.timer.end_phase("testing")
             recorder.summary.write(best, selection.initial, "testing")
 
-        # 9. Write the report.
+        # 9. Write the report, and choose the next steps.
         if config.report and isinstance(data, ImageDataModule):
-            _write_report(out, model, data, validation, resume_state)
+            assessment.write_report(resume_state.path.parent.parent if resume_state else None)
             recorder.timer.end_phase("the report")
         elif config.report:
             note(f"There is no report, as {type(data).__name__} does not say which images it serves.")
+        assessment.record_next_steps()
         recorder.summary.mark_finished()
         recorder.user_loggers.log_success(recorder.summary.content)
         return Run(out, recorder.summary.content)
@@ -192,6 +200,8 @@ def _saying_how_to_resume(out: Path, config: RunConfig, stops: StopRequests) -> 
         if not stops.received or isinstance(error, TrainingError):
             raise
         command = ["finetune", "fit", "--resume", str(out)]
+        if config.folds:
+            command += ["--folds", str(config.folds)]
         if config.user_classes:
             command.append("--trust_code")
         note(f"Stopped. To resume: {shlex.join(command)}")
@@ -231,28 +241,3 @@ def _has_test_images(data: pl.LightningDataModule) -> bool:
     if isinstance(data, ImageDataModule):
         return data.sources.has("test")
     return lightning_compat.defines_hook(data, "test_dataloader")
-
-
-def _write_report(
-    out: Path,
-    model: TransferLearningModel,
-    data: ImageDataModule,
-    validation: evaluation.Predictions | None,
-    resume_state: ResumeState | None,
-) -> None:
-    predictions = {"val": validation}
-    test_data = data.prepared("test")
-    scored_count = model.scores.get("test", {}).get("images")
-    if test_data and scored_count == len(test_data.dataset.test):
-        predictions["test"] = evaluation.predict_split(model.trainer, model, test_data, "test")
-    outputs = {split: predicted.outputs for split, predicted in predictions.items() if predicted}
-    backbone_has_changed = model.freeze_plan.trains_backbone and model.trainer.global_step > 0
-    if not backbone_has_changed:  # otherwise `RunRecorder` has looked for them before the first epoch
-        artifacts.write_label_issues(out, data)
-
-    def write() -> None:
-        if resume_state:
-            artifacts.copy_label_issues(out, resume_state.path.parent.parent)
-        artifacts.write_report_files(out, model, data, outputs)
-
-    distributed.on_rank_zero(write)

@@ -12,7 +12,7 @@ from finetune import run_folder
 from finetune.config.run import RunConfig
 from finetune.errors import InputError, TrainingError
 from finetune.run_folder import Run
-from finetune.runs import folder
+from finetune.runs import folder, kfold
 from finetune.runs.arguments import Arguments
 from finetune.runs.checkpointing import StopRequests
 from finetune.runs.fit import fit
@@ -40,14 +40,18 @@ def launch_fit(args: Sequence[str], overrides: Mapping[str, Any] | None = None, 
         with threads_within_quota(), quiet_lightning(), translating_errors():
             arguments = _read_arguments(args, overrides)
             config, changed = _parse(arguments)
-            finished = _find_finished_run(config, changed)
-            if finished:
-                return finished
-            hardware = find_hardware(config.trainer)
-            if hardware.devices * hardware.nodes > 1 and not place:
-                return _start_ranks(config, _read_arguments(args, overrides), hardware)
-            with handling_stops(stops.handle, stops.forget):
-                return fit(config, hardware.device, changed, stops, started)
+            kfold.check_folds(config)
+            if config.folds and place:
+                raise InputError("folds runs in one process. Once this run has finished, add it to `--resume`.")
+            run = _find_finished_run(config, changed)
+            if run is None:
+                hardware = find_hardware(config.trainer)
+                if hardware.devices * hardware.nodes > 1 and not place:
+                    run = _start_ranks(config, _read_arguments(args, overrides), hardware)
+                else:
+                    with handling_stops(stops.handle, stops.forget):
+                        run = fit(config, hardware.device, changed, stops, started)
+            return kfold.cross_validate_run(run, config, launch_fit) if config.folds else run
     except (Stopped, Exception) as error:
         # A signal may also end a loader worker or another rank, and that is no failure of its own.
         if not stops.received or (isinstance(error, TrainingError) and not place):
@@ -93,7 +97,8 @@ def _find_finished_run(config: RunConfig, changed: Sequence[str]) -> Run | None:
     if summary.get("status") != "finished":
         return None
     if not changed:
-        note(f"{path} has finished already. To train on, add --trainer.max_epochs.")
+        if not config.folds:
+            note(f"{path} has finished already. To train on, add --trainer.max_epochs.")
         return Run(path, summary)
     if not (path / run_folder.LAST).is_file():
         raise InputError(f"{path} has finished, and has no checkpoint to resume from. Use it as model.init_from.")
@@ -107,5 +112,6 @@ def _start_ranks(config: RunConfig, arguments: Arguments, hardware: Hardware) ->
         raise InputError(f"{key} is a Python object, which other processes cannot get. Start yours with torchrun.")
     given = config.resume or config.out
     out = Path(given).expanduser() if given else folder.make_new(config.data.train)
-    launcher.supervise(["fit", *arguments.to_args(), f"--out={out}"], hardware.devices, hardware.nodes)
+    arguments.overrides.pop("folds", None)  # this process fits the folds afterwards
+    launcher.supervise(["fit", *arguments.to_args(), "--folds=null", f"--out={out}"], hardware.devices, hardware.nodes)
     return Run(out, run_folder.read_summary(out))

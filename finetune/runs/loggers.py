@@ -117,7 +117,7 @@ class UserLoggers:
     def log_success(self, summary: Mapping[str, Any]) -> None:
         """Log the saved model's metrics. The curves end with the last epoch, which need not be that model."""
         metrics = {}
-        for split in ("val", "test"):
+        for split in ("val", "cv", "test"):
             for name, value in (summary[split] or {}).items():
                 if type(value) in (int, float):
                     metrics[f"kept_{split}_{name}"] = value

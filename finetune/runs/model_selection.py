@@ -9,7 +9,6 @@ import pytorch_lightning as pl
 from torch import Tensor
 
 from finetune import metrics
-from finetune.errors import join_names
 from finetune.model import linear_probe
 from finetune.model.linear_probe import ProbeHyperparameters
 from finetune.runs.loggers import MetricsCSV
@@ -19,6 +18,7 @@ from finetune.training.callbacks.recenter import RecenterFeatures
 from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.module import TransferLearningModel
 from finetune.utils.console import note, warn
+from finetune.utils.units import format_metric, name_metric
 
 
 @dataclass
@@ -218,33 +218,14 @@ class ModelSelection(pl.Callback):
             warn(self._describe_lost_finetuning(best, self._best_trained_score))
             return
         note(f"Keeping {best.description}, as no epoch was clearly better on validation.")
-        if not best.is_linear_probe:
-            return
-        # A user would expect these to shape the head, but the closed form does not see them.
-        settings = self.model.settings
-        data = self._data
-        given = {
-            "model.loss": settings.loss,
-            "model.label_smoothing": settings.label_smoothing,
-            "model.extra_losses": settings.extra_losses,
-            "model.distill": settings.distill.teacher,
-            "data.augment": data and (data.fit_plan.augmenter.is_random or data.settings.mixes_images),
-        }
-        unused = [key for key, value in given.items() if value]
-        if unused:
-            warn(
-                f"{join_names(unused)} shaped only the epochs, and not the linear probe that is saved. "
-                "To train the head with them, set model.head.solve: false."
-            )
 
     def _describe_lost_finetuning(self, initial: Candidate, trained_score: float) -> str:
         assert initial.scores is not None
         initial_score = initial.scores[self.metric]
-        score_format = ".1%" if self.metric.endswith("accuracy") else ".3f"
         verdict = "was not clearly better than" if trained_score > initial_score else "did not beat"
         return (
-            f"Fine-tuning {verdict} {initial.description} ({self.metric.replace('_', ' ')} "
-            f"{trained_score:{score_format}} against {initial_score:{score_format}}, on "
+            f"Fine-tuning {verdict} {initial.description} ({name_metric(self.metric)} "
+            f"{format_metric(self.metric, trained_score)} against {format_metric(self.metric, initial_score)}, on "
             f"{int(initial.scores['images']):,} validation images), so {initial.description} is saved.\n"
             "`--keep last` saves the fine-tuned model. If the run has a checkpoint, add that to `--resume`."
         )

@@ -170,7 +170,8 @@ class FinetuneCLI(LightningCLI):
                 _refuse_missing_numbers(section, given)
             self._refuse_unknown_objects(section, given)
             values[section] = config_class(**given)
-        self.run_config = RunConfig(**values, user_classes=user_classes)
+        named_keys = frozenset(self.arguments.flag_names | flatten(self.arguments.overrides).keys())
+        self.run_config = RunConfig(**values, user_classes=user_classes, named_keys=named_keys)
 
     def _take_user_class(self, section: str, given: dict[str, Any]) -> UserClass:
         """Remove a class's own arguments from its section's values, and return them with the class."""

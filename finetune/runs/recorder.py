@@ -23,6 +23,14 @@ from finetune.training.module import TransferLearningModel
 from finetune.utils import distributed, files
 from finetune.utils.console import warn
 
+_FILES_ABOUT_THE_MODEL = (
+    run_folder.REPORT,
+    run_folder.SCORED,
+    run_folder.OUT_OF_FOLD,
+    run_folder.LEAKS,
+    run_folder.MISTAKES,
+)
+
 
 class RunRecorder(pl.Callback):
     """Records each thing as soon as it is known, so that a run which is stopped can be resumed and inspected."""
@@ -119,7 +127,7 @@ class RunRecorder(pl.Callback):
         distributed.on_rank_zero(self._replace_model)
 
     def _replace_model(self) -> None:
-        for name in (run_folder.REPORT, run_folder.SCORED, run_folder.MISTAKES):  # they would be an earlier model's
+        for name in _FILES_ABOUT_THE_MODEL:
             (self.folder / name).unlink(missing_ok=True)
         save_model(self.model, self.folder)
         for name in ("model.onnx", "model.pt2"):

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ FORMAT_VERSION = 1
 _PACKAGES = ("finetune-vision", "torch", "torchvision", "pytorch-lightning", "timm", "transformers", "pillow")
 
 # How the images of a split relate to those that the model was trained on.
-HELD_OUT = "a held-out fraction of the training data"
+_HELD_OUT_START = "a held-out fraction"  # in every release
+HELD_OUT = f"{_HELD_OUT_START} of the training data"
 REFITTED = f"{HELD_OUT}, scored and then used in the final fit"
 SEPARATE = "separate images, never trained on"
 OWN_LOADER = "those of your own DataModule"
@@ -64,6 +66,7 @@ class Summary:
         self.folder = folder
         self.timer = timer
         self.content: dict[str, Any] = {}
+        self.details: dict[str, dict[str, Any]] = {}  # more for the entries of val and test, and all of that of cv
         self.before_resuming: dict[str, Any] = {}  # the summary of a run that had finished, and now trains on
 
     def mark_resumed(self) -> None:
@@ -82,9 +85,12 @@ class Summary:
         """Describe the model that has just been saved. The lists of images are written again too."""
         self.content = distributed.on_rank_zero(lambda: self._save(self._describe(saved, initial, status)))
 
-    def mark_finished(self) -> None:
-        self.content.update(status="finished", **self.timer.describe())
+    def add(self, **content: Any) -> None:
+        self.content.update(content)
         distributed.on_rank_zero(lambda: self._save(self.content))
+
+    def mark_finished(self) -> None:
+        self.add(status="finished", **self.timer.describe())
 
     def _save(self, content: dict[str, Any]) -> dict[str, Any]:
         files.write_json(self.folder / run_folder.SUMMARY, content)
@@ -105,7 +111,9 @@ class Summary:
             "licence": model.architecture.backbone.licence,
             "classes": len(model.classes),
             "train": {"images": None},
+            "headline": None,
             "val": self.content.get("val"),
+            "cv": self.details.get("cv"),
             "test": None,
             "kept": saved.description,
             "start": initial.scores if initial else None,
@@ -127,6 +135,10 @@ class Summary:
         else:
             for split, scores in (("val", saved.scores), ("test", model.scores.get("test"))):
                 content[split] = describe_split(split, scores, OWN_LOADER, 0) if scores else None
+        for split in ("val", "test"):
+            if content[split]:
+                content[split] |= self.details.get(split, {})
+        content["headline"] = choose_headline(content)
         return content | _describe_environment(trainer) | self.timer.describe()
 
     def _describe_data(self, data: ImageDataModule, saved: Candidate, inherited: set[str]) -> dict[str, Any]:
@@ -154,6 +166,13 @@ class Summary:
             seen = test_data.count_among("test", run_folder.trained_on(self.folder, was_refitted) | inherited)
             content["test"] = describe_split("test", self.model.scores["test"], SEPARATE, seen)
         return content
+
+
+def choose_headline(summary: Mapping[str, Any]) -> str | None:
+    """Name the split whose metric to go by. Out-of-fold predictions cover far more images than a held-out fraction."""
+    has_fraction = bool(summary["val"]) and summary["val"]["method"].startswith(_HELD_OUT_START)
+    order = ("test", "cv", "val") if has_fraction else ("test", "val", "cv")
+    return next((split for split in order if summary.get(split)), None)
 
 
 def describe_split(split: str, scores: dict[str, float], method: str, seen: int) -> dict[str, Any]:

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune import metrics
 from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, Member, ProbeHyperparameters, Ridge
 
 ReportSection = Literal["per_class", "per_target", "confusion_matrix", "coverage", "calibration"]
@@ -132,17 +131,6 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, rows: Tensor, thresholds: Thresholds = None) -> dict[str, float]:
         """Compute every metric from the result of `per_image_rows`."""
-
-    def interval(self, rows: Tensor, metric: str | None = None) -> tuple[float, float]:
-        """Return the 95% confidence interval of a metric, by default the main one."""
-        name = metric or self.main_metric
-
-        def compute_metric(sample: Tensor) -> float:
-            return self.metrics(sample)[name]
-
-        if name == "accuracy":
-            return metrics.wilson_interval(compute_metric(rows), len(rows))
-        return metrics.bootstrap_interval(rows, compute_metric)
 
     @abstractmethod
     def format_metrics(self, scores: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -232,6 +232,7 @@ class Ridge(ClosedForm):
         return weight, bias
 
 
+@cache
 def _make_signs(width: int) -> Tensor:
     """Return the same random rows of 1 and -1 every time."""
     generator = torch.Generator().manual_seed(0)

@@ -11,6 +11,7 @@ from finetune.cache.features import FeatureCache
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import digest, hex_digest
 from finetune.data.dataset import ImageDataset
+from finetune.data.descriptors import Descriptors
 from finetune.data.sources import Sources
 from finetune.model.linear_probe import ProbeData
 from finetune.model.network import Network
@@ -25,6 +26,7 @@ class StageData:
     images: ImageCache  # content hashes and decoded pixels
     features: FeatureCache | None  # None unless the model is a TransferLearningModel
     batch_labels: np.ndarray  # the dataset's labels; a regression's are float32, and relative to the model's offsets
+    descriptors: Descriptors | None = None  # None until the data is split
 
     @property
     def feature_cache(self) -> FeatureCache:
@@ -37,7 +39,8 @@ class StageData:
     def split(self, val_fraction: float, seed: int) -> "StageData":
         """Return this data without its unreadable images, and with `val_fraction` of the training images held out."""
         descriptors = self.images.descriptors()  # this finds the problems
-        return replace(self, dataset=self.dataset.split(self.images.problems, descriptors, val_fraction, seed))
+        dataset = self.dataset.split(self.images.problems, descriptors, val_fraction, seed)
+        return replace(self, dataset=dataset, descriptors=descriptors)
 
     def split_digest(self) -> str:
         """Hash which images are for training and for validation, in which order and with which labels."""

@@ -69,3 +69,18 @@ def format_seconds(seconds: float) -> str:
     if minutes:
         return f"{minutes} min {seconds} s"
     return f"{seconds} s"
+
+
+def name_metric(metric: str) -> str:
+    """Turn a metric's key in `summary.json` into words."""
+    return "R²" if metric == "r2" else metric.replace("_", " ")
+
+
+def format_metric(metric: str, value: float) -> str:
+    """Format an accuracy as a percentage, and any other metric to three decimals."""
+    return format(value, ".1%" if "accuracy" in metric else ".3f")
+
+
+def format_difference(metric: str, value: float, unit: str = " points") -> str:
+    """Format a difference between two values of a metric, with its sign. `unit` follows that of an accuracy."""
+    return f"{100 * value:+z.1f}{unit}" if "accuracy" in metric else f"{value:+z.3f}"

@@ -1,4 +1,4 @@
-"""Builds the report's image cards: the worst mistakes with their saliency maps, and the likeliest label issues."""
+"""Builds the report's image cards: the worst mistakes with their saliency maps, label issues, and leaks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from finetune import run_folder
+from finetune.analysis.predictions import Predictions
 from finetune.analysis.report import pictures
-from finetune.analysis.report.predictions import Predictions
 from finetune.analysis.saliency import saliency_maps
-from finetune.data.decoding import UnreadableError, decode
+from finetune.data.decoding import PixelRange, Size, UnreadableError, decode
 from finetune.data.refs import ImageRef, content
 from finetune.errors import InputError, first_line, join_names
 from finetune.model.network import Network
@@ -22,6 +22,8 @@ from finetune.utils.console import warn
 
 _MISTAKE_COUNT = 9
 _LABEL_ISSUE_COUNT = 12
+_LEAK_COUNT = 9
+_LEAK_ORDER = ("near-duplicate", "group", "copy")
 
 ImageFinder = Callable[[Iterable[str]], Sequence[ImageRef]]  # turns the paths in a run's CSV files into images
 
@@ -43,12 +45,23 @@ class Card:
     saliency: str | None = None
 
 
+@dataclass
+class LeakCard:
+    """A held-out image beside the training image that it is related to."""
+
+    path: str
+    kind: str
+    training_path: str
+    thumbnail: str | None
+    training_thumbnail: str | None
+
+
 def build_mistake_cards(predictions: Predictions, network: Network, find_images: ImageFinder) -> list[Card]:
     """Return the cards of the worst mistakes."""
     task = predictions.task
     indices = predictions.find_worst_mistakes(_MISTAKE_COUNT)
     paths = [predictions.paths[index] for index in indices]
-    decoded = _decode_images(paths, network, find_images)
+    decoded = _decode_images(paths, *_get_decoding(network), find_images)
     images = {index: pixels for index, pixels in zip(indices, decoded, strict=True) if pixels is not None}
     maps = _explain_mistakes(predictions, network, images)
     all_labels = np.concatenate([predictions.targets, predictions.predicted])
@@ -73,17 +86,34 @@ def build_label_issue_cards(folder: Path, network: Network, find_images: ImageFi
     task = network.task
     top_rows = islice(run_folder.rows(folder, run_folder.LABEL_ISSUES), _LABEL_ISSUE_COUNT)
     rows = [row for row in top_rows if float(row["score"]) > 0]
-    decoded = _decode_images([row["path"] for row in rows], network, find_images)
+    thumbnails = render_thumbnails([row["path"] for row in rows], *_get_decoding(network), find_images)
 
     cards = []
-    for row, pixels in zip(rows, decoded, strict=True):
+    for row, thumbnail in zip(rows, thumbnails, strict=True):
         label = task.parse_label(row["given_label"])
         suggestion = task.parse_label(row["suggested_label"])
-        card = Card(row["path"], task.format_label(label), task.format_label(suggestion))
-        if pixels is not None:
-            card.thumbnail = pictures.render_thumbnail(pixels)
-        cards.append(card)
+        cards.append(Card(row["path"], task.format_label(label), task.format_label(suggestion), thumbnail=thumbnail))
     return cards
+
+
+def build_leak_cards(folder: Path, network: Network, find_images: ImageFinder) -> list[LeakCard]:
+    """Return the cards of some rows of `leaks.csv`. Copies come last, since they need no second look."""
+    rows = sorted(run_folder.rows(folder, run_folder.LEAKS), key=lambda row: _LEAK_ORDER.index(row["kind"]))
+    rows = rows[:_LEAK_COUNT]
+    held_out = render_thumbnails([row["path"] for row in rows], *_get_decoding(network), find_images)
+    training = render_thumbnails([row["training_path"] for row in rows], *_get_decoding(network), find_images)
+    return [
+        LeakCard(row["path"], row["kind"], row["training_path"], thumbnail, training_thumbnail)
+        for row, thumbnail, training_thumbnail in zip(rows, held_out, training, strict=True)
+    ]
+
+
+def render_thumbnails(
+    paths: list[str], size: Size | None, pixel_range: PixelRange | None, find_images: ImageFinder
+) -> list[str | None]:
+    """Return a data URL of each image, or None if the image cannot be read."""
+    decoded = _decode_images(paths, size, pixel_range, find_images)
+    return [None if pixels is None else pictures.render_thumbnail(pixels) for pixels in decoded]
 
 
 def restore_missing_pictures(cards: list[Card], earlier_report: Path) -> None:
@@ -105,14 +135,20 @@ def restore_missing_pictures(cards: list[Card], earlier_report: Path) -> None:
     )
 
 
-def _decode_images(paths: list[str], network: Network, find_images: ImageFinder) -> list[Tensor | None]:
-    """Decode images at the model's input size, with None for any that cannot be read."""
-    architecture = network.architecture
+def _get_decoding(network: Network) -> tuple[Size | None, PixelRange | None]:
+    """Cards show an image as the model sees it."""
+    return network.architecture.image_size, network.architecture.pixel_range
+
+
+def _decode_images(
+    paths: list[str], size: Size | None, pixel_range: PixelRange | None, find_images: ImageFinder
+) -> list[Tensor | None]:
+    """Decode images at one size, with None for any that cannot be read."""
     decoded: list[Tensor | None] = [None] * len(paths)
     with suppress(InputError):  # a shard is gone
         for index, image in enumerate(find_images(paths)):
             with suppress(UnreadableError):
-                decoded[index] = decode(content(image), architecture.image_size, architecture.pixel_range)
+                decoded[index] = decode(content(image), size, pixel_range)
     return decoded
 
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from finetune.data.listing import SKIPPED_BECAUSE
 from finetune.errors import join_names
+from finetune.run_folder import list_scored_splits
 
-_SPLIT_NAMES = {"val": "validation", "test": "test"}
+_SPLIT_NAMES = {"val": "validation", "cv": "cross-validated", "test": "test"}
 _FEW_IMAGES = 100
 _LARGE_TEST_GAP = 0.1  # in units of the main metric
 _IMBALANCE_RATIO = 10
@@ -39,14 +40,19 @@ def list_cautions(summary: Summary, history: History, class_counts: Mapping[str,
     ]
 
 
+def list_scoring_cautions(summary: Summary) -> list[Caution]:
+    """Run the checks that are about held-out images alone."""
+    return [*_check_held_out_size(summary), *_check_leakage(summary), *_check_skipped_files(summary)]
+
+
 def _check_status(summary: Summary) -> Iterator[Caution]:
     if summary.get("status") == "failed":
         yield Caution("Training failed", "The loss became NaN. This is the best model from before that.")
 
 
 def _check_held_out_size(summary: Summary) -> Iterator[Caution]:
-    split = "test" if summary["test"] else "val"
-    if not summary[split]:
+    split = next(iter(list_scored_splits(summary)), None)
+    if split is None:
         yield Caution("Not evaluated", "No images were held out, so this model's performance is unknown.")
         return
     image_count = summary[split]["images"]
@@ -59,7 +65,7 @@ def _check_held_out_size(summary: Summary) -> Iterator[Caution]:
 
 def _check_leakage(summary: Summary) -> Iterator[Caution]:
     for split, split_name in _SPLIT_NAMES.items():
-        scores = summary[split] or {}
+        scores = summary.get(split) or {}
         leaked_count = max(scores.get("seen", 0), scores.get("leaked", 0))
         if leaked_count:
             yield Caution(

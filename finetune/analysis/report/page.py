@@ -3,25 +3,26 @@
 import base64
 import re
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+import numpy as np
 
 from finetune import run_folder
+from finetune.analysis.advice import list_next_steps
 from finetune.analysis.calibration import calibration_error
+from finetune.analysis.intervals import metric_interval
+from finetune.analysis.predictions import Predictions, read_whole_split
 from finetune.analysis.report import cards, charts, pictures
-from finetune.analysis.report.cautions import History, list_cautions
-from finetune.analysis.report.predictions import Predictions
+from finetune.analysis.report.cautions import History, list_cautions, list_scoring_cautions
+from finetune.analysis.report.rendering import render
 from finetune.data.readers.stored_names import images_named
 from finetune.errors import InputError, first_line
 from finetune.model.network import Network
 from finetune.utils import files
 from finetune.utils.batching import subsample
-from finetune.utils.units import format_seconds
+from finetune.utils.units import name_metric
 
-_HELD_OUT_SPLITS = ("test", "val")  # the first that has predictions is shown in detail
 _MAX_TABLE_ROWS = 1000
 _MAX_MATRIX_CLASSES = 16  # a larger confusion matrix is a picture, and not a table
 _TOP_CONFUSION_COUNT = 6
@@ -35,17 +36,6 @@ _OLD_KEPT_WORDING = {
     "with its head solved again": "with a refitted linear probe",
 }
 
-_LabelCounts = dict[str, Counter[str]]  # the number of images by split, and then by the text of their label
-
-
-@dataclass
-class _Headline:
-    """The main metric on one held-out split. There is no interval if the split's predictions were not saved."""
-
-    split: str
-    scores: dict[str, Any]
-    interval: tuple[float, float] | None
-
 
 def write_report(folder: Path, network: Network, find: cards.ImageFinder = images_named) -> Path:
     """Write a run's `report.html`, and return its path.
@@ -54,54 +44,67 @@ def write_report(folder: Path, network: Network, find: cards.ImageFinder = image
     report has of it.
     """
     report_path = folder / run_folder.REPORT
-    summary = _read_summary(folder)
-    metric = summary.get("metric", network.task.main_metric)
-    label_counts = _read_label_counts(folder)
-    predictions_by_split = _read_predictions(folder, summary, network, label_counts)
-    predictions = next(iter(predictions_by_split.values()), None)
+    summary = {"metric": network.task.main_metric} | _read_summary(folder)
+    metric = summary["metric"]
+    values = _describe_held_out_images(folder, summary, network, find)
     history = _read_history(folder, summary)
-    class_counts = _count_training_classes(label_counts, network)
-
     label_issues = cards.build_label_issue_cards(folder, network, find)
-    mistakes = []
-    sections = {}
-    if predictions:
-        mistakes = cards.build_mistake_cards(predictions, network, find)
-        sections = _build_task_sections(predictions, network.architecture.target_offsets)
-    cards.restore_missing_pictures(mistakes + label_issues, report_path)
+    cards.restore_missing_pictures(values["mistakes"] + label_issues, report_path)
 
-    page = _render(
-        name=folder.resolve().name,
-        summary=summary,
-        task=network.task,
-        metric=metric,
-        image_size=network.architecture.image_size,
-        headlines=_build_headlines(summary, predictions_by_split, metric),
-        cautions=list_cautions(summary, history, class_counts, metric),
-        predictions=predictions,
-        mistakes=mistakes,
+    page = render(
+        "page.html",
+        cautions=list_cautions(summary, history, _count_training_classes(folder, network), metric),
+        next_steps=list_next_steps(folder.resolve(), summary, network.task, network.classes),
         label_issues=label_issues,
         has_label_issues_file=(folder / run_folder.LABEL_ISSUES).is_file(),
-        learning_curves=_build_learning_curves(history, summary, metric),
+        learning_curves=_build_training_curves(history, summary, metric) + _build_learning_curve(summary, metric),
         training_batch=_read_training_batch(folder),
         config=_read_shareable_config(folder),
-        **sections,
+        **values,
     )
     files.write_text(report_path, page)
     return report_path
 
 
-def _render(**values: Any) -> str:
-    """Fill in the template. Everything is escaped, since class names and paths come from the data."""
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters["seconds"] = format_seconds
-    environment.filters["file_name"] = lambda path: Path(path).name
-    return environment.get_template("page.html").render(values, box=charts)
+def write_scoring_report(folder: Path, network: Network, find: cards.ImageFinder) -> None:
+    """Write the `report.html` of `finetune test --output`, which has only the sections about held-out images."""
+    summary = run_folder.read_summary(folder)
+    values = _describe_held_out_images(folder, summary, network, find)
+    page = render("scoring.html", cautions=list_scoring_cautions(summary), **values)
+    files.write_text(folder / run_folder.REPORT, page)
+
+
+def _describe_held_out_images(
+    folder: Path, summary: dict[str, Any], network: Network, find: cards.ImageFinder
+) -> dict[str, Any]:
+    """Return the values for `scoring.html`. Its details are those of the first split that has predictions."""
+    task = network.task
+    metric = summary["metric"]
+    headlines = {}
+    shown = None
+    for split in run_folder.list_scored_splits(summary):
+        headlines[split] = {"interval": None} | summary[split]
+        rows = read_whole_split(folder, summary, split)
+        if not rows:
+            continue
+        predictions = Predictions(rows, split, task, network.classes)
+        shown = shown or predictions
+        if "interval" not in summary[split]:  # the first release stored none
+            groups = np.array([row["group"] for row in rows])
+            headlines[split]["interval"] = metric_interval(task, metric, predictions.compute_rows(), groups)
+
+    values = {
+        "name": folder.resolve().name,
+        "summary": summary,
+        "task": task,
+        "metric": metric,
+        "image_size": network.architecture.image_size,
+        "headlines": headlines,
+        "predictions": shown,
+        "mistakes": cards.build_mistake_cards(shown, network, find) if shown else [],
+        "leaks": cards.build_leak_cards(folder, network, find),
+    }
+    return values | (_build_task_sections(shown, network.architecture.target_offsets) if shown else {})
 
 
 # Reading the run folder
@@ -119,40 +122,6 @@ def _read_summary(folder: Path) -> dict[str, Any]:
     for old, new in _OLD_KEPT_WORDING.items():
         summary["kept"] = summary["kept"].replace(old, new)
     return summary
-
-
-def _read_label_counts(folder: Path) -> _LabelCounts:
-    """Count the labels of every split, in one pass over `images.csv`."""
-    counts: _LabelCounts = {split: Counter() for split in ("train", "val", "test")}
-    for row in run_folder.listed_images(folder, *counts):
-        counts[row["split"]][row["label"]] += 1
-    return counts
-
-
-def _read_predictions(
-    folder: Path,
-    summary: dict[str, Any],
-    network: Network,
-    label_counts: _LabelCounts,
-) -> dict[str, Predictions]:
-    """Read the predictions for each held-out split that the run saved them for."""
-    path = folder / run_folder.SCORED
-    if not path.is_file():
-        return {}
-    predictions_by_split = {}
-    for split in _HELD_OUT_SPLITS:
-        if not summary[split]:
-            continue
-        expected_count = summary[split]["images"]
-        # A split that was only evaluated in part, as with limit_test_batches, has no predictions.
-        if expected_count < label_counts[split].total():
-            continue
-        predictions = Predictions(folder, split, network.task, network.classes)
-        count = len(predictions.paths)
-        if count < expected_count:
-            raise run_folder.damaged(path, f"it has {count:,} of the {expected_count:,} {split} images")
-        predictions_by_split[split] = predictions
-    return predictions_by_split
 
 
 def _read_history(folder: Path, summary: dict[str, Any]) -> History:
@@ -191,36 +160,32 @@ def _read_shareable_config(folder: Path) -> str:
 # Building the sections
 
 
-def _count_training_classes(label_counts: _LabelCounts, network: Network) -> dict[str, int]:
+def _count_training_classes(folder: Path, network: Network) -> dict[str, int]:
     """Count the training images of each class. A task without classes has no counts."""
     task = network.task
     if not task.is_classification:
         return {}
     class_counts = Counter(dict.fromkeys(network.classes, 0))
-    for text, image_count in label_counts["train"].items():
+    label_counts = Counter(row["label"] for row in run_folder.listed_images(folder, "train"))
+    for text, image_count in label_counts.items():
         for name in task.names_in(task.parse_label(text)):
             class_counts[name] += image_count
     return class_counts
 
 
-def _build_headlines(
-    summary: dict[str, Any],
-    predictions_by_split: dict[str, Predictions],
-    metric: str,
-) -> list[_Headline]:
-    """Return a headline for each split that was evaluated, with the test split first."""
-    headlines = []
-    for split in _HELD_OUT_SPLITS:
-        if not summary[split]:
-            continue
-        interval = None
-        if split in predictions_by_split:
-            interval = predictions_by_split[split].compute_interval(metric)
-        headlines.append(_Headline(split, summary[split], interval))
-    return headlines
+def _build_learning_curve(summary: dict[str, Any], metric: str) -> list[charts.Chart]:
+    """Chart the out-of-fold metric against the share of the images that the probes were fitted on."""
+    chart = charts.build_chart(
+        title=f"Cross-validated {name_metric(metric)} with fewer labels",
+        x_title="share of the training images",
+        series={"": [(point["fraction"], point[metric]) for point in summary.get("learning_curve", [])]},
+        x_unit="fraction",
+        y_unit="fraction" if "accuracy" in metric else "number",
+    )
+    return [chart] if chart else []
 
 
-def _build_learning_curves(history: History, summary: dict[str, Any], metric: str) -> list[charts.Chart]:
+def _build_training_curves(history: History, summary: dict[str, Any], metric: str) -> list[charts.Chart]:
     """Chart the losses and the main metric by epoch, with a mark before each epoch that unfreezes layers."""
 
     def list_points(column: str) -> list[charts.Point]:
@@ -235,7 +200,7 @@ def _build_learning_curves(history: History, summary: dict[str, Any], metric: st
         marks=marks,
     )
     metric_chart = charts.build_chart(
-        title=f"Validation {metric.replace('_', ' ')}",
+        title=f"Validation {name_metric(metric)}",
         x_title="epoch",
         series={"validation": list_points(f"val_{metric}")},
         x_unit="epoch",

@@ -9,11 +9,12 @@ from finetune import run_folder
 from finetune.errors import InputError
 from finetune.utils.files import nearest_existing_parent
 
-# How our own outputs begin. A table or a JSON file that begins otherwise is the user's, and may be their labels.
+# How our own outputs begin. A file that begins otherwise is the user's, and a table may be their labels.
 _OWN_OUTPUT_PATTERNS = {
     ".csv": rb"path,label,confidence,status,(.*,)?error\r?\n",
     ".jsonl": rb'\{"path": .*, "label": .*, "confidence": .*, "status": .*, "error": ',
     ".json": rb'\{\s+("format_version": \d+,\s+"task": "\w+",\s+"images"|"metric": "\w+",\s+"backbones")',
+    ".html": rb'(?s)\s*<!doctype html>.{,1000}<meta name="generator" content="finetune compare">',
 }
 _BYTES_TO_RECOGNISE = 2**22  # the first line has a column for every class of a multi-label model
 

@@ -1,12 +1,15 @@
-"""Reads a run's held-out predictions back from `scored.csv`, and computes the report's tables from them."""
+"""Reads a run's held-out predictions back from its CSV files, and computes tables of metrics from them."""
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from finetune import metrics, run_folder
 from finetune.tasks import Task
@@ -57,6 +60,38 @@ class Cutoff:
     accuracy: float
 
 
+def read_predictions(folder: Path, split: str) -> list[dict[str, str]]:
+    """Return the rows that a run has saved for test, val or cv."""
+    return [row for row in run_folder.rows(folder, run_folder.predictions_file(split)) if row["split"] == split]
+
+
+def read_whole_split(folder: Path, summary: Mapping[str, Any], split: str) -> list[dict[str, str]]:
+    """Return a split's predictions, each with its image's `digest` and `group`. There are none if none were saved.
+
+    The first release recorded no groups, so there only identical files share one.
+    """
+    path = folder / run_folder.predictions_file(split)
+    if not summary.get(split) or not path.is_file():
+        return []
+    image_splits: tuple[str, ...] = (split,)
+    if split == "cv":
+        image_splits = ("val", "train")  # of two rows with one path, that of train stays
+    images = {}
+    image_count = 0
+    for image_split in image_splits:
+        for image in run_folder.listed_images(folder, image_split):
+            images[image["path"]] = {"digest": image["digest"], "group": image.get("group", image["digest"])}
+            image_count += 1
+
+    expected_count = summary[split]["images"]
+    if split != "cv" and expected_count < image_count:
+        return []  # it was only evaluated in part, as with limit_test_batches
+    rows = read_predictions(folder, split)
+    if len(rows) < expected_count:
+        raise run_folder.damaged(path, f"it has {len(rows):,} of the {expected_count:,} {split} images")
+    return [row | images.get(row["path"], {"digest": row["path"], "group": row["path"]}) for row in rows]
+
+
 class Predictions:
     """The predictions for one split, with one row per image.
 
@@ -67,11 +102,10 @@ class Predictions:
         is_correct: Whether the whole predicted label equals the true one.
     """
 
-    def __init__(self, folder: Path, split: str, task: Task, classes: list[str]) -> None:
+    def __init__(self, rows: list[dict[str, str]], split: str, task: Task, classes: list[str]) -> None:
         self.split = split
         self.task = task
         self.classes = classes
-        rows = [row for row in run_folder.rows(folder, run_folder.SCORED) if row["split"] == split]
         self.paths = [row["path"] for row in rows]
         self.confidence = np.array([float(row["confidence"] or 0) for row in rows])
         self.targets = self._encode_column(rows, "label")
@@ -85,12 +119,9 @@ class Predictions:
         if not task.is_single_label:
             self.is_correct = np.asarray(self.is_correct.all(axis=1))
 
-    def compute_interval(self, metric: str) -> tuple[float, float]:
-        """Return the metric's 95% confidence interval."""
-        outputs = torch.from_numpy(self.outputs)
-        targets = torch.from_numpy(self.targets)
-        rows = self.task.rows_from_predictions(outputs, targets)
-        return self.task.interval(rows, metric)
+    def compute_rows(self) -> Tensor:
+        """Return the per-image rows from which the task computes its main metrics."""
+        return self.task.rows_from_predictions(torch.from_numpy(self.outputs), torch.from_numpy(self.targets))
 
     def find_worst_mistakes(self, count: int) -> list[int]:
         """Return the indices of the most confident mistakes, or of a regression's largest errors."""

@@ -1,0 +1,1 @@
+"""`finetune compare`: reading runs, matching their held-out images, and judging the differences."""

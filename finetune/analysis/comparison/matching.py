@@ -1,0 +1,158 @@
+"""Finds the images that all the runs of a comparison held out. They are matched by content, and not by path."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from finetune.analysis.comparison.runs import ComparedRun
+from finetune.analysis.predictions import Predictions
+from finetune.data.duplicates import joined
+from finetune.errors import InputError, join_names
+
+SPLIT_NAMES = {"test": "test images", "val": "validation images", "cv": "out-of-fold predictions"}  # the best first
+
+_MIN_IMAGES = 20
+_TOLERATED_LEAKS = 0.05  # the fraction of the shared images that only some runs may have been trained on
+_HOW_TO_SCORE = "  finetune test RUN --data.test DATA --output DIR    for each run, and then compare those folders"
+_ADVICE = f"Fit them with the same data and --data.seed, or score them on images that none has seen:\n{_HOW_TO_SCORE}"
+
+_Row = dict[str, str]
+_Key = tuple[str, Any, int]  # an image's digest, its label, and a number that tells identical files apart
+
+
+@dataclass
+class SharedImages:
+    """The images that all the runs held out, and each run's predictions for them, in the same order.
+
+    Attributes:
+        groups: Images that any of the runs takes to be related have the same number.
+        notes: Sentences about what was left out or passed over.
+    """
+
+    split: str
+    predictions: list[Predictions]
+    groups: np.ndarray
+    notes: list[str] = field(default_factory=list)
+
+
+class _UnusableSplitError(Exception):
+    """The runs cannot be compared on one split. The message says why."""
+
+
+def find_shared_images(runs: Sequence[ComparedRun], split: str) -> SharedImages:
+    """Match the runs' predictions for a split. With `auto`, that is the best one which they share."""
+    classes = _unite_classes(runs)
+    reasons = {}
+    for candidate in SPLIT_NAMES if split == "auto" else [split]:
+        try:
+            shared = _match(runs, candidate, classes)
+        except _UnusableSplitError as error:
+            reasons[candidate] = str(error)
+            continue
+        for passed_over, reason in reasons.items():
+            if any(run.summary.get(passed_over) for run in runs):
+                shared.notes.append(f"The {SPLIT_NAMES[passed_over]} are not used: {reason}.")
+        return shared
+    lines = [f"  {SPLIT_NAMES[name].capitalize()}: {reason}." for name, reason in reasons.items()]
+    raise InputError("\n".join(["The runs share too few held-out images to be compared.", *lines, _ADVICE]))
+
+
+def _unite_classes(runs: Sequence[ComparedRun]) -> list[str]:
+    """Return the classes to compare in. A multi-class model can be judged on a class that it lacks, and no other."""
+    first = runs[0]
+    for run in runs[1:]:
+        if run.task is not first.task:
+            raise InputError(f"{first.name} is for {first.task.name}, but {run.name} is for {run.task.name}.")
+        differing = sorted(set(run.classes) ^ set(first.classes))
+        if differing and not first.task.is_single_label:
+            raise InputError(
+                f"{first.name} and {run.name} have different {first.task.output_noun}: only one has "
+                f"{join_names(differing)}. Fit both with the same data.table.label."
+            )
+    return list(dict.fromkeys(name for run in runs for name in run.classes))
+
+
+def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> SharedImages:
+    tables = [_read_table(run, split, classes) for run in runs]
+    keys = sorted(set(tables[0]).intersection(*tables[1:]))
+    notes = []
+    shared_digests = set.intersection(*({key[0] for key in table} for table in tables))
+    relabelled_count = len(shared_digests - {key[0] for key in keys})
+    if relabelled_count:
+        notes.append(f"{relabelled_count:,} images are left out, as the runs give them different labels.")
+
+    seen_by_run = [run.list_seen_images(split) for run in runs]
+    if split == "val":
+        _check_validation_sets(runs, tables, seen_by_run)
+    unseen = [key for key in keys if not any(key[0] in seen for seen in seen_by_run)]
+    if len(unseen) < len(keys):
+        _refuse_one_sided_leaks(runs, split, keys, seen_by_run)
+        notes.append(f"{len(keys) - len(unseen):,} images are left out, as they are also in the training data.")
+    if len(unseen) < _MIN_IMAGES:
+        shortage = f"the runs share {len(unseen):,}, and {_MIN_IMAGES} are needed"
+        raise _UnusableSplitError(". ".join([shortage, *(note.rstrip(".") for note in notes)]))
+
+    matched = [[table[key] for key in unseen] for table in tables]
+    groups = joined(np.arange(len(unseen)), *(np.array([row["group"] for row in rows]) for rows in matched))
+    if len(np.unique(groups)) < 2:
+        raise _UnusableSplitError("they are all in one group")
+    if not any(run.summary[split].get("groups") for run in runs):
+        notes.append("These runs recorded no groups, so the interval is too narrow if many images show one scene.")
+    return SharedImages(split, [Predictions(rows, split, runs[0].task, classes) for rows in matched], groups, notes)
+
+
+def _read_table(run: ComparedRun, split: str, classes: list[str]) -> dict[_Key, _Row]:
+    """Read a run's predictions, with every list in them in the order of `classes`."""
+    if not run.summary.get(split):
+        raise _UnusableSplitError(f"{run.name} has none")
+    rows = run.read_predictions(split)
+    if not rows:
+        raise _UnusableSplitError(f"{run.name} did not save its predictions, as with `report: false`")
+
+    task = run.task
+    if not task.is_single_label and run.classes != classes:
+        order = [run.classes.index(name) for name in classes]
+        for row in rows:
+            for column in ("probabilities",) if task.is_classification else ("label", "predicted"):
+                values = json.loads(row[column])
+                row[column] = json.dumps([values[index] for index in order])
+
+    table = {}
+    counts: Counter[tuple[str, Any]] = Counter()
+    for row in rows:
+        label = task.parse_label(row["label"])
+        # The first release stored a regression's targets as float32.
+        comparable = sorted(task.names_in(label)) if task.is_classification else np.array(label, np.float32).tolist()
+        image = (row["digest"], tuple(comparable))
+        counts[image] += 1
+        table[*image, counts[image]] = row
+    return table
+
+
+def _check_validation_sets(
+    runs: Sequence[ComparedRun], tables: Sequence[dict[_Key, _Row]], seen_by_run: Sequence[set[str]]
+) -> None:
+    """Two fractions that were drawn with different seeds overlap only by chance, and each run trains on the rest."""
+    for run, table, own_seen in zip(runs, tables, seen_by_run, strict=True):
+        for other, seen in zip(runs, seen_by_run, strict=True):
+            count = sum(key[0] in seen and key[0] not in own_seen for key in table)
+            if 2 * count > len(table):
+                raise _UnusableSplitError(f"{other.name} was trained on {count:,} of the {len(table):,} of {run.name}")
+
+
+def _refuse_one_sided_leaks(
+    runs: Sequence[ComparedRun], split: str, keys: Sequence[_Key], seen_by_run: Sequence[set[str]]
+) -> None:
+    """Images that every run was trained on are a fault of the data set. Those of only one run would favour it."""
+    seen_by_all = set.intersection(*seen_by_run)
+    for run, seen in zip(runs, seen_by_run, strict=True):
+        count = sum(key[0] in seen and key[0] not in seen_by_all for key in keys)
+        if count > _TOLERATED_LEAKS * len(keys):
+            raise InputError(
+                f"{run.name} was trained on {count:,} of the {len(keys):,} {SPLIT_NAMES[split]} that the runs share.\n"
+                f"Fit it again without them, or score the runs on other images:\n{_HOW_TO_SCORE}"
+            )

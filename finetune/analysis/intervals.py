@@ -1,0 +1,125 @@
+"""95% confidence intervals for a metric, and for the paired difference between two models.
+
+Shots of one scene are right or wrong together, so they are less evidence than as many independent images. The standard
+error therefore comes from a jackknife over groups: the metric is computed again with each group left out. With few or
+unequal groups, that covers the truth more reliably than a bootstrap's percentiles.
+
+`rows` are those of `Task.per_image_rows`, and `groups` holds an integer for each of them.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.tasks import Task
+
+Interval = tuple[float, float]
+
+# These bound the time. More groups than blocks are left out several at a time, and more rows are sampled.
+_MAX_BLOCKS = 200
+_MAX_BLOCKS_IF_WIDE = 40
+_WIDE_ROW = 20
+_MAX_VALUES = 100_000
+_MIN_SAMPLED_ROWS = 2000
+# Student's 97.5% quantile as a series in 1 / degrees of freedom. It is within 1% from two degrees of freedom on.
+_T_SERIES = (1.96, 2.372, 2.823, 2.556, 1.590)
+
+
+class _Uncertainty(NamedTuple):
+    """A statistic's standard error, and how many of those make half of a 95% interval."""
+
+    standard_error: float
+    quantile: float
+
+
+def metric_interval(task: Task, metric: str, rows: Tensor, groups: np.ndarray) -> Interval | None:
+    """Return the interval of one of the task's metrics, or None if all the images are in one group."""
+    uncertainty = _jackknife(lambda part: task.metrics(part)[metric], rows, groups)
+    if uncertainty is None:
+        return None
+    score = task.metrics(rows)[metric]
+    error, quantile = uncertainty
+    if not task.is_classification:
+        return _interval_of_r2(score, quantile * error)
+
+    # This is how many independent images would give a proportion the same standard error.
+    if error > 1e-9 and 0 < score < 1:
+        effective_count = score * (1 - score) / error**2
+    else:  # without a mistake, nothing shows how alike the images of a group are
+        effective_count = _count_effective_groups(groups)
+    if metric == "accuracy":
+        effective_count = min(effective_count, len(rows))
+    return _wilson_interval(score, effective_count, quantile)
+
+
+def difference_interval(
+    task: Task, metric: str, baseline_rows: Tensor, rows: Tensor, groups: np.ndarray
+) -> Interval | None:
+    """Return the interval of a model's metric minus a baseline's, from their rows for the same images."""
+
+    def compute_difference(both: Tensor) -> float:
+        baseline_part, part = both.chunk(2, dim=1)
+        return task.metrics(part)[metric] - task.metrics(baseline_part)[metric]
+
+    both = torch.cat([baseline_rows, rows], dim=1)
+    uncertainty = _jackknife(compute_difference, both, groups)
+    if uncertainty is None:
+        return None
+    error, quantile = uncertainty
+    if task.is_classification:
+        # One image's worth of disagreement is added, as a few that all go one way would otherwise look certain.
+        error = math.hypot(error, 1 / len(rows))
+    difference = compute_difference(both)
+    return difference - quantile * error, difference + quantile * error
+
+
+def _jackknife(compute: Callable[[Tensor], float], rows: Tensor, groups: np.ndarray) -> _Uncertainty | None:
+    """Estimate a statistic's standard error by leaving out one block of groups at a time."""
+    _, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        return None
+    # The groups are shuffled, since they may be numbered class by class.
+    order = np.random.default_rng(0).permutation(len(sizes))
+    position_of_row = order.argsort()[group_of_row]
+    block_count = min(len(sizes), _MAX_BLOCKS if rows.shape[1] < _WIDE_ROW else _MAX_BLOCKS_IF_WIDE)
+
+    row_limit = max(_MIN_SAMPLED_ROWS, _MAX_VALUES // rows.shape[1])
+    sampled_group_count = max(block_count, int(np.searchsorted(sizes[order].cumsum(), row_limit)) + 1)
+    is_sampled = position_of_row < sampled_group_count
+    sample = rows[torch.from_numpy(is_sampled)]
+    blocks = position_of_row[is_sampled] % block_count
+
+    estimates = [compute(sample[torch.from_numpy(blocks != block)]) for block in range(block_count)]
+    variance = (block_count - 1) * np.var(estimates) * len(sample) / len(rows)
+    degrees_of_freedom = max(1.0, _count_effective_groups(blocks) - 1)
+    quantile = sum(term / degrees_of_freedom**power for power, term in enumerate(_T_SERIES))
+    return _Uncertainty(math.sqrt(variance), quantile)
+
+
+def _count_effective_groups(groups: np.ndarray) -> float:
+    """Return the number of groups of equal size that would be as much evidence as these."""
+    sizes = np.unique(groups, return_counts=True)[1].astype(float)
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
+def _wilson_interval(proportion: float, count: float, quantile: float) -> Interval:
+    """Return Wilson's interval of a proportion. Unlike a multiple of the standard error, it holds near 0 and 1."""
+    spread = quantile**2 / count
+    centre = proportion + spread / 2
+    half_width = math.sqrt(spread * proportion * (1 - proportion) + spread**2 / 4)
+    low = (centre - half_width) / (1 + spread)
+    high = (centre + half_width) / (1 + spread)
+    return max(0.0, min(low, proportion)), min(1.0, max(high, proportion))
+
+
+def _interval_of_r2(r2: float, half_width: float) -> Interval:
+    """1 - R² is a ratio of two variances, so its interval is symmetric on a logarithmic scale."""
+    unexplained = 1 - r2
+    if unexplained <= 0:
+        return r2, r2
+    factor = math.exp(min(half_width / unexplained, 20))
+    return 1 - unexplained * factor, 1 - unexplained / factor

@@ -1,0 +1,143 @@
+"""Scoring a linear probe out of fold, on every image that it is fitted on. The features are cached, so that is cheap.
+
+Hyperparameters flatter the images that they were chosen on, by about a point of accuracy with 300 images. So on a small
+data set each fold gets its own, chosen on the other folds. On a larger one the effect is too small to be worth the
+memory, and the run's own are used. `benchmarks/trust.py bias` measures both cases.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune import run_folder
+from finetune.analysis.intervals import difference_interval
+from finetune.cache.keys import hex_digest
+from finetune.model import linear_probe
+from finetune.model.linear_probe import ProbeData, ProbeHyperparameters
+from finetune.runs.finalize import tune_thresholds
+from finetune.runs.held_out import HeldOut, describe_uncertainty
+from finetune.runs.model_selection import Candidate, has_held_out_fraction
+from finetune.training import evaluation
+from finetune.training.datamodule import ImageDataModule
+from finetune.training.module import TransferLearningModel
+from finetune.utils import distributed
+from finetune.utils.console import note
+
+_FOLD_COUNT = 5
+# With few images, more folds make the result depend less on how they fall.
+_FEW_IMAGES = 500
+_FOLD_COUNT_FOR_FEW = 10
+NESTED_UP_TO = 1500  # images
+# Past either of these, no further fold is scored. The interval is narrow by then, and the outputs are held in memory.
+_ENOUGH_IMAGES = 100_000
+_ENOUGH_OUTPUTS = 2**26
+_CURVE_FRACTIONS = (0.25, 0.5)
+_ENOUGH_FOR_A_CURVE = 2000  # held-out images
+
+
+class CrossValidation:
+    """Cross-validates a run's linear probe on the training images and any held-out fraction, with groups kept whole.
+
+    `hyperparameters` are the initial probe's, until `predict` has chosen them again on all the folds.
+    """
+
+    def __init__(
+        self, model: TransferLearningModel, data: ImageDataModule, hyperparameters: ProbeHyperparameters
+    ) -> None:
+        self.model = model
+        self.data = data
+        self.hyperparameters = hyperparameters
+        dataset = data.fit_data.dataset
+        self.indices = dataset.train if data.sources.has("val") else np.union1d(dataset.train, dataset.val)
+        group_count = len(np.unique(dataset.groups[self.indices]))
+        self.fold_count = min(choose_fold_count(len(self.indices)), group_count)
+
+    def predict(self) -> HeldOut | None:
+        """Return the out-of-fold outputs, or None if there can be no honest ones."""
+        obstacle = distributed.on_rank_zero(self._find_obstacle)
+        if obstacle:
+            note(f"The linear probe is not cross-validated, as {obstacle}.")
+            return None
+        if len(self.indices) > NESTED_UP_TO:
+            return self._predict(1.0, min(_ENOUGH_IMAGES, _ENOUGH_OUTPUTS // len(self.model.classes)))
+        arguments = (self.model.fc, self._gather_probe_data(), self.data.split_seed, self.fold_count)
+        self.hyperparameters, batches = distributed.on_rank_zero(
+            lambda: linear_probe.tune_and_predict_out_of_fold(*arguments)
+        )
+        return HeldOut(self.data.fit_data, *_join_in_order(batches))
+
+    def describe(self, out_of_fold: HeldOut, metric: str, saved: Candidate) -> dict[str, Any]:
+        """Make the `cv` entry of `summary.json` from the result of `predict`, once the model is calibrated."""
+        model = self.model
+        scores = evaluation.score(model, out_of_fold.predictions, model.metrics)
+        if model.task.has_thresholds:
+            scores |= tune_thresholds(model, out_of_fold.predictions)[1]
+        method = f"each scored by a linear probe that was fitted on the other {self.fold_count - 1} folds"
+        if not saved.is_linear_probe:
+            method += f", while the saved model is {saved.description}, which validated better than that probe"
+        is_joined = model.history.saw_validation or not has_held_out_fraction(self.data)
+        entry = {"images": scores["images"], "method": method, **scores, "joined": is_joined, "folds": self.fold_count}
+        return entry | describe_uncertainty(model, metric, out_of_fold)
+
+    def measure_learning_curve(self, full: HeldOut, metric: str) -> list[dict[str, Any]]:
+        """Score probes that are fitted on a part of the other folds. `full` is the result of `predict`.
+
+        Each point has the interval of what fitting on all the images gains over it.
+        """
+        task = self.model.task
+        points = []
+        for fraction in _CURVE_FRACTIONS:
+            part = self._predict(fraction, min(_ENOUGH_FOR_A_CURVE, len(full.indices)))
+            rows = part.compute_rows(self.model)
+            full_rows = full.compute_rows(self.model)[np.searchsorted(full.indices, part.indices)]
+            gain = difference_interval(task, metric, rows, full_rows, part.groups)
+            points.append({"fraction": fraction, metric: task.metrics(rows)[metric], "gain": gain and list(gain)})
+        return [*points, {"fraction": 1.0, metric: task.metrics(full_rows)[metric]}]
+
+    def _find_obstacle(self) -> str | None:
+        if self.fold_count < 2:
+            return "all the images are in one group"
+        init_from = self.model.settings.init_from
+        if not init_from:
+            return None
+        earlier = run_folder.run_behind(init_from)
+        if not (earlier / run_folder.IMAGES).is_file():
+            return "model.init_from does not say which images it was trained on"
+        digests = map(hex_digest, self.data.fit_data.images.keys[self.indices])
+        if not run_folder.learnt_from(earlier).isdisjoint(digests):
+            return "model.init_from was trained on some of the same images"
+        return None
+
+    def _gather_probe_data(self) -> ProbeData:
+        return self.data.fit_data.probe_data(self.indices, balanced=self.data.settings.balance != "none")
+
+    def _predict(self, fitted_fraction: float, enough: int) -> HeldOut:
+        probe_data = self._gather_probe_data()
+
+        def predict() -> tuple[np.ndarray, Tensor]:
+            batches = linear_probe.predict_out_of_fold(
+                self.model.fc,
+                probe_data,
+                self.data.split_seed,
+                self.hyperparameters,
+                fold_count=self.fold_count,
+                fitted_fraction=fitted_fraction,
+                enough=enough,
+            )
+            return _join_in_order(batches)
+
+        return HeldOut(self.data.fit_data, *distributed.on_rank_zero(predict))
+
+
+def choose_fold_count(image_count: int) -> int:
+    return _FOLD_COUNT_FOR_FEW if image_count <= _FEW_IMAGES else _FOLD_COUNT
+
+
+def _join_in_order(batches: Iterable[tuple[np.ndarray, Tensor]]) -> tuple[np.ndarray, Tensor]:
+    index_batches, output_batches = zip(*batches, strict=True)
+    indices = np.concatenate(index_batches)
+    order = indices.argsort()
+    return indices[order], torch.cat(output_batches)[order]
