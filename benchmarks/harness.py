@@ -4,6 +4,7 @@ import argparse
 import csv
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -83,6 +84,21 @@ def cold_cache() -> Iterator[Path]:
 
 def fit(train: Path, out: Path, *flags: object) -> Timed:
     return timed(FINETUNE, "fit", f"--data.train={train}", f"--out={out}", *flags)
+
+
+def draw_subset(folder: Path, count: int | None, seed: int) -> dict[Path, str]:
+    """Return the labels of `count` random images in class folders, or of all."""
+    paths = sorted(folder.resolve().glob("*/*"))
+    if count:
+        paths = sorted(random.Random(seed).sample(paths, count))
+    return {path: path.parent.name for path in paths}
+
+
+def write_table(path: Path, labels: dict[Path, str]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "label"), *labels.items()])
+    return path
 
 
 def accuracy(run: Path, test: Path) -> float:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from kit import ROOT, tiny_transformers_folder
+from kit import ROOT, summary, tiny_transformers_folder
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
@@ -34,3 +34,12 @@ def test_an_examples_commands_train_a_model_that_predicts(example, cli, photos, 
     lines = Path("out.csv").read_text().splitlines()[1:]
     assert len(lines) == 15
     assert sum(Path(line.split(",")[0]).parent.name == line.split(",")[1] for line in lines) >= 9  # by chance, 5
+
+
+def test_the_search_computes_each_feature_once_and_keeps_the_best_trial(photos, monkeypatch, capsys):
+    tiny_transformers_folder(Path("facebook/dinov2-small"))
+    monkeypatch.setattr(sys, "argv", ["optuna_search.py", str(photos), "--trials=2", "--out=search"])
+    runpy.run_path(str(ROOT / "examples/optuna_search.py"), run_name="__main__")
+    out, err = capsys.readouterr()
+    assert f"scores {summary('search/best')['cv']['accuracy']:.3f}" in out
+    assert "Features: 42 from the cache, 0 computed." in err.rpartition("data.train")[2]

@@ -25,9 +25,8 @@ _MAX_STEPS = 3
 _MIN_GAIN = 0.01  # in units of the main metric; a smaller one is not worth any work
 _WIDE_INTERVAL = 0.06
 _LARGE_SHORTFALL = 0.05  # from a perfect score
-# A label looks wrong if another is more probable by this much. A probe is that sure of few of its own mistakes.
-_WRONG_LABEL_SCORE = 0.7
-_MANY_WRONG_LABELS = 0.03  # of the images
+_WRONG_LABEL_SCORE = 0.7  # a label looks wrong if another is more probable by this much
+_MANY_WRONG_LABELS = 0.05  # of the images; with correct labels, a probe's own confident mistakes are fewer
 _FEW = 5  # fewer images than this show nothing
 _CONFUSED_FRACTION = 0.2  # of the images of two classes
 _IMBALANCE_RATIO = 3
@@ -61,8 +60,6 @@ class _Advisor:
         self.task = task
         self.classes = classes
         self.metric = summary.get("metric", task.main_metric)
-        self.config = run_folder.read_config(folder)
-        self.settings = flatten(self.config)
         self.split = "cv" if summary.get("cv") else "val"
         self.scores = summary[self.split] or {}
 
@@ -75,6 +72,14 @@ class _Advisor:
         yield from self._check_learning_curve()
 
     @cached_property
+    def config(self) -> dict[str, Any]:
+        return run_folder.read_config(self.folder)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return flatten(self.config)
+
+    @cached_property
     def predictions(self) -> Predictions | None:
         """The out-of-fold or validation predictions of a multi-class run."""
         if not self.task.is_single_label or not self.scores:
@@ -85,13 +90,14 @@ class _Advisor:
     # The checks
 
     def _check_leaks(self) -> Iterator[Step]:
-        counts = {split: (self.summary[split] or {}).get("leaked", 0) for split in ("val", "test")}
-        parts = [f"{count:,} of the {split} images" for split, count in counts.items() if count]
+        parts = []
+        for split in ("val", "test"):
+            scores = self.summary[split] or {}
+            if scores.get("leaked") and scores["leaked"] >= _MIN_GAIN * scores["images"]:
+                parts.append(f"{scores['leaked']:,} of the {scores['images']:,} {split} images")
         if not parts or self._has_earlier_run:  # `check` cannot see what an earlier run was trained on
             return
         text = f"{' and '.join(parts)} have a copy, a near-duplicate or their group in the training data."
-        if sum(counts.values()) < _MIN_GAIN * min(self.summary[split]["images"] for split in counts if counts[split]):
-            return
         names = [name for name in _DATA_KEYS if name not in ("balance", "seed")]
         if not isinstance(self.settings.get("data.val"), str | list):
             names.remove("val")
@@ -113,7 +119,8 @@ class _Advisor:
             )
 
     def _check_finetuning(self) -> Iterator[Step]:
-        if self.settings.get("trainer.max_epochs") == 0:
+        is_frozen = self.split == "cv" and "fit_seconds" not in self.scores
+        if is_frozen or self.settings.get("trainer.max_epochs") == 0:
             return
         if self._trains_backbone and self.summary["kept"] == "the linear probe" and self.summary["val"]:
             yield Step(
@@ -123,6 +130,9 @@ class _Advisor:
                 self._build_command("fit", [*(f"data.{name}" for name in _DATA_KEYS), *_FEATURE_KEYS]),
             )
             return
+        yield from self._check_interval()
+
+    def _check_interval(self) -> Iterator[Step]:
         has_own_split = self.summary["test"] or not isinstance(self.settings.get("data.val"), int | float)
         low, high = self.scores.get("interval") or (0, 0)
         if self.split == "val" and not has_own_split and high - low > _WIDE_INTERVAL and not self._has_earlier_run:
@@ -135,7 +145,7 @@ class _Advisor:
             )
 
     def _check_imbalance(self) -> Iterator[Step]:
-        if self.predictions is None or self.settings.get("data.balance") != "none":
+        if self.predictions is None or self.metric != "accuracy":  # `data.balance` makes it the balanced accuracy
             return
         sizes = np.bincount(self.predictions.targets, minlength=len(self.classes))
         is_rare = sizes[self.predictions.targets] * _IMBALANCE_RATIO <= sizes.max()

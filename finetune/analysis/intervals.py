@@ -20,13 +20,15 @@ from finetune.tasks import Task
 Interval = tuple[float, float]
 
 # These bound the time. More groups than blocks are left out several at a time, and more rows are sampled.
+_MAX_BLOCKS_IF_CHEAP = 1000
 _MAX_BLOCKS = 200
 _MAX_BLOCKS_IF_WIDE = 40
-_WIDE_ROW = 20
+_WIDE_ROW = 40
 _MAX_VALUES = 100_000
 _MIN_SAMPLED_ROWS = 2000
+_Z = 1.96  # the standard normal quantile for a 95% interval
 # Student's 97.5% quantile as a series in 1 / degrees of freedom. It is within 1% from two degrees of freedom on.
-_T_SERIES = (1.96, 2.372, 2.823, 2.556, 1.590)
+_T_SERIES = (_Z, 2.372, 2.823, 2.556, 1.590)
 
 
 class _Uncertainty(NamedTuple):
@@ -38,7 +40,7 @@ class _Uncertainty(NamedTuple):
 
 def metric_interval(task: Task, metric: str, rows: Tensor, groups: np.ndarray) -> Interval | None:
     """Return the interval of one of the task's metrics, or None if all the images are in one group."""
-    uncertainty = _jackknife(lambda part: task.metrics(part)[metric], rows, groups)
+    uncertainty = _jackknife(task, lambda part: task.metrics(part)[metric], rows, groups)
     if uncertainty is None:
         return None
     score = task.metrics(rows)[metric]
@@ -46,14 +48,14 @@ def metric_interval(task: Task, metric: str, rows: Tensor, groups: np.ndarray) -
     if not task.is_classification:
         return _interval_of_r2(score, quantile * error)
 
-    # This is how many independent images would give a proportion the same standard error.
-    if error > 1e-9 and 0 < score < 1:
-        effective_count = score * (1 - score) / error**2
-    else:  # without a mistake, nothing shows how alike the images of a group are
-        effective_count = _count_effective_groups(groups)
-    if metric == "accuracy":
-        effective_count = min(effective_count, len(rows))
-    return _wilson_interval(score, effective_count, quantile)
+    group_count = _count_effective_groups(groups)
+    if error < 1e-9 or not 0 < score < 1:  # without a mistake, nothing shows how alike the images of a group are
+        return _wilson_interval(score, group_count)
+    # This many independent images would give a proportion as wide an interval, as in Korn and Graubard's method.
+    effective_count = score * (1 - score) / (error * quantile / _Z) ** 2
+    if metric == "accuracy":  # at worst a group counts as one image, and at best each of its images counts
+        effective_count = min(max(effective_count, group_count), len(rows))
+    return _wilson_interval(score, effective_count)
 
 
 def difference_interval(
@@ -66,7 +68,7 @@ def difference_interval(
         return task.metrics(part)[metric] - task.metrics(baseline_part)[metric]
 
     both = torch.cat([baseline_rows, rows], dim=1)
-    uncertainty = _jackknife(compute_difference, both, groups)
+    uncertainty = _jackknife(task, compute_difference, both, groups)
     if uncertainty is None:
         return None
     error, quantile = uncertainty
@@ -77,7 +79,7 @@ def difference_interval(
     return difference - quantile * error, difference + quantile * error
 
 
-def _jackknife(compute: Callable[[Tensor], float], rows: Tensor, groups: np.ndarray) -> _Uncertainty | None:
+def _jackknife(task: Task, compute: Callable[[Tensor], float], rows: Tensor, groups: np.ndarray) -> _Uncertainty | None:
     """Estimate a statistic's standard error by leaving out one block of groups at a time."""
     _, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
@@ -85,7 +87,7 @@ def _jackknife(compute: Callable[[Tensor], float], rows: Tensor, groups: np.ndar
     # The groups are shuffled, since they may be numbered class by class.
     order = np.random.default_rng(0).permutation(len(sizes))
     position_of_row = order.argsort()[group_of_row]
-    block_count = min(len(sizes), _MAX_BLOCKS if rows.shape[1] < _WIDE_ROW else _MAX_BLOCKS_IF_WIDE)
+    block_count = min(len(sizes), _choose_block_limit(task, rows))
 
     row_limit = max(_MIN_SAMPLED_ROWS, _MAX_VALUES // rows.shape[1])
     sampled_group_count = max(block_count, int(np.searchsorted(sizes[order].cumsum(), row_limit)) + 1)
@@ -95,9 +97,22 @@ def _jackknife(compute: Callable[[Tensor], float], rows: Tensor, groups: np.ndar
 
     estimates = [compute(sample[torch.from_numpy(blocks != block)]) for block in range(block_count)]
     variance = (block_count - 1) * np.var(estimates) * len(sample) / len(rows)
-    degrees_of_freedom = max(1.0, _count_effective_groups(blocks) - 1)
+    degrees_of_freedom = max(1.0, min(_count_effective_groups(blocks) - 1, _count_degrees_of_freedom(estimates)))
     quantile = sum(term / degrees_of_freedom**power for power, term in enumerate(_T_SERIES))
     return _Uncertainty(math.sqrt(variance), quantile)
+
+
+def _choose_block_limit(task: Task, rows: Tensor) -> int:
+    if rows.shape[1] >= _WIDE_ROW:
+        return _MAX_BLOCKS_IF_WIDE
+    return _MAX_BLOCKS_IF_CHEAP if task.is_single_label else _MAX_BLOCKS
+
+
+def _count_degrees_of_freedom(estimates: list[float]) -> float:
+    """Apply Satterthwaite's approximation. A variance that is mostly due to a few groups is itself uncertain."""
+    squares = np.square(estimates - np.mean(estimates))
+    spread = float(np.square(squares - squares.mean()).sum())
+    return 2 * float(squares.sum()) ** 2 / spread if spread else math.inf
 
 
 def _count_effective_groups(groups: np.ndarray) -> float:
@@ -106,9 +121,9 @@ def _count_effective_groups(groups: np.ndarray) -> float:
     return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
-def _wilson_interval(proportion: float, count: float, quantile: float) -> Interval:
+def _wilson_interval(proportion: float, count: float) -> Interval:
     """Return Wilson's interval of a proportion. Unlike a multiple of the standard error, it holds near 0 and 1."""
-    spread = quantile**2 / count
+    spread = _Z**2 / count
     centre = proportion + spread / 2
     half_width = math.sqrt(spread * proportion * (1 - proportion) + spread**2 / 4)
     low = (centre - half_width) / (1 + spread)

@@ -45,7 +45,7 @@ def format_split(task: "Task", split: str, entry: dict[str, Any], metric: str, o
         lines.append(f"The 95% interval of the {name_metric(metric)} is {_format_interval(metric, entry)}{groups}.")
     if "leaks" in entry:
         kinds = ", ".join(f"{count:,} {_LEAK_WORDS[kind]}" for kind, count in entry["leaks"].items())
-        lines.append(f"{entry['leaked']:,} of them are leaks from the training data: {kinds}.")
+        lines.append(f"Leaks from the training data: {kinds}.")
     rest = entry.get("without_leaks")
     if rest:
         interval = f" ({_format_interval(metric, rest)})" if rest["interval"] else ""

@@ -21,6 +21,8 @@ from finetune.training.evaluation import Predictions
 from finetune.training.module import TransferLearningModel
 from finetune.utils import distributed
 
+_NOTHING_TO_GAIN = 0.99  # from this score on, no learning curve is measured
+
 
 class Assessment:
     """Collects a run's predictions for held-out images, and adds what they show to its summary and its folder.
@@ -47,8 +49,7 @@ class Assessment:
         """
         hyperparameters = selection.initial.probe_hyperparameters if selection.initial else None
         is_saved = selection.best is not None and selection.best.epoch is None
-        has_beaten_probe = "val" in self.held_out and not selection.keeps_last
-        is_reported = not self.model.freeze_plan.trains_backbone and (is_saved or has_beaten_probe)
+        is_reported = not self.model.freeze_plan.trains_backbone and (is_saved or not selection.keeps_last)
         if not (self.data and hyperparameters and (is_saved or is_reported)):
             return None
         cross_validation = CrossValidation(self.model, self.data, hyperparameters)
@@ -97,7 +98,7 @@ class Assessment:
         backbone_has_changed = model.freeze_plan.trains_backbone and model.trainer.global_step > 0
         if not backbone_has_changed:  # otherwise `RunRecorder` has looked for them before the first epoch
             artifacts.write_label_issues(self.folder, data)
-        if self._cv:
+        if self._cv and self.summary.content["cv"][self.metric] < _NOTHING_TO_GAIN:
             cross_validation, out_of_fold = self._cv
             self.summary.add(learning_curve=cross_validation.measure_learning_curve(out_of_fold, self.metric))
 

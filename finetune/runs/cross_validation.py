@@ -30,7 +30,7 @@ _FOLD_COUNT = 5
 # With few images, more folds make the result depend less on how they fall.
 _FEW_IMAGES = 500
 _FOLD_COUNT_FOR_FEW = 10
-NESTED_UP_TO = 1500  # images
+_NESTED_UP_TO = 1500  # images
 # Past either of these, no further fold is scored. The interval is narrow by then, and the outputs are held in memory.
 _ENOUGH_IMAGES = 100_000
 _ENOUGH_OUTPUTS = 2**26
@@ -61,7 +61,7 @@ class CrossValidation:
         if obstacle:
             note(f"The linear probe is not cross-validated, as {obstacle}.")
             return None
-        if len(self.indices) > NESTED_UP_TO:
+        if len(self.indices) > _NESTED_UP_TO:
             return self._predict(1.0, min(_ENOUGH_IMAGES, _ENOUGH_OUTPUTS // len(self.model.classes)))
         arguments = (self.model.fc, self._gather_probe_data(), self.data.split_seed, self.fold_count)
         self.hyperparameters, batches = distributed.on_rank_zero(

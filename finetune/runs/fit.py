@@ -199,6 +199,8 @@ def _saying_how_to_resume(out: Path, config: RunConfig, stops: StopRequests) -> 
         # The signal may have ended a loader worker that was just starting. Then that error is how the stop arrives.
         if not stops.received or isinstance(error, TrainingError):
             raise
+        if out.parent.name.startswith(run_folder.FOLDS):  # a fold is resumed through its run
+            raise
         command = ["finetune", "fit", "--resume", str(out)]
         if config.folds:
             command += ["--folds", str(config.folds)]

@@ -10,6 +10,7 @@ import math
 import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,22 @@ def check_folds(config: RunConfig) -> None:
         raise InputError("folds repeats the run from its config, which cannot hold Python objects. Use class_path.")
 
 
+def list_images_to_fold(folder: Path, fold_count: int, has_separate_validation: bool) -> list[dict[str, str]]:
+    """Return the rows of `images.csv` that the folds divide, or refuse them. A fit calls this before its epochs too."""
+    rows = list(run_folder.listed_images(folder, *(["train"] if has_separate_validation else ["train", "val"])))
+    if not rows or "group" not in rows[0]:
+        raise InputError(f"folds: {folder} recorded no groups. Fit its config.yaml again, with --folds.")
+    if not run_folder.inherited_by(folder).isdisjoint(row["digest"] for row in rows):
+        raise InputError(
+            "folds: model.init_from or the teacher was trained on some of these images, so no fold would be unseen.\n"
+            "Leave folds out, and give a data.test."
+        )
+    group_count = len({row["group"] for row in rows})
+    if group_count < fold_count:
+        raise InputError(f"folds: the images form only {group_count} groups. Ask for at most as many folds.")
+    return rows
+
+
 def cross_validate_run(run: Run, config: RunConfig, launch: Launch) -> Run:
     """Add `cv` to a finished run's summary, with its out-of-fold predictions and a new report."""
     assert config.folds is not None
@@ -66,7 +83,7 @@ def cross_validate_run(run: Run, config: RunConfig, launch: Launch) -> Run:
         fold_runs = [folds.fit(number, launch) for number in range(config.folds)]
     except (KeyboardInterrupt, SystemExit):
         command = ["finetune", "fit", "--resume", str(run.path), "--folds", str(config.folds)]
-        note(f"To go on with the folds: {shlex.join(command + ['--trust_code'] * bool(config.user_classes))}")
+        note(f"Stopped. To resume: {shlex.join(command + ['--trust_code'] * bool(config.user_classes))}")
         raise
 
     summary = run.summary | {"cv": folds.gather(fold_runs)}
@@ -95,20 +112,10 @@ class _Folds:
             self.task = sources.task
             self.classes = self._read_classes()
             self.val = sources.listing("val") if sources.has("val") else sources.given["val"]
-            rows = list(run_folder.listed_images(run.path, *(["train"] if sources.has("val") else ["train", "val"])))
+            rows = list_images_to_fold(run.path, self.count, sources.has("val"))
             self.listing = _select_images(sources.listing("train"), rows)
-        if not run_folder.inherited_by(run.path).isdisjoint(row["digest"] for row in rows):
-            raise InputError(
-                "folds: model.init_from or the teacher was trained on some of these images, so no fold would be "
-                f"unseen. The run itself is complete, in {run.path}."
-            )
-        if "group" not in rows[0]:
-            raise InputError(f"folds: {run.path} recorded no groups. Fit its config.yaml again, with --folds.")
-
         self.listing.groups = [row["group"] for row in rows]
         groups = np.array([int(row["group"], 16) for row in rows], dtype=np.uint64)
-        if len(np.unique(groups)) < self.count:
-            raise InputError(f"folds: the images form only {len(np.unique(groups))} groups. Ask for no more folds.")
         strata = self.task.strata(self.task.encode(self.listing.labels, self.classes))
         seed = self.stored["data"]["seed"]
         if seed is None:

@@ -50,8 +50,8 @@ class ModelSelection(pl.Callback):
     """Keeps a copy of the best weights so far.
 
     The candidates are the initial model, each validated epoch, and the last epoch with a linear probe refitted on it.
-    The best validation metric wins, and a tie goes to the later candidate. Without validation images, the last wins.
-    Nothing below the initial model ever wins.
+    The best validation metric wins, and a tie goes to the later candidate. Nothing below the initial model ever wins.
+    Without validation images the last wins, except over a probe on a frozen backbone, which can be cross-validated.
 
     If validation is a held-out fraction of the training data, a probe gets a bonus of one standard error. That is
     because a probe can afterwards be refitted on that fraction too, and a head from gradient descent cannot.
@@ -194,9 +194,15 @@ class ModelSelection(pl.Callback):
             reaches_best = self._score_with_probe_bonus(candidate) >= self._score_with_probe_bonus(self.best)
             if not (reaches_floor and reaches_best):
                 return
+        elif self.best and self.best.is_linear_probe and self._prefers_unvalidated_probe:
+            return
         self.best = candidate
         self._best_step = self.model.trainer.global_step
         self._best_weights = self._copy_weights()
+
+    @property
+    def _prefers_unvalidated_probe(self) -> bool:
+        return self._data is not None and not self.model.freeze_plan.trains_backbone and not self.keeps_last
 
     def _score_with_probe_bonus(self, candidate: Candidate) -> float:
         assert candidate.scores is not None
@@ -210,14 +216,15 @@ class ModelSelection(pl.Callback):
         return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def _explain(self, best: Candidate) -> None:
-        is_unbeaten = best.epoch is None and best.scores and self.model.trainer.global_step
+        is_unbeaten = best.epoch is None and self.model.trainer.global_step
         if not is_unbeaten:
             note(f"Keeping {best.description}.")
-            return
-        if self.model.freeze_plan.trains_backbone and self._best_trained_score is not None:
+        elif not best.scores:
+            note(f"Keeping {best.description}, as no validation shows an epoch to be better. `--keep last` saves one.")
+        elif self.model.freeze_plan.trains_backbone and self._best_trained_score is not None:
             warn(self._describe_lost_finetuning(best, self._best_trained_score))
-            return
-        note(f"Keeping {best.description}, as no epoch was clearly better on validation.")
+        else:
+            note(f"Keeping {best.description}, as no epoch was clearly better on validation.")
 
     def _describe_lost_finetuning(self, initial: Candidate, trained_score: float) -> str:
         assert initial.scores is not None

@@ -12,7 +12,7 @@ from finetune.config.run import RunConfig
 from finetune.config.serialize import to_yaml
 from finetune.inference.checkpoint import read_checkpoint
 from finetune.inference.saved_model import save_model
-from finetune.runs import artifacts, resume
+from finetune.runs import artifacts, kfold, resume
 from finetune.runs.build import resolve_config
 from finetune.runs.folder import set_model_aside
 from finetune.runs.loggers import MetricsCSV, UserLoggers
@@ -113,6 +113,8 @@ class RunRecorder(pl.Callback):
         draw_batch = None
         if data:
             distributed.on_rank_zero(partial(artifacts.write_image_lists, self.folder, [data.prepare("fit")]))
+            if self.config.folds:
+                kfold.list_images_to_fold(self.folder, self.config.folds, data.sources.has("val"))
             draw_batch = partial(artifacts.draw_training_batch, data)
         distributed.on_rank_zero(partial(self.user_loggers.log_start, stored, draw_batch))
 

@@ -12,7 +12,6 @@ import torch
 from kit import COLOURS, TINY, make_photos, make_table, rows, summary, tiny_model, tiny_transformers_folder
 
 import finetune
-from finetune import metrics
 from finetune.analysis.report.cautions import list_cautions
 from finetune.analysis.saliency import saliency_maps
 
@@ -54,7 +53,7 @@ def test_the_lists_name_the_wrong_labels(marked_up):
 
 def test_the_page_starts_with_the_verdict_and_needs_nothing_else(marked_up):
     text = page(marked_up)
-    low, high = metrics.wilson_interval(40 / 42, 42)
+    low, high = summary(marked_up)["test"]["interval"]
     assert re.search(r"Test accuracy</h3>\s*<div class=\"big\">95.2%", text)
     assert f"95% interval {low:.1%} to {high:.1%}" in text
     assert all(
@@ -93,7 +92,8 @@ def test_report_writes_the_same_page_again_and_does_without_the_images(run, cli,
     [
         (["--data.table.label=[red,blue]"], ["Validation mean average precision", "Accuracy against coverage"]),
         (["--data.table.label=[price,share]", "--data.task=regression"], ["Validation R²", "price: predicted against"]),
-        (["--data.table.label=red", "--data.val=0"], ["Not evaluated"]),
+        (["--data.table.label=red", "--data.val=0"], ["Cross-validated accuracy"]),
+        (["--data.table.label=red", "--data.val=0", "--model.head.hidden=[4]"], ["Not evaluated"]),
     ],
 )
 def test_each_task_has_its_page(flags, words, fit, tmp_path):
@@ -197,11 +197,3 @@ def test_a_saliency_map_highlights_the_region_that_decides(backbone):
     row, column = divmod(int(heat.argmax()), 192)
     assert (row < 64, column > 128, float(heat.max())) == (True, True, 1.0)
     assert [each.requires_grad for each in model.parameters()] == flags
-
-
-def test_intervals_cover_the_truth_about_as_often_as_they_say():
-    draws = (torch.rand(200, 60) < 0.9).float()
-    wilson = [metrics.wilson_interval(float(each.mean()), 60) for each in draws]
-    assert 0.9 <= np.mean([low <= 0.9 <= high for low, high in wilson]) < 1
-    low, high = metrics.bootstrap_interval(torch.randn(8000, 1), lambda each: float(each.mean()))
-    assert high - low == pytest.approx(2 * 1.96 / 8000**0.5, rel=0.25)

@@ -24,6 +24,7 @@ from finetune.utils import files
 def test_the_run_folder_holds_what_it_promises(run):
     names = {path.relative_to(run.path).as_posix() for path in run.path.rglob("*") if path.is_file()}
     assert names == {
+        "out_of_fold.csv",
         *("config.yaml", "model.json", "model.safetensors", "metrics.csv", "summary.json", "images.csv"),
         *("report.html", "scored.csv", "mistakes.csv", "suspect_labels.csv", "training_batch.jpg"),
         *("checkpoints/last.ckpt", "checkpoints/best.ckpt"),
@@ -114,7 +115,8 @@ def test_a_class_path_finds_a_module_in_the_working_folder(photos, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
     assert "Tip" not in done.stderr
-    assert [line.split()[0] for line in done.stdout.splitlines()[:3]] == ["Validation", "Report:", "Saved"]
+    first_words = [line.split()[0] for line in done.stdout.splitlines() if line[:1].isalpha()]
+    assert first_words[:4] == ["Cross-validated", "Validation", "Report:", "Saved"]
 
 
 def test_the_table_shows_each_block(fit):

@@ -47,7 +47,7 @@ def test_multilabel(way, fit, cli, table, other_table):
     assert done.status == 0, done.err
     assert (summary()["task"], summary()["test"]["images"]) == ("multilabel", 30)
     assert min(summary()["test"][name] for name in ("mean_average_precision", "macro_f1")) > 0.85
-    assert cli("test", "run").out == done.out.splitlines(keepends=True)[1]
+    assert cli("test", "run").out == "".join(done.out.splitlines(keepends=True)[:2])
 
     cli("predict", "run", other_table.parent, "--output=out.csv")
     predicted, truth = pd.read_csv("out.csv", keep_default_na=False), pd.read_csv(other_table)

@@ -1,5 +1,6 @@
 """Fills in the HTML templates in this folder."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,11 @@ from finetune.utils.units import format_bytes, format_difference, format_metric,
 
 def render(template: str, **values: Any) -> str:
     """Return a page's text. Everything is escaped, since class names and paths come from the data."""
+    return _build_environment().get_template(template).render(values)
+
+
+@cache
+def _build_environment() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -23,4 +29,4 @@ def render(template: str, **values: Any) -> str:
     environment.globals.update(
         box=charts, format_metric=format_metric, format_difference=format_difference, name_metric=name_metric
     )
-    return environment.get_template(template).render(values)
+    return environment
