@@ -18,7 +18,7 @@ from finetune.training.callbacks.linear_probe import LinearProbe
 from finetune.training.lightning_compat import find_callback
 from finetune.utils.console import quietly
 
-_REPEATS = {300: 8, 790: 3, 1549: 2}  # by the number of images; the last is past the size at which the choice is nested
+_REPEATS = {300: 4, 790: 3, 1549: 2}  # by the number of images; the last is past the size at which the choice is nested
 _BACKBONES = ("hf/facebook/dinov2-small", "hf/google/siglip2-base-patch16-224")  # those of `auto` on a CPU
 _SIDE = 112  # a multiple of both patch sizes
 _BACKBONE_SUBSETS = 6

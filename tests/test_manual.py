@@ -48,12 +48,23 @@ def _a_users_folder(photos, other_photos, monkeypatch):
 
 
 @pytest.mark.usefixtures("_a_users_folder")
-def test_the_readmes_commands_work_in_their_order(cli):
+def test_the_readmes_commands_work_in_their_order(cli, monkeypatch):
+    monkeypatch.setattr("finetune.analysis.comparison.matching._MIN_IMAGES", 3)  # these photos are only 42
     for _, *args in commands(ROOT / "README.md", "finetune"):
         done = cli(*args)
         assert (done.status, "warning" in done.err.lower().replace("warnings: 0", "")) == (0, False), (args, done.err)
     assert {row["label"] for row in rows("predictions.csv")} == {"blue", "green", "red"}
     assert (Path("pets.onnx").is_file(), summary("runs/best")["status"]) == (True, "finished")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_a_users_folder")
+def test_the_commands_for_comparing_work_in_their_order(cli):
+    make_photos(Path("new-photos"), each=8, seed=3)
+    for _, *args in commands(ROOT / "docs/comparing.md", "finetune"):
+        done = cli(*args)
+        assert done.status == 0, (args, done.err)
+    assert summary("runs/tuned")["cv"]["folds"] == 5
 
 
 def test_the_make_targets_and_the_options_for_docker_exist():
@@ -84,7 +95,7 @@ def test_the_yaml_examples_are_valid_settings(page, monkeypatch):
     monkeypatch.chdir(ROOT)  # where the examples are
     for example in blocks(page, "yaml"):
         parsed = parse(f"--config={example}")
-        assert yaml.safe_load(example).keys() <= {*parsed, "out", "trust_code", "restart_epoch"}
+        assert yaml.safe_load(example).keys() <= {*parsed, "out", "trust_code", "restart_epoch", "folds"}
 
 
 def test_the_config_reference_has_every_setting_with_its_default():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from finetune import run_folder
 from finetune.analysis.label_issues import find_label_issues
@@ -81,28 +82,25 @@ def write_image_lists(folder: Path, stages: Sequence[StageData]) -> dict[str, in
     return dict(Counter(reason for _, reason, _ in skipped))
 
 
-def write_label_issues(folder: Path, data: ImageDataModule) -> None:
-    """Rank the labels by how strongly a linear probe that has not seen them disagrees.
+def write_label_issues(folder: Path, data: ImageDataModule, known: Sequence[HeldOut] = ()) -> None:
+    """Rank the labels by how strongly a linear probe that has not seen them disagrees, with all classes as probable.
 
-    It uses the backbone as it is, so it must come before the backbone has learnt the labels by heart.
+    `known` holds the predictions of the run's own probe, which are used if they cover every image. Otherwise a probe is
+    fitted on the backbone as it is, so that must come before the backbone has learnt the labels by heart.
     """
-    stage_data = data.fit_data
-    dataset = stage_data.dataset
+    dataset = data.fit_data.dataset
     if not dataset.task.is_classification:
         return
-    cache = stage_data.feature_cache
-    features = cache.extract_features().of_every_depth()
-    fitted_on = dataset.train
-    only_judged = dataset.val  # a separate val is never trained on, here as elsewhere
-    if not data.sources.has("val"):
-        fitted_on = np.union1d(dataset.train, dataset.val)
-        only_judged = dataset.val[:0]
+    out_of_fold: Iterable[tuple[np.ndarray, Tensor]]
+    if sum(len(part.indices) for part in known) == len(dataset.train) + len(dataset.val):
+        log_priors = torch.zeros(())
+        if dataset.task.is_single_label and data.settings.balance == "none":
+            log_priors = torch.from_numpy(dataset.counts(known[0].indices)).clamp(min=1).log()
+        out_of_fold = [(part.indices, part.outputs - log_priors) for part in known]
+    else:
+        out_of_fold = _predict_with_new_probe(data)
 
     def write() -> None:
-        with torch.random.fork_rng(devices=[]):
-            probe = Head(HeadSettings(), cache.taps, len(dataset.classes), True, dataset.task)
-        probe_data = linear_probe.ProbeData(features.pooled, dataset.labels, dataset.groups, fitted_on, balanced=True)
-        out_of_fold = linear_probe.predict_out_of_fold(probe, probe_data, data.split_seed, extra_indices=only_judged)
         issues = find_label_issues(dataset.task, dataset.classes, dataset.labels, out_of_fold)
         rows = (
             (str(dataset.images[index]), _format_label(dataset, index), label_text(suggestion), round(score, 6))
@@ -111,6 +109,22 @@ def write_label_issues(folder: Path, data: ImageDataModule) -> None:
         files.write_csv(folder / run_folder.LABEL_ISSUES, ["path", "given_label", "suggested_label", "score"], rows)
 
     distributed.on_rank_zero(write)
+
+
+def _predict_with_new_probe(data: ImageDataModule) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Every rank computes its share of the features now. The probes are fitted only when the result is iterated."""
+    dataset = data.fit_data.dataset
+    cache = data.fit_data.feature_cache
+    features = cache.extract_features().of_every_depth()
+    fitted_on = dataset.train
+    only_judged = dataset.val  # a separate val is never trained on, here as elsewhere
+    if not data.sources.has("val"):
+        fitted_on = np.union1d(dataset.train, dataset.val)
+        only_judged = dataset.val[:0]
+    with torch.random.fork_rng(devices=[]):
+        probe = Head(HeadSettings(), cache.taps, len(dataset.classes), True, dataset.task)
+    probe_data = linear_probe.ProbeData(features.pooled, dataset.labels, dataset.groups, fitted_on, balanced=True)
+    return linear_probe.predict_out_of_fold(probe, probe_data, data.split_seed, extra_indices=only_judged)
 
 
 def copy_label_issues(folder: Path, earlier: Path) -> None:

@@ -97,7 +97,10 @@ class Assessment:
         assert data is not None
         backbone_has_changed = model.freeze_plan.trains_backbone and model.trainer.global_step > 0
         if not backbone_has_changed:  # otherwise `RunRecorder` has looked for them before the first epoch
-            artifacts.write_label_issues(self.folder, data)
+            known = [self._cv[1]] if self._cv else []
+            if known and data.sources.has("val"):
+                known.append(self.held_out["val"])
+            artifacts.write_label_issues(self.folder, data, known)
         if self._cv and self.summary.content["cv"][self.metric] < _NOTHING_TO_GAIN:
             cross_validation, out_of_fold = self._cv
             self.summary.add(learning_curve=cross_validation.measure_learning_curve(out_of_fold, self.metric))

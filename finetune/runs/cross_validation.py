@@ -27,9 +27,10 @@ from finetune.utils import distributed
 from finetune.utils.console import note
 
 _FOLD_COUNT = 5
-# With few images, more folds make the result depend less on how they fall.
-_FEW_IMAGES = 500
-_FOLD_COUNT_FOR_FEW = 10
+# With few images the result depends much on how the folds fall. More folds steady it, and are cheap there.
+_FEW_IMAGES = 600
+_IMAGES_TIMES_FOLDS = 9000  # bounds the time
+_SMALLEST_FOLD = 10  # images
 _NESTED_UP_TO = 1500  # images
 # Past either of these, no further fold is scored. The interval is narrow by then, and the outputs are held in memory.
 _ENOUGH_IMAGES = 100_000
@@ -133,7 +134,9 @@ class CrossValidation:
 
 
 def choose_fold_count(image_count: int) -> int:
-    return _FOLD_COUNT_FOR_FEW if image_count <= _FEW_IMAGES else _FOLD_COUNT
+    if image_count > _FEW_IMAGES:
+        return _FOLD_COUNT
+    return max(_FOLD_COUNT, min(_IMAGES_TIMES_FOLDS // image_count, image_count // _SMALLEST_FOLD))
 
 
 def _join_in_order(batches: Iterable[tuple[np.ndarray, Tensor]]) -> tuple[np.ndarray, Tensor]:

@@ -83,7 +83,7 @@ def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> Share
     shared_digests = set.intersection(*({key[0] for key in table} for table in tables))
     relabelled_count = len(shared_digests - {key[0] for key in keys})
     if relabelled_count:
-        notes.append(f"{relabelled_count:,} images are left out, as the runs give them different labels.")
+        notes.append(f"Images that the runs give different labels are left out ({relabelled_count:,}).")
 
     seen_by_run = [run.list_seen_images(split) for run in runs]
     if split == "val":
@@ -91,7 +91,7 @@ def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> Share
     unseen = [key for key in keys if not any(key[0] in seen for seen in seen_by_run)]
     if len(unseen) < len(keys):
         _refuse_one_sided_leaks(runs, split, keys, seen_by_run)
-        notes.append(f"{len(keys) - len(unseen):,} images are left out, as they are also in the training data.")
+        notes.append(f"Images that are also in the training data are left out ({len(keys) - len(unseen):,}).")
     if len(unseen) < _MIN_IMAGES:
         shortage = f"the runs share {len(unseen):,}, and {_MIN_IMAGES} are needed"
         raise _UnusableSplitError(". ".join([shortage, *(note.rstrip(".") for note in notes)]))

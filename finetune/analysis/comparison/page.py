@@ -46,7 +46,7 @@ def write_page(path: Path, runs: Sequence[ComparedRun], shared: SharedImages, re
     disagreements = [_list_disagreements(runs, shared, number) for number in range(1, len(runs))]
     page = render(
         "comparison.html",
-        name=" against ".join(run.folder.resolve().name for run in runs),
+        name=f"Comparison with {runs[0].name}",
         task=runs[0].task,
         split_name=SPLIT_NAMES[shared.split],
         result=result,

@@ -97,8 +97,8 @@ def _list_caveats(runs: Sequence[ComparedRun], shared: SharedImages, comparisons
     related_count = max(entry.get("leaked", 0) - entry.get("seen", 0) for entry in entries)
     if related_count > 0:
         caveats.append(
-            f"{related_count:,} images have a near-duplicate or their group in the training data, which favours a "
-            "model that memorises."
+            f"Images with a near-duplicate or their group in the training data are included ({related_count:,}). "
+            "They favour a model that memorises."
         )
     has_tie = any(comparison["verdict"] == "tie" for comparison in comparisons)
     cv_count = min((run.summary.get("cv") or {}).get("images", 0) for run in runs)
