@@ -65,7 +65,7 @@ def _prepare(table: Path, seed: int, backbone: str | None = None, side: int | No
         model = finetune.TransferLearningModel(backbone, data.classes)
         trainer = pl.Trainer(max_epochs=0, logger=False, enable_checkpointing=False, enable_model_summary=False)
         trainer.fit(model, datamodule=data)
-    return CrossValidation(model, data, find_callback(trainer, LinearProbe).hyperparameters)
+    return CrossValidation(model, data, find_callback(trainer, LinearProbe).hyperparameters, table.parent)
 
 
 def _score(cross_validation: CrossValidation) -> float:

@@ -32,12 +32,19 @@ class Design:
     group_count: int
     mean_size: float  # a group's size is geometrically distributed
     correlation: float  # the share of the noise that the images of a group have in common
+    class_shares: tuple[float, ...] | None = None  # of a multi-class task, if its classes are not equally common
 
     def __str__(self) -> str:
-        return f"{self.group_count} groups of about {self.mean_size:g}, correlation {self.correlation:g}"
+        text = f"{self.group_count} groups of about {self.mean_size:g}, correlation {self.correlation:g}"
+        return f"{text}, rare classes" if self.class_shares else text
 
 
 DESIGNS = (Design(100, 1, 0), Design(300, 3, 0.5), Design(60, 5, 0.9), Design(25, 20, 0.5))
+IMBALANCED = Design(200, 2, 0.5, (0.6, 0.25, 0.09, 0.04, 0.02))
+
+
+def list_designs(metric: str) -> tuple[Design, ...]:
+    return (*DESIGNS, IMBALANCED) if metric == "balanced_accuracy" else DESIGNS
 
 
 def draw_groups(design: Design, rng: np.random.Generator) -> np.ndarray:
@@ -51,11 +58,11 @@ def draw_noise(groups: np.ndarray, width: int, correlation: float, rng: np.rando
     return correlation**0.5 * shared + (1 - correlation) ** 0.5 * own
 
 
-def draw_labels(task: Task, groups: np.ndarray, rng: np.random.Generator) -> Tensor:
+def draw_labels(task: Task, design: Design, groups: np.ndarray, rng: np.random.Generator) -> Tensor:
     """Give each group one label, as the shots of one scene have."""
     shape = (groups.max() + 1, OUTPUTS[task])
     if task is MULTICLASS:
-        return torch.from_numpy(rng.integers(shape[1], size=shape[0])[groups])
+        return torch.from_numpy(rng.choice(shape[1], size=shape[0], p=design.class_shares)[groups])
     values = rng.normal(size=shape)[groups]
     return torch.from_numpy(values > 0.4 if task is MULTILABEL else values).float()
 
@@ -63,7 +70,7 @@ def draw_labels(task: Task, groups: np.ndarray, rng: np.random.Generator) -> Ten
 def draw_two_models(task: Task, design: Design, rng: np.random.Generator) -> tuple[Tensor, Tensor, np.ndarray]:
     """Return the per-image rows of two equally good models, which share 70% of their noise, and the groups."""
     groups = draw_groups(design, rng)
-    labels = draw_labels(task, groups, rng)
+    labels = draw_labels(task, design, groups, rng)
     signal = task.to_dense(labels, OUTPUTS[task])
     common, *own = (draw_noise(groups, OUTPUTS[task], design.correlation, rng) for _ in range(3))
     noises = [torch.from_numpy(0.7**0.5 * common + 0.3**0.5 * noise) for noise in own]
@@ -82,7 +89,7 @@ def print_coverage(trials: int) -> None:
     rng = np.random.default_rng(0)
     for task, metric in METRICS:
         truth = find_true_score(task, metric, rng)
-        for design in DESIGNS:
+        for design in list_designs(metric):
             draws = (draw_two_models(task, design, rng) for _ in range(trials))
             coverage = np.mean(
                 [_holds(metric_interval(task, metric, rows, groups), truth) for rows, _, groups in draws]
@@ -97,7 +104,7 @@ def print_false_alarms(trials: int) -> None:
     """Print how often two equally good models are called different."""
     rng = np.random.default_rng(1)
     for task, metric in METRICS:
-        for design in DESIGNS:
+        for design in list_designs(metric):
             intervals = (difference_interval(task, metric, *draw_two_models(task, design, rng)) for _ in range(trials))
             rate = np.mean([choose_verdict(*interval) != "tie" for interval in intervals])
             print(f"{metric}, {design}: called different in {rate:.1%}", flush=True)
@@ -109,7 +116,7 @@ def _cv_interval_holds(design: Design, rng: np.random.Generator) -> bool:
     class_count = OUTPUTS[MULTICLASS]
 
     def draw(groups: np.ndarray) -> tuple[Tensor, Tensor]:
-        labels = draw_labels(MULTICLASS, groups, rng)
+        labels = draw_labels(MULTICLASS, design, groups, rng)
         noise = torch.from_numpy(draw_noise(groups, FEATURE_COUNT, design.correlation, rng))
         return (2.6 * MULTICLASS.to_dense(labels, FEATURE_COUNT) + noise).float(), labels
 
@@ -124,7 +131,7 @@ def _cv_interval_holds(design: Design, rng: np.random.Generator) -> bool:
     linear_probe.fit_probe(head, data, 0, hyperparameters)
     new_features, new_labels = draw(np.arange(20_000))
     truth = float((head(new_features).argmax(dim=1) == new_labels).float().mean())
-    return _holds(metric_interval(MULTICLASS, "accuracy", rows, groups[indices]), truth)
+    return _holds(metric_interval(MULTICLASS, "accuracy", rows, groups[indices], out_of_fold=True), truth)
 
 
 def _holds(interval: tuple[float, float], truth: float) -> bool:

@@ -41,6 +41,7 @@ OWN_NAMES = (
     *(CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS),
     *(SCORED, OUT_OF_FOLD, LEAKS, MISTAKES, LABEL_ISSUES, BATCH, REPORT),
 )
+INITIAL_PROBE = "the linear probe"  # the summary's `kept`, if the probe from before the first epoch was saved
 _DIGEST_LENGTH = 32
 _SHORTEST_STORED_DIGEST = 24  # a shorter one was cut off, as no digest is likely to end in five zero bytes
 
@@ -157,19 +158,31 @@ def learnt_from(folder: Path) -> set[str]:
 
 
 def inherited_by(folder: Path) -> set[str]:
-    """Return the digests of what the runs behind this one were trained on: its `init_from`, its teacher, and theirs."""
-    digests: set[str] = set()
-    visited = {folder.resolve()}
-    pending = [folder]
-    while pending:
-        model = read_config(pending.pop()).get("model") or {}
-        for source in (model.get("init_from"), (model.get("distill") or {}).get("teacher")):
-            earlier = run_behind(source).resolve() if isinstance(source, str) else None
-            if earlier and earlier not in visited:
-                visited.add(earlier)
-                pending.append(earlier)
-                digests |= trained_on(earlier, was_refitted_on_validation(earlier))
-    return digests
+    """Return the digests of what the runs behind this one were trained on."""
+    earlier_runs = list_earlier_runs(folder)
+    return set().union(*(trained_on(earlier, was_refitted_on_validation(earlier)) for earlier in earlier_runs))
+
+
+def list_earlier_runs(folder: Path) -> list[Path]:
+    """List the runs that this one took weights from or was taught by, and theirs. A bare checkpoint counts as one."""
+    runs = [folder.resolve()]
+    for run in runs:  # the list grows on the way
+        model = read_config(run).get("model") or {}
+        sources = [model.get("init_from"), (model.get("distill") or {}).get("teacher")]
+        weights = model.get("pretrained")
+        if isinstance(weights, str) and (run_behind(weights) / IMAGES).is_file():  # other files are published weights
+            sources.append(weights)
+        found = [run_behind(source).resolve() for source in sources if isinstance(source, str)]
+        runs += [earlier for earlier in dict.fromkeys(found) if earlier not in runs]
+    return runs[1:]
+
+
+def read_weights_checksum(folder: Path) -> str | None:
+    """Return the checksum by which a run's saved model is known, or None if there is no such model."""
+    try:
+        return str(json.loads((folder / DESCRIPTION).read_bytes())["weights_sha256"])
+    except (OSError, ValueError, KeyError):
+        return None
 
 
 def find_scored_model(summary: Any) -> Path | None:

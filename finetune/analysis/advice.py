@@ -6,6 +6,7 @@ No step rests on the model's predictions for test images, since following it wou
 import json
 import math
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice, takewhile
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from finetune import run_folder
-from finetune.analysis.predictions import Predictions, read_predictions
+from finetune.analysis.predictions import Predictions, read_whole_split
 from finetune.config.run import RunConfig, flatten
 from finetune.config.serialize import holds_object
 from finetune.tasks import Task
@@ -27,7 +28,10 @@ _WIDE_INTERVAL = 0.06
 _LARGE_SHORTFALL = 0.05  # from a perfect score
 _WRONG_LABEL_SCORE = 0.7  # a label looks wrong if another is more probable by this much
 _MANY_WRONG_LABELS = 0.05  # of the images; with correct labels, a probe's own confident mistakes are fewer
-_FEW = 5  # fewer images than this show nothing
+_FEW = 5  # fewer independent images than this show nothing
+_GROUPS_TO_JUDGE = 3
+_MANY_LEAKS = 0.01  # of the images
+_FOLDS = 5
 _CONFUSED_FRACTION = 0.2  # of the images of two classes
 _IMBALANCE_RATIO = 3
 _IMBALANCE_GAP = 0.1  # between accuracy and balanced accuracy
@@ -65,11 +69,13 @@ class _Advisor:
 
     def advise(self) -> Iterator[Step]:
         yield from self._check_leaks()
-        yield from self._check_labels()
+        wrong_labels = list(self._check_labels())
+        confusions = list(self._check_confusion())
+        yield from wrong_labels
         yield from self._check_finetuning()
         yield from self._check_imbalance()
-        yield from self._check_confusion()
-        yield from self._check_learning_curve()
+        yield from confusions
+        yield from self._check_learning_curve(blames_labels=bool(wrong_labels or confusions))
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -80,12 +86,15 @@ class _Advisor:
         return flatten(self.config)
 
     @cached_property
+    def rows(self) -> list[dict[str, str]]:
+        return read_whole_split(self.folder, self.summary, self.split)
+
+    @cached_property
     def predictions(self) -> Predictions | None:
         """The out-of-fold or validation predictions of a multi-class run."""
         if not self.task.is_single_label or not self.scores:
             return None
-        rows = read_predictions(self.folder, self.split)
-        return Predictions(rows, self.split, self.task, self.classes) if rows else None
+        return Predictions(self.rows, self.split, self.task, self.classes) if self.rows else None
 
     # The checks
 
@@ -93,9 +102,11 @@ class _Advisor:
         parts = []
         for split in ("val", "test"):
             scores = self.summary[split] or {}
-            if scores.get("leaked") and scores["leaked"] >= _MIN_GAIN * scores["images"]:
+            if scores.get("leaked") and scores["leaked"] >= _MANY_LEAKS * scores["images"]:
                 parts.append(f"{scores['leaked']:,} of the {scores['images']:,} {split} images")
-        if not parts or self._has_earlier_run:  # `check` cannot see what an earlier run was trained on
+        if not parts or run_folder.list_earlier_runs(
+            self.folder
+        ):  # `check` cannot see what an earlier run was trained on
             return
         text = f"{' and '.join(parts)} have a copy, a near-duplicate or their group in the training data."
         names = [name for name in _DATA_KEYS if name not in ("balance", "seed")]
@@ -106,23 +117,33 @@ class _Advisor:
 
     def _check_labels(self) -> Iterator[Step]:
         ranked = run_folder.rows(self.folder, run_folder.LABEL_ISSUES)
-        count = sum(1 for _ in takewhile(lambda row: float(row["score"]) > _WRONG_LABEL_SCORE, ranked))
-        image_count = self.summary["train"]["images"] + (self.summary["val"] or {}).get("images", 0)
+        suspects = {row["path"] for row in takewhile(lambda row: float(row["score"]) > _WRONG_LABEL_SCORE, ranked)}
+        if len(suspects) < _FEW:
+            return
+        images = list(run_folder.listed_images(self.folder, "train", "val"))
+        image_count = len(images)
+        groups_by_label = defaultdict(set)
+        for image in images:
+            groups_by_label[image["label"]].add(image.get("group", image["digest"]))
+        # A probe cannot be right about a class of which it has seen hardly any other group.
+        judged = [image for image in images if len(groups_by_label[image["label"]]) >= _GROUPS_TO_JUDGE]
+        groups = [image.get("group", image["digest"]) for image in judged if image["path"] in suspects]
+        count = len(groups)
         # A multi-label image has a chance to look wrong for each of its labels.
         chances = image_count if self.task.is_single_label else image_count * math.sqrt(len(self.classes))
-        if count >= max(_FEW, _MANY_WRONG_LABELS * chances):
+        if len(set(groups)) >= _FEW and count >= _MANY_WRONG_LABELS * chances:
             yield Step(
                 "Check the labels",
                 f"For {count:,} of {image_count:,} images, a probe that had not seen them is sure of another label. "
-                f"They are the first rows of {run_folder.LABEL_ISSUES}. Correct those that are wrong, and fit again:",
+                f"They are at the top of {run_folder.LABEL_ISSUES}. Correct those that are wrong, and fit again:",
                 self._repeat_with(),
             )
 
     def _check_finetuning(self) -> Iterator[Step]:
-        is_frozen = self.split == "cv" and "fit_seconds" not in self.scores
+        is_frozen = self.split == "cv" and self.scores["kind"] != "refits"
         if is_frozen or self.settings.get("trainer.max_epochs") == 0:
             return
-        if self._trains_backbone and self.summary["kept"] == "the linear probe" and self.summary["val"]:
+        if self._trains_backbone and self.summary["kept"] == run_folder.INITIAL_PROBE and self.summary["val"]:
             yield Step(
                 "Leave the backbone frozen",
                 f"Fine-tuning was not clearly better than the linear probe on {self.summary['val']['images']:,} "
@@ -134,15 +155,31 @@ class _Advisor:
 
     def _check_interval(self) -> Iterator[Step]:
         has_own_split = self.summary["test"] or not isinstance(self.settings.get("data.val"), int | float)
-        low, high = self.scores.get("interval") or (0, 0)
-        if self.split == "val" and not has_own_split and high - low > _WIDE_INTERVAL and not self._has_earlier_run:
-            yield Step(
-                "Measure it on more images",
-                f"The {name_metric(self.metric)} rests on only {self.scores['images']:,} images, and could be anywhere "
-                f"from {format_metric(self.metric, low)} to {format_metric(self.metric, high)}. Cross-validation "
-                "scores every image, at the cost of five more fits:",
-                self._finish_command(["fit", "--resume", str(self.folder), "--folds", "5"]),
-            )
+        if self.split != "val" or has_own_split or "interval" not in self.scores:
+            return
+        low, high = self.scores["interval"] or (0, 1)
+        if high - low <= _WIDE_INTERVAL or not self._can_be_folded():
+            return
+        doubt = f"could be anywhere from {format_metric(self.metric, low)} to {format_metric(self.metric, high)}"
+        flags = ["--trust_code"] if "model.class_path" in self.settings else []
+        yield Step(
+            "Measure it on more images",
+            f"The {name_metric(self.metric)} rests on only {self.scores['images']:,} images, and "
+            f"{doubt if self.scores['interval'] else 'has no interval'}. Cross-validation scores every image, at the "
+            f"cost of {_FOLDS} more fits:",
+            self._finish_command(["fit", "--resume", str(self.folder), "--folds", str(_FOLDS), *flags]),
+        )
+
+    def _can_be_folded(self) -> bool:
+        images = list(run_folder.listed_images(self.folder, "train", "val"))
+        earlier_runs = run_folder.list_earlier_runs(self.folder)
+        return (
+            len({image["group"] for image in images}) >= _FOLDS
+            and "data.class_path" not in self.settings
+            and not holds_object(self.config.get("model"))
+            and all((earlier / run_folder.IMAGES).is_file() for earlier in earlier_runs)
+            and run_folder.inherited_by(self.folder).isdisjoint(image["digest"] for image in images)
+        )
 
     def _check_imbalance(self) -> Iterator[Step]:
         if self.predictions is None or self.metric != "accuracy":  # `data.balance` makes it the balanced accuracy
@@ -172,6 +209,9 @@ class _Advisor:
         is_either = np.isin(self.predictions.targets, [one, other])
         image_count = np.count_nonzero(is_either)
         mistake_count = np.count_nonzero(is_either & ~self.predictions.is_correct)
+        is_swapped = is_either & np.isin(self.predictions.predicted, [one, other]) & ~self.predictions.is_correct
+        if len({self.rows[index]["group"] for index in np.flatnonzero(is_swapped)}) < _FEW:
+            return
         # At chance, a class among three has half of its mistakes in each other one.
         if swapped >= max(2 * _FEW, _CONFUSED_FRACTION * image_count, 0.75 * mistake_count):
             larger_size = [round(1.5 * side) for side in self.settings.get("data.image_size") or ()]
@@ -183,7 +223,8 @@ class _Advisor:
                 self._repeat_with("--data.image_size", json.dumps(larger_size)),
             )
 
-    def _check_learning_curve(self) -> Iterator[Step]:
+    def _check_learning_curve(self, blames_labels: bool) -> Iterator[Step]:
+        """A flat curve points to the features, unless the labels may be what holds the metric down."""
         curve = self.summary.get("learning_curve")
         if not curve or not curve[-2]["gain"]:
             return
@@ -197,7 +238,7 @@ class _Advisor:
         if low > 0 and gain >= _MIN_GAIN:
             text = f"{evidence}, so more are likely to help. Add them to the data, and fit again:"
             yield Step("Label more images", text, self._repeat_with())
-        elif high < 2 * _MIN_GAIN and whole[self.metric] < 1 - _LARGE_SHORTFALL:
+        elif high < 2 * _MIN_GAIN and whole[self.metric] < 1 - _LARGE_SHORTFALL and not blames_labels:
             yield Step(
                 "Try other features",
                 f"{evidence}. That change is at most {format_difference(self.metric, high)}, so more of the same "
@@ -209,13 +250,11 @@ class _Advisor:
     def _trains_backbone(self) -> bool:
         return any(self.settings.get(f"model.{key}") for key in _TRAINABLE_KEYS)
 
-    @property
-    def _has_earlier_run(self) -> bool:
-        return bool(self.settings.get("model.init_from") or self.settings.get("model.distill.teacher"))
-
     # The commands
 
     def _repeat_with(self, *flags: str) -> str | None:
+        if self.config.get("ckpt_path"):  # that checkpoint belongs to the data and the settings as they were
+            flags = (*flags, "--ckpt_path", "null")
         return self._finish_command(["fit", "--config", str(self.folder / run_folder.CONFIG), *flags])
 
     def _build_command(self, name: str, keys: Sequence[str], *flags: str) -> str | None:

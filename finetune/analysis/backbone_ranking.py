@@ -225,7 +225,7 @@ class _Candidate:
         labels = torch.from_numpy(dataset.labels[scored])
         task = dataset.task
         rows = task.per_image_rows(torch.cat(outputs), labels)
-        interval = metric_interval(task, task.main_metric, rows, dataset.groups[scored])
+        interval = metric_interval(task, task.main_metric, rows, dataset.groups[scored], out_of_fold=True)
         return task.metrics(rows)[task.main_metric], interval
 
 

@@ -4,7 +4,8 @@ Shots of one scene are right or wrong together, so they are less evidence than a
 error therefore comes from a jackknife over groups: the metric is computed again with each group left out. With few or
 unequal groups, that covers the truth more reliably than a bootstrap's percentiles.
 
-`rows` are those of `Task.per_image_rows`, and `groups` holds an integer for each of them.
+`rows` are those of `Task.per_image_rows`, and `groups` holds an integer for each of them. `out_of_fold` says that
+they come from cross-validation.
 """
 
 import math
@@ -18,6 +19,12 @@ from torch import Tensor
 from finetune.tasks import Task
 
 Interval = tuple[float, float]
+
+MIN_GROUPS = 3
+# Each fold's model is fitted on the other folds, so their errors are correlated, which a jackknife cannot see.
+# This factor restores the coverage in `benchmarks/trust.py coverage`.
+_OUT_OF_FOLD_VARIANCE = 1.25
+_UNSEEN_MISTAKES = 2.5  # so many may be usual in a class that happened to show none
 
 # These bound the time. More groups than blocks are left out several at a time, and more rows are sampled.
 _MAX_BLOCKS_IF_CHEAP = 1000
@@ -38,28 +45,34 @@ class _Uncertainty(NamedTuple):
     quantile: float
 
 
-def metric_interval(task: Task, metric: str, rows: Tensor, groups: np.ndarray) -> Interval | None:
-    """Return the interval of one of the task's metrics, or None if all the images are in one group."""
+def metric_interval(
+    task: Task, metric: str, rows: Tensor, groups: np.ndarray, out_of_fold: bool = False
+) -> Interval | None:
+    """Return the interval of one of the task's metrics, or None if there are too few groups."""
     uncertainty = _jackknife(task, lambda part: task.metrics(part)[metric], rows, groups)
     if uncertainty is None:
         return None
     score = task.metrics(rows)[metric]
-    error, quantile = uncertainty
+    half_width = uncertainty.standard_error * uncertainty.quantile
+    variance_factor = _OUT_OF_FOLD_VARIANCE if out_of_fold else 1.0
     if not task.is_classification:
-        return _interval_of_r2(score, quantile * error)
+        return _interval_of_r2(score, half_width * math.sqrt(variance_factor))
 
-    group_count = _count_effective_groups(groups)
-    if error < 1e-9 or not 0 < score < 1:  # without a mistake, nothing shows how alike the images of a group are
-        return _wilson_interval(score, group_count)
-    # This many independent images would give a proportion as wide an interval, as in Korn and Graubard's method.
-    effective_count = score * (1 - score) / (error * quantile / _Z) ** 2
+    # Without a mistake, nothing shows how alike the images of a group are, so each group counts as one.
+    count = group_count = _count_effective_groups(groups)
+    if half_width > 1e-9 and 0 < score < 1:
+        # This many independent images would give a proportion as wide an interval, as in Korn and Graubard's method.
+        count = score * (1 - score) / (half_width / _Z) ** 2
     if metric == "accuracy":  # at worst a group counts as one image, and at best each of its images counts
-        effective_count = min(max(effective_count, group_count), len(rows))
-    return _wilson_interval(score, effective_count)
+        return _wilson_interval(score, min(max(count, group_count), len(rows)) / variance_factor)
+    low, high = _wilson_interval(score, count / variance_factor)
+    # A rare class that is all right or all wrong adds nothing to the jackknife, however few images it has.
+    margin = _UNSEEN_MISTAKES * task.weigh_one_image(rows, metric)
+    return max(0.0, min(low, score - margin)), min(1.0, max(high, score + margin))
 
 
 def difference_interval(
-    task: Task, metric: str, baseline_rows: Tensor, rows: Tensor, groups: np.ndarray
+    task: Task, metric: str, baseline_rows: Tensor, rows: Tensor, groups: np.ndarray, out_of_fold: bool = False
 ) -> Interval | None:
     """Return the interval of a model's metric minus a baseline's, from their rows for the same images."""
 
@@ -71,18 +84,18 @@ def difference_interval(
     uncertainty = _jackknife(task, compute_difference, both, groups)
     if uncertainty is None:
         return None
-    error, quantile = uncertainty
-    if task.is_classification:
-        # One image's worth of disagreement is added, as a few that all go one way would otherwise look certain.
-        error = math.hypot(error, 1 / len(rows))
+    variance = uncertainty.standard_error**2 * (_OUT_OF_FOLD_VARIANCE if out_of_fold else 1.0)
+    # One disagreement each way is added, as a few that all go one way would otherwise look certain.
+    variance += 2 * task.weigh_one_image(rows, metric) ** 2
+    half_width = uncertainty.quantile * math.sqrt(variance)
     difference = compute_difference(both)
-    return difference - quantile * error, difference + quantile * error
+    return difference - half_width, difference + half_width
 
 
 def _jackknife(task: Task, compute: Callable[[Tensor], float], rows: Tensor, groups: np.ndarray) -> _Uncertainty | None:
     """Estimate a statistic's standard error by leaving out one block of groups at a time."""
     _, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    if len(sizes) < 2:
+    if len(sizes) < MIN_GROUPS:
         return None
     # The groups are shuffled, since they may be numbered class by class.
     order = np.random.default_rng(0).permutation(len(sizes))
@@ -110,7 +123,7 @@ def _choose_block_limit(task: Task, rows: Tensor) -> int:
 
 def _count_degrees_of_freedom(estimates: list[float]) -> float:
     """Apply Satterthwaite's approximation. A variance that is mostly due to a few groups is itself uncertain."""
-    squares = np.square(estimates - np.mean(estimates))
+    squares = np.square(np.array(estimates) - np.mean(estimates))
     spread = float(np.square(squares - squares.mean()).sum())
     return 2 * float(squares.sum()) ** 2 / spread if spread else math.inf
 

@@ -43,6 +43,8 @@ def format_split(task: "Task", split: str, entry: dict[str, Any], metric: str, o
     if entry.get("interval"):
         groups = f", from {entry['groups']:,} groups of related images" if entry["groups"] < entry["images"] else ""
         lines.append(f"The 95% interval of the {name_metric(metric)} is {_format_interval(metric, entry)}{groups}.")
+    elif "interval" in entry:
+        lines.append("That is too few images, or groups of related images, for an interval.")
     if "leaks" in entry:
         kinds = ", ".join(f"{count:,} {_LEAK_WORDS[kind]}" for kind, count in entry["leaks"].items())
         lines.append(f"Leaks from the training data: {kinds}.")

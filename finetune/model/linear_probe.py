@@ -117,7 +117,7 @@ def predict_out_of_fold(
     hyperparameters: ProbeHyperparameters | None = None,
     extra_indices: np.ndarray | None = None,
     fold_count: int | None = None,
-    fitted_fraction: float = 1.0,
+    fitted_quarters: int = 4,
     enough: float = math.inf,
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Yield batches of indices, each with the outputs of a linear probe that was not fitted on those images.
@@ -129,13 +129,13 @@ def predict_out_of_fold(
         hyperparameters: By default they are tuned by cross-validation first.
         extra_indices: The indices of more images to predict, which no probe is fitted on.
         fold_count: The number of folds. By default there are as few as will do.
-        fitted_fraction: Each probe is fitted on only this fraction of the other folds, for a learning curve.
+        fitted_quarters: Each probe is fitted on only this many quarters of the other folds, for a learning curve.
         enough: No further fold is begun once this many images are predicted.
     """
     fitter = _ProbeFitter.on_copy(head, data)
     if fold_count is None:
         fold_count = 2 if len(data.indices) >= _LARGE_DATASET else _FOLD_COUNT  # half of so many is plenty to fit on
-    fitted_folds: Iterable[_Fold] = fitter.cross_validate(seed, fold_count, enough, fitted_fraction)
+    fitted_folds: Iterable[_Fold] = fitter.cross_validate(seed, fold_count, enough, fitted_quarters)
     if hyperparameters is None and len(data.indices) <= _ENOUGH_HELD_OUT:
         fitted_folds = list(fitted_folds)  # tuning takes the very same folds, and these are small enough to keep
         hyperparameters = fitter.tune(fitted_folds)
@@ -254,9 +254,7 @@ class _ProbeFitter:
             outputs = functional.linear(self.read_features(batch), weight, bias)
             yield batch, self.head.scale(outputs) if self.head.scale else outputs
 
-    def cross_validate(
-        self, seed: int, fold_count: int, enough: float, fitted_fraction: float = 1.0
-    ) -> Iterator[_Fold]:
+    def cross_validate(self, seed: int, fold_count: int, enough: float, fitted_quarters: int = 4) -> Iterator[_Fold]:
         """Yield folds until `enough` images have been held out, or all have."""
         indices = self.data.indices
         strata = self.head.task.strata(self.data.labels[indices])
@@ -272,8 +270,8 @@ class _ProbeFitter:
             if is_held_out.all():
                 continue
             fitted = np.flatnonzero(~is_held_out)
-            if fitted_fraction < 1:
-                fitted = fitted[~splits.held_out(groups[fitted], strata[fitted], 1 - fitted_fraction, seed + int(fold))]
+            if fitted_quarters < 4:
+                fitted = fitted[splits.folds(groups[fitted], strata[fitted], 4, seed + int(fold) + 1) < fitted_quarters]
             yield self.fit(indices[fitted]), indices[is_held_out]
 
     def tune_by_cross_validation(self, seed: int) -> ProbeHyperparameters:

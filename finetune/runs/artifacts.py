@@ -185,15 +185,13 @@ def write_leaks(folder: Path, held_out: HeldOut, leaks: Sequence[Leak]) -> None:
         files.write_csv(folder / run_folder.LEAKS, ["path", "kind", "training_path"], rows)
 
 
-def make_image_finder(stages: Sequence[StageData]) -> Callable[[Iterable[str]], list[ImageRef]]:
+def make_image_finder(*known: Sequence[ImageRef]) -> Callable[[Iterable[str]], list[ImageRef]]:
     """Return a function that turns names into images. One inside a Dataset cannot be opened by its name alone."""
 
     def find_images(names: Iterable[str]) -> list[ImageRef]:
         names = list(names)
         wanted = set(names)
-        by_name: dict[str, ImageRef] = {}
-        for stage_data in stages:
-            by_name.update({str(image): image for image in stage_data.dataset.images if str(image) in wanted})
+        by_name = {str(image): image for images in known for image in images if str(image) in wanted}
         others = [name for name in names if name not in by_name]
         by_name.update(zip(others, images_named(others), strict=True))
         return [by_name[name] for name in names]

@@ -1,5 +1,6 @@
 """Judging a run's saved model: cross-validation, the intervals of its metrics, leaks into the test set, the report."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ _NOTHING_TO_GAIN = 0.99  # from this score on, no learning curve is measured
 class Assessment:
     """Collects a run's predictions for held-out images, and adds what they show to its summary and its folder.
 
-    Every rank calls the methods, in the order in which they stand. With a DataModule of the user's own they do nothing,
+    Every rank calls the public methods, in the order in which they stand. With a DataModule of the user's own they do nothing,
     as that does not say which images it serves.
     """
 
@@ -45,14 +46,14 @@ class Assessment:
     def cross_validate(self, selection: ModelSelection) -> CrossValidated | None:
         """Cross-validate the initial linear probe. Return the result if that probe is the model to save.
 
-        They are reported if the backbone is frozen, and the saved model is the probe or has validated better than it.
+        The summary gets a `cv` if the backbone is frozen, and the saved model is the probe or validated better than it.
         """
         hyperparameters = selection.initial.probe_hyperparameters if selection.initial else None
         is_saved = selection.best is not None and selection.best.epoch is None
         is_reported = not self.model.freeze_plan.trains_backbone and (is_saved or not selection.keeps_last)
         if not (self.data and hyperparameters and (is_saved or is_reported)):
             return None
-        cross_validation = CrossValidation(self.model, self.data, hyperparameters)
+        cross_validation = CrossValidation(self.model, self.data, hyperparameters, self.folder)
         out_of_fold = cross_validation.predict()
         if out_of_fold and is_reported:
             self._cv = (cross_validation, out_of_fold)
@@ -97,10 +98,7 @@ class Assessment:
         assert data is not None
         backbone_has_changed = model.freeze_plan.trains_backbone and model.trainer.global_step > 0
         if not backbone_has_changed:  # otherwise `RunRecorder` has looked for them before the first epoch
-            known = [self._cv[1]] if self._cv else []
-            if known and data.sources.has("val"):
-                known.append(self.held_out["val"])
-            artifacts.write_label_issues(self.folder, data, known)
+            artifacts.write_label_issues(self.folder, data, self._list_probe_predictions())
         if self._cv and self.summary.content["cv"][self.metric] < _NOTHING_TO_GAIN:
             cross_validation, out_of_fold = self._cv
             self.summary.add(learning_curve=cross_validation.measure_learning_curve(out_of_fold, self.metric))
@@ -110,10 +108,17 @@ class Assessment:
                 artifacts.copy_label_issues(self.folder, resumed_folder)
             artifacts.write_predictions(self.folder, model, self.held_out)
             artifacts.write_training_batch(self.folder, data)
-            stages = [stage_data for stage_data in (data.fit_data, data.prepared("test")) if stage_data]
-            write_report(self.folder, model, artifacts.make_image_finder(stages))
+            images = [stage.dataset.images for stage in (data.fit_data, data.prepared("test")) if stage]
+            write_report(self.folder, model, artifacts.make_image_finder(*images))
 
         distributed.on_rank_zero(write)
+
+    def _list_probe_predictions(self) -> list[HeldOut]:
+        """Return the saved probe's calibrated logits for the training and validation images, if it has them."""
+        if not self._cv or not self.data or self.summary.content["cv"]["kind"] != "saved_probe":
+            return []
+        parts = [self._cv[1], self.held_out["val"]] if self.data.sources.has("val") else [self._cv[1]]
+        return [replace(part, outputs=part.outputs / self.model.architecture.temperature) for part in parts]
 
     def record_next_steps(self) -> None:
         """Record the advice, once all the evidence is in the folder."""

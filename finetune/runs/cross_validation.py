@@ -6,20 +6,20 @@ memory, and the run's own are used. `benchmarks/trust.py bias` measures both cas
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from finetune import run_folder
 from finetune.analysis.intervals import difference_interval
-from finetune.cache.keys import hex_digest
 from finetune.model import linear_probe
 from finetune.model.linear_probe import ProbeData, ProbeHyperparameters
 from finetune.runs.finalize import tune_thresholds
 from finetune.runs.held_out import HeldOut, describe_uncertainty
 from finetune.runs.model_selection import Candidate, has_held_out_fraction
+from finetune.runs.stored_images import Decoding, describe_inherited_leak
 from finetune.training import evaluation
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.module import TransferLearningModel
@@ -35,7 +35,8 @@ _NESTED_UP_TO = 1500  # images
 # Past either of these, no further fold is scored. The interval is narrow by then, and the outputs are held in memory.
 _ENOUGH_IMAGES = 100_000
 _ENOUGH_OUTPUTS = 2**26
-_CURVE_FRACTIONS = (0.25, 0.5)
+_MOST_LONE = 0.2  # the fraction of the images whose class may be a single group
+_CURVE_QUARTERS = (1, 2)
 _ENOUGH_FOR_A_CURVE = 2000  # held-out images
 
 
@@ -46,10 +47,11 @@ class CrossValidation:
     """
 
     def __init__(
-        self, model: TransferLearningModel, data: ImageDataModule, hyperparameters: ProbeHyperparameters
+        self, model: TransferLearningModel, data: ImageDataModule, hyperparameters: ProbeHyperparameters, folder: Path
     ) -> None:
         self.model = model
         self.data = data
+        self.folder = folder
         self.hyperparameters = hyperparameters
         dataset = data.fit_data.dataset
         self.indices = dataset.train if data.sources.has("val") else np.union1d(dataset.train, dataset.val)
@@ -63,7 +65,7 @@ class CrossValidation:
             note(f"The linear probe is not cross-validated, as {obstacle}.")
             return None
         if len(self.indices) > _NESTED_UP_TO:
-            return self._predict(1.0, min(_ENOUGH_IMAGES, _ENOUGH_OUTPUTS // len(self.model.classes)))
+            return self._predict(4, min(_ENOUGH_IMAGES, _ENOUGH_OUTPUTS // len(self.model.classes)))
         arguments = (self.model.fc, self._gather_probe_data(), self.data.split_seed, self.fold_count)
         self.hyperparameters, batches = distributed.on_rank_zero(
             lambda: linear_probe.tune_and_predict_out_of_fold(*arguments)
@@ -75,13 +77,22 @@ class CrossValidation:
         model = self.model
         scores = evaluation.score(model, out_of_fold.predictions, model.metrics)
         if model.task.has_thresholds:
-            scores |= tune_thresholds(model, out_of_fold.predictions)[1]
-        method = f"each scored by a linear probe that was fitted on the other {self.fold_count - 1} folds"
+            scores |= tune_thresholds(model, out_of_fold.predictions, out_of_fold.groups)[1]
+        method = f"each scored by a linear probe that was not fitted on it, in {self.fold_count} folds"
+        lone_count = self._count_images_of_lone_classes()
+        if lone_count:
+            method += f" (for {lone_count:,}, that probe had no other image of the class)"
         if not saved.is_linear_probe:
-            method += f", while the saved model is {saved.description}, which validated better than that probe"
-        is_joined = model.history.saw_validation or not has_held_out_fraction(self.data)
-        entry = {"images": scores["images"], "method": method, **scores, "joined": is_joined, "folds": self.fold_count}
-        return entry | describe_uncertainty(model, metric, out_of_fold)
+            method += f", while the saved model is {saved.description}, which validated better than such a probe"
+        return {
+            "images": scores["images"],
+            "method": method,
+            **scores,
+            "joined": model.history.saw_validation or not has_held_out_fraction(self.data),
+            "folds": self.fold_count,
+            "kind": "saved_probe" if saved.is_linear_probe else "initial_probe",
+            **describe_uncertainty(model, metric, out_of_fold, out_of_fold=True),
+        }
 
     def measure_learning_curve(self, full: HeldOut, metric: str) -> list[dict[str, Any]]:
         """Score probes that are fitted on a part of the other folds. `full` is the result of `predict`.
@@ -90,32 +101,37 @@ class CrossValidation:
         """
         task = self.model.task
         points = []
-        for fraction in _CURVE_FRACTIONS:
-            part = self._predict(fraction, min(_ENOUGH_FOR_A_CURVE, len(full.indices)))
+        for quarters in _CURVE_QUARTERS:
+            part = self._predict(quarters, min(_ENOUGH_FOR_A_CURVE, len(full.indices)))
             rows = part.compute_rows(self.model)
             full_rows = full.compute_rows(self.model)[np.searchsorted(full.indices, part.indices)]
-            gain = difference_interval(task, metric, rows, full_rows, part.groups)
-            points.append({"fraction": fraction, metric: task.metrics(rows)[metric], "gain": gain and list(gain)})
+            gain = difference_interval(task, metric, rows, full_rows, part.groups, out_of_fold=True)
+            points.append({"fraction": quarters / 4, metric: task.metrics(rows)[metric], "gain": gain and list(gain)})
         return [*points, {"fraction": 1.0, metric: task.metrics(full_rows)[metric]}]
 
     def _find_obstacle(self) -> str | None:
         if self.fold_count < 2:
             return "all the images are in one group"
-        init_from = self.model.settings.init_from
-        if not init_from:
-            return None
-        earlier = run_folder.run_behind(init_from)
-        if not (earlier / run_folder.IMAGES).is_file():
-            return "model.init_from does not say which images it was trained on"
-        digests = map(hex_digest, self.data.fit_data.images.keys[self.indices])
-        if not run_folder.learnt_from(earlier).isdisjoint(digests):
-            return "model.init_from was trained on some of the same images"
-        return None
+        if self._count_images_of_lone_classes() > _MOST_LONE * len(self.indices):
+            return "many classes have only one image, or one group of related images"
+        splits = ("train",) if self.data.sources.has("val") else ("train", "val")
+        decoding = Decoding.of_model(self.model.architecture, self.model.settings)
+        return describe_inherited_leak(self.folder, splits, decoding)
+
+    def _count_images_of_lone_classes(self) -> int:
+        """A class that is all in one group is missing from the probe that scores it, so its images are always wrong."""
+        dataset = self.data.fit_data.dataset
+        if not dataset.task.is_single_label:
+            return 0
+        labels = dataset.labels[self.indices]
+        group_numbers = np.unique(dataset.groups[self.indices], return_inverse=True)[1]
+        group_counts = np.bincount(np.unique(np.stack([labels, group_numbers]), axis=1)[0])
+        return int(np.count_nonzero(group_counts[labels] == 1))
 
     def _gather_probe_data(self) -> ProbeData:
         return self.data.fit_data.probe_data(self.indices, balanced=self.data.settings.balance != "none")
 
-    def _predict(self, fitted_fraction: float, enough: int) -> HeldOut:
+    def _predict(self, fitted_quarters: int, enough: int) -> HeldOut:
         probe_data = self._gather_probe_data()
 
         def predict() -> tuple[np.ndarray, Tensor]:
@@ -125,7 +141,7 @@ class CrossValidation:
                 self.data.split_seed,
                 self.hyperparameters,
                 fold_count=self.fold_count,
-                fitted_fraction=fitted_fraction,
+                fitted_quarters=fitted_quarters,
                 enough=enough,
             )
             return _join_in_order(batches)

@@ -30,8 +30,8 @@ from finetune.runs.held_out import HeldOut, describe_leaks, describe_uncertainty
 from finetune.runs.parser import FinetuneCLI
 from finetune.runs.resume import find_differences, read_stored_config
 from finetune.runs.scoring_folder import check_scoring_folder, write_scoring_folder
+from finetune.runs.stored_images import Decoding, list_training_images
 from finetune.runs.trainer import has_instance, instantiate_arguments, new_trainer, quiet_lightning, translating_errors
-from finetune.runs.training_images import list_training_images
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.evaluation import build_user_metrics
 from finetune.training.module import TransferLearningModel
@@ -114,7 +114,8 @@ def evaluate(command: str, args: Sequence[str]) -> Evaluation:
             raise InputError(f"--output needs every image to be scored. Leave trainer.limit_{split}_batches out.")
         return Evaluation(model, entry, metric)
 
-    training = list_training_images(trained.folder, model)
+    decoding = Decoding.of_model(model.architecture, model.settings)
+    training = list_training_images(trained.folder, model.history.saw_validation, decoding)
     leaks = find_leaks(list_for_leaks(held_out.stage_data, held_out.indices), training, inherited)
     entry |= describe_uncertainty(model, metric, held_out) | describe_leaks(model, metric, held_out, leaks)
     if output:
@@ -309,6 +310,7 @@ def _list_held_out_images(trained: _TrainedModel) -> Listing:
     for image, row in zip(images_named(row["path"] for row in rows), rows, strict=True):
         label = task.parse_label(row["label"])
         listing.add(image, tuple(label) if isinstance(label, list) else label)
+    listing.groups = [row.get("group_name", "") for row in rows]
     return listing
 
 

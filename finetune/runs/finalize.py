@@ -67,7 +67,9 @@ def _choose_temperature(network: Network, held_out: Sequence[Predictions | None]
     return best_temperature(network.task, logits, labels)
 
 
-def tune_thresholds(network: Network, predictions: Predictions) -> tuple[list[float], Scores]:
+def tune_thresholds(
+    network: Network, predictions: Predictions, groups: np.ndarray | None = None
+) -> tuple[list[float], Scores]:
     """Return the decision thresholds that suit these images best, and the scores that can be expected with them.
 
     Thresholds flatter the images that chose them, so each fold is scored with those that the other folds would choose.
@@ -77,7 +79,8 @@ def tune_thresholds(network: Network, predictions: Predictions) -> tuple[list[fl
     probabilities = task.activate(logits)
     targets = predictions.labels > 0.5
 
-    fold_of_image = torch.arange(len(logits)) % _THRESHOLD_FOLDS
+    numbers = np.arange(len(logits)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    fold_of_image = torch.from_numpy(numbers % _THRESHOLD_FOLDS)
     out_of_fold_thresholds = torch.empty_like(probabilities)
     for fold in fold_of_image.unique():
         others = fold_of_image != fold

@@ -54,9 +54,9 @@ def predict_held_out(model: TransferLearningModel, stage_data: StageData | None,
     return HeldOut(stage_data, stage_data.dataset.indices(split), predictions.outputs) if predictions else None
 
 
-def describe_uncertainty(network: Network, metric: str, held_out: HeldOut) -> dict[str, Any]:
+def describe_uncertainty(network: Network, metric: str, held_out: HeldOut, out_of_fold: bool = False) -> dict[str, Any]:
     """Give the metric's 95% interval, and the number of groups that it rests on."""
-    interval = metric_interval(network.task, metric, held_out.compute_rows(network), held_out.groups)
+    interval = metric_interval(network.task, metric, held_out.compute_rows(network), held_out.groups, out_of_fold)
     return {"interval": interval and list(interval), "groups": len(np.unique(held_out.groups))}
 
 

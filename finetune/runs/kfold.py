@@ -27,8 +27,10 @@ from finetune.data.listing import Listing
 from finetune.data.sources import Sources
 from finetune.errors import InputError, join_names
 from finetune.inference.classifier import load
+from finetune.model.network import Architecture
 from finetune.run_folder import Run
-from finetune.runs.artifacts import ScoredRow
+from finetune.runs.artifacts import ScoredRow, make_image_finder
+from finetune.runs.stored_images import Decoding, describe_inherited_leak
 from finetune.runs.summary import choose_headline
 from finetune.utils import files
 from finetune.utils.console import note, quietly, warn
@@ -52,18 +54,17 @@ def check_folds(config: RunConfig) -> None:
         raise InputError("folds repeats the run from its config, which cannot hold Python objects. Use class_path.")
 
 
-def list_images_to_fold(folder: Path, fold_count: int, has_separate_validation: bool) -> list[dict[str, str]]:
+def list_images_to_fold(folder: Path, count: int, has_separate_val: bool, decoding: Decoding) -> list[dict[str, str]]:
     """Return the rows of `images.csv` that the folds divide, or refuse them. A fit calls this before its epochs too."""
-    rows = list(run_folder.listed_images(folder, *(["train"] if has_separate_validation else ["train", "val"])))
+    folded_splits = ["train"] if has_separate_val else ["train", "val"]
+    rows = list(run_folder.listed_images(folder, *folded_splits))
     if not rows or "group" not in rows[0]:
         raise InputError(f"folds: {folder} recorded no groups. Fit its config.yaml again, with --folds.")
-    if not run_folder.inherited_by(folder).isdisjoint(row["digest"] for row in rows):
-        raise InputError(
-            "folds: model.init_from or the teacher was trained on some of these images, so no fold would be unseen.\n"
-            "Leave folds out, and give a data.test."
-        )
+    leak = describe_inherited_leak(folder, folded_splits, decoding)
+    if leak:
+        raise InputError(f"folds: no fold is sure to be unseen, as {leak}.\nLeave folds out, and give a data.test.")
     group_count = len({row["group"] for row in rows})
-    if group_count < fold_count:
+    if group_count < count:
         raise InputError(f"folds: the images form only {group_count} groups. Ask for at most as many folds.")
     return rows
 
@@ -72,9 +73,9 @@ def cross_validate_run(run: Run, config: RunConfig, launch: Launch) -> Run:
     """Add `cv` to a finished run's summary, with its out-of-fold predictions and a new report."""
     assert config.folds is not None
     earlier = run.summary.get("cv") or {}
-    if "fit_seconds" in earlier and earlier["folds"] == config.folds:
+    if earlier.get("kind") == "refits" and earlier["folds"] == config.folds:
         return run
-    if earlier and "fit_seconds" not in earlier and run.summary["kept"] == "the linear probe":
+    if earlier.get("kind") == "saved_probe":
         warn("folds has no effect, as the saved model is a linear probe that is cross-validated already.")
         return run
 
@@ -88,12 +89,13 @@ def cross_validate_run(run: Run, config: RunConfig, launch: Launch) -> Run:
 
     summary = run.summary | {"cv": folds.gather(fold_runs)}
     summary.pop("learning_curve", None)  # it was the linear probe's
-    summary["headline"] = choose_headline(summary)
+    summary["headline"] = choose_headline(summary, has_fraction=not isinstance(folds.val, Listing))
     steps = list_next_steps(run.path, summary, folds.task, folds.classes)
     summary["next_steps"] = [step._asdict() for step in steps]
     files.write_json(run.path / run_folder.SUMMARY, summary)
     if (run.path / run_folder.REPORT).is_file():
-        write_report(run.path, load(run.path, trust_code=True))  # the fit has just run, or resumed, with that code
+        network = load(run.path, trust_code=True)  # the folds have just run with that code
+        write_report(run.path, network, make_image_finder(folds.listing.images))
     for folder in run.path.glob(f"{run_folder.FOLDS}-*"):
         shutil.rmtree(folder)
     return Run(run.path, summary)
@@ -107,23 +109,22 @@ class _Folds:
         self.run = run
         self.count = config.folds
         self.stored = run_folder.read_config(run.path)
+        architecture = Architecture.from_plain(json.loads((run.path / run_folder.DESCRIPTION).read_bytes()), run.path)
+        self.classes = architecture.classes
         with quietly():
             sources = Sources(config.data)
             self.task = sources.task
-            self.classes = self._read_classes()
             self.val = sources.listing("val") if sources.has("val") else sources.given["val"]
-            rows = list_images_to_fold(run.path, self.count, sources.has("val"))
-            self.listing = _select_images(sources.listing("train"), rows)
-        self.listing.groups = [row["group"] for row in rows]
+            decoding = Decoding.of_model(architecture, config.model)
+            rows = list_images_to_fold(run.path, self.count, sources.has("val"), decoding)
+            self.listing = _select_images(sources.listing("train"), rows, self.classes)
+        self.digests = {row["digest"] for row in rows}
         groups = np.array([int(row["group"], 16) for row in rows], dtype=np.uint64)
         strata = self.task.strata(self.task.encode(self.listing.labels, self.classes))
         seed = self.stored["data"]["seed"]
         if seed is None:
             seed = int(self.stored["seed_everything"])
         self.fold_of_image = splits.folds(groups, strata, self.count, seed)
-
-    def _read_classes(self) -> list[str]:
-        return list(json.loads((self.run.path / run_folder.DESCRIPTION).read_bytes())["classes"])
 
     def fit(self, number: int, launch: Launch) -> Run:
         """Fit the model that is tested on one fold, or go on from where an earlier call stopped."""
@@ -162,6 +163,9 @@ class _Folds:
     def gather(self, fold_runs: Sequence[Run]) -> dict[str, Any]:
         """Write the folds' test predictions as the run's out-of-fold ones, and return the summary's `cv`."""
         rows = [row | {"split": "cv"} for run in fold_runs for row in read_whole_split(run.path, run.summary, "test")]
+        changed = [row["path"] for row in rows if row["digest"] not in self.digests]
+        if changed:
+            warn(f"The folds had other images than the saved model, as these have changed: {join_names(changed, 3)}.")
         table = ([row[name] for name in ScoredRow._fields] for row in rows)
         files.write_csv(self.run.path / run_folder.OUT_OF_FOLD, ScoredRow._fields, table)
 
@@ -174,23 +178,28 @@ class _Folds:
         per_image = Predictions(rows, "cv", task, self.classes).compute_rows()
         scores |= {name: task.metrics(per_image)[name] for name in (task.main_metric, task.balanced_metric)}
         groups = np.array([row["group"] for row in rows])
-        interval = metric_interval(task, self.run.summary["metric"], per_image, groups)
+        interval = metric_interval(task, self.run.summary["metric"], per_image, groups, out_of_fold=True)
         return {
             "images": len(rows),
-            "method": f"each scored by a model that was trained in the same way on the other {self.count - 1} folds",
+            "method": f"each scored by a model that was trained in the same way without it, in {self.count} folds",
             **scores,
             "joined": len(rows) == self.run.summary["train"]["images"] or self.run.summary["val"]["joined"],
             "folds": self.count,
+            "kind": "refits",
             "interval": interval and list(interval),
             "groups": len(np.unique(groups)),
             "fit_seconds": round(math.fsum(run.summary["seconds"] for run in fold_runs), 1),
         }
 
 
-def _select_images(listing: Listing, rows: Sequence[dict[str, str]]) -> Listing:
-    """Return the images of these rows of `images.csv`, whatever has been added to the data since."""
-    index_by_path = {str(image): index for index, image in enumerate(listing.images)}
-    gone = [row["path"] for row in rows if row["path"] not in index_by_path]
+def _select_images(listing: Listing, rows: Sequence[dict[str, str]], classes: list[str]) -> Listing:
+    """Return the images of these rows of `images.csv`, with the labels and the groups that the run had."""
+    image_by_path = {str(image): image for image in listing.images}
+    gone = [row["path"] for row in rows if row["path"] not in image_by_path]
     if gone:
         raise InputError(f"folds: the run's data no longer has {join_names(gone, 3)}. Put it back, or fit again.")
-    return listing.only([index_by_path[row["path"]] for row in rows], keep_skipped=False)
+    selected = Listing(task=listing.task, columns=classes, groups=[row["group"] for row in rows])
+    for row in rows:
+        label = listing.task.parse_label(row["label"])
+        selected.add(image_by_path[row["path"]], tuple(label) if isinstance(label, list) else label)
+    return selected

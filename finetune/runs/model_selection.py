@@ -11,6 +11,7 @@ from torch import Tensor
 from finetune import metrics
 from finetune.model import linear_probe
 from finetune.model.linear_probe import ProbeHyperparameters
+from finetune.run_folder import INITIAL_PROBE
 from finetune.runs.loggers import MetricsCSV
 from finetune.training import evaluation, lightning_compat
 from finetune.training.callbacks.linear_probe import LinearProbe, fit_on_rank_zero
@@ -40,7 +41,7 @@ class Candidate:
     @property
     def description(self) -> str:
         if self.epoch is None:
-            return "the linear probe" if self.is_linear_probe else "the initial model"
+            return INITIAL_PROBE if self.is_linear_probe else "the initial model"
         if self.is_linear_probe:
             return f"epoch {self.epoch} with a refitted linear probe"
         return f"epoch {self.epoch}"
@@ -50,8 +51,8 @@ class ModelSelection(pl.Callback):
     """Keeps a copy of the best weights so far.
 
     The candidates are the initial model, each validated epoch, and the last epoch with a linear probe refitted on it.
-    The best validation metric wins, and a tie goes to the later candidate. Nothing below the initial model ever wins.
-    Without validation images the last wins, except over a probe on a frozen backbone, which can be cross-validated.
+    The best validation metric wins, and nothing below the initial model ever does. In a tie, or without validation
+    images, the later candidate wins, except over a probe on a frozen backbone, which can be cross-validated.
 
     If validation is a held-out fraction of the training data, a probe gets a bonus of one standard error. That is
     because a probe can afterwards be refitted on that fraction too, and a head from gradient descent cannot.
@@ -192,17 +193,20 @@ class ModelSelection(pl.Callback):
             # Written so that a NaN loses.
             reaches_floor = candidate.scores[self.metric] >= floor
             reaches_best = self._score_with_probe_bonus(candidate) >= self._score_with_probe_bonus(self.best)
-            if not (reaches_floor and reaches_best):
+            is_tie = candidate.scores[self.metric] == self.best.scores[self.metric]
+            if not (reaches_floor and reaches_best) or (is_tie and self._holds_cross_validated_probe):
                 return
-        elif self.best and self.best.is_linear_probe and self._prefers_unvalidated_probe:
+        elif self._holds_cross_validated_probe:
             return
         self.best = candidate
         self._best_step = self.model.trainer.global_step
         self._best_weights = self._copy_weights()
 
     @property
-    def _prefers_unvalidated_probe(self) -> bool:
-        return self._data is not None and not self.model.freeze_plan.trains_backbone and not self.keeps_last
+    def _holds_cross_validated_probe(self) -> bool:
+        if self.keeps_last or self._data is None or self.model.freeze_plan.trains_backbone:
+            return False
+        return self.best is not None and self.best.is_linear_probe
 
     def _score_with_probe_bonus(self, candidate: Candidate) -> float:
         assert candidate.scores is not None

@@ -17,6 +17,7 @@ from finetune.runs.build import resolve_config
 from finetune.runs.folder import set_model_aside
 from finetune.runs.loggers import MetricsCSV, UserLoggers
 from finetune.runs.model_selection import Candidate, ModelSelection
+from finetune.runs.stored_images import Decoding
 from finetune.runs.summary import PhaseTimer, Summary
 from finetune.training.datamodule import find_datamodule
 from finetune.training.module import TransferLearningModel
@@ -114,7 +115,8 @@ class RunRecorder(pl.Callback):
         if data:
             distributed.on_rank_zero(partial(artifacts.write_image_lists, self.folder, [data.prepare("fit")]))
             if self.config.folds:
-                kfold.list_images_to_fold(self.folder, self.config.folds, data.sources.has("val"))
+                decoding = Decoding.of_model(self.model.architecture, self.model.settings)
+                kfold.list_images_to_fold(self.folder, self.config.folds, data.sources.has("val"), decoding)
             draw_batch = partial(artifacts.draw_training_batch, data)
         distributed.on_rank_zero(partial(self.user_loggers.log_start, stored, draw_batch))
 

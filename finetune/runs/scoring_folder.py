@@ -61,6 +61,7 @@ def write_scoring_folder(
         "format_version": FORMAT_VERSION,
         "status": "testing",
         "run": str(model_path.resolve()),
+        "weights_sha256": run_folder.read_weights_checksum(run_folder.run_behind(model_path)),
         "task": network.task.name,
         "metric": metric,
         "backbone": network.architecture.backbone.name,
@@ -78,7 +79,7 @@ def write_scoring_folder(
     artifacts.write_leaks(folder, held_out, leaks)
     _write_per_class(folder, Predictions(read_predictions(folder, split), split, network.task, network.classes))
     files.write_json(folder / run_folder.SUMMARY, summary | {"status": "finished", split: entry, "skipped": skipped})
-    write_scoring_report(folder, network, artifacts.make_image_finder([held_out.stage_data]))
+    write_scoring_report(folder, network, artifacts.make_image_finder(held_out.stage_data.dataset.images))
 
 
 def _write_per_class(folder: Path, predictions: Predictions) -> None:

@@ -15,7 +15,7 @@ from finetune.config.data import list_sources
 from finetune.data.readers.filesystem import is_path
 from finetune.data.readers.tables.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES
 from finetune.runs import artifacts
-from finetune.runs.model_selection import Candidate
+from finetune.runs.model_selection import Candidate, has_held_out_fraction
 from finetune.training import evaluation, lightning_compat
 from finetune.training.callbacks.freeze import FreezeSchedule
 from finetune.training.callbacks.model_summary import BlockSummary
@@ -29,8 +29,7 @@ FORMAT_VERSION = 1
 _PACKAGES = ("finetune-vision", "torch", "torchvision", "pytorch-lightning", "timm", "transformers", "pillow")
 
 # How the images of a split relate to those that the model was trained on.
-_HELD_OUT_START = "a held-out fraction"  # in every release
-HELD_OUT = f"{_HELD_OUT_START} of the training data"
+HELD_OUT = "a held-out fraction of the training data"
 REFITTED = f"{HELD_OUT}, scored and then used in the final fit"
 SEPARATE = "separate images, never trained on"
 OWN_LOADER = "those of your own DataModule"
@@ -138,7 +137,7 @@ class Summary:
         for split in ("val", "test"):
             if content[split]:
                 content[split] |= self.details.get(split, {})
-        content["headline"] = choose_headline(content)
+        content["headline"] = choose_headline(content, has_held_out_fraction(data))
         return content | _describe_environment(trainer) | self.timer.describe()
 
     def _describe_data(self, data: ImageDataModule, saved: Candidate, inherited: set[str]) -> dict[str, Any]:
@@ -168,9 +167,8 @@ class Summary:
         return content
 
 
-def choose_headline(summary: Mapping[str, Any]) -> str | None:
+def choose_headline(summary: Mapping[str, Any], has_fraction: bool) -> str | None:
     """Name the split whose metric to go by. Out-of-fold predictions cover far more images than a held-out fraction."""
-    has_fraction = bool(summary["val"]) and summary["val"]["method"].startswith(_HELD_OUT_START)
     order = ("test", "cv", "val") if has_fraction else ("test", "val", "cv")
     return next((split for split in order if summary.get(split)), None)
 

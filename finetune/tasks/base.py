@@ -132,6 +132,10 @@ class Task(ABC):
     def metrics(self, rows: Tensor, thresholds: Thresholds = None) -> dict[str, float]:
         """Compute every metric from the result of `per_image_rows`."""
 
+    def weigh_one_image(self, rows: Tensor, metric: str) -> float:
+        """Return about how far one more mistake could move a metric. In a mean over classes, the rarest decides."""
+        return 0.0
+
     @abstractmethod
     def format_metrics(self, scores: Mapping[str, Any]) -> str:
         """Summarise the most important metrics in one phrase."""

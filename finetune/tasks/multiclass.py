@@ -110,6 +110,12 @@ class Multiclass(Task):
             scores["top5_accuracy"] = float(in_top_five[0].mean())
         return scores
 
+    def weigh_one_image(self, rows: Tensor, metric: str) -> float:
+        if metric != self.balanced_metric:
+            return 1 / len(rows)
+        class_sizes = rows[:, 0].unique(return_counts=True)[1]
+        return 1 / (len(class_sizes) * int(class_sizes.min()))
+
     def format_metrics(self, scores: Mapping[str, Any]) -> str:
         return f"accuracy {scores['accuracy']:.1%} (balanced {scores['balanced_accuracy']:.1%})"
 

@@ -104,6 +104,12 @@ class Multilabel(Task):
             "log_loss": float(functional.binary_cross_entropy_with_logits(logits, labels)),
         }
 
+    def weigh_one_image(self, rows: Tensor, metric: str) -> float:
+        counts = (rows.chunk(2, dim=1)[1] > 0.5).sum(dim=0)
+        counts = counts[counts > 0]
+        # An image that is ranked too low still keeps about half of its precision.
+        return 0.5 / (len(counts) * int(counts.min())) if len(counts) else 0.0
+
     def format_metrics(self, scores: Mapping[str, Any]) -> str:
         return f"mean average precision {scores['mean_average_precision']:.3f} (macro F1 {scores['macro_f1']:.3f})"
 

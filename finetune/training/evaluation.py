@@ -25,7 +25,7 @@ Scores = dict[str, float]  # the count of `images`, and each metric by name
 
 _ROWS_PER_UPDATE = 4096
 # These names are taken in the logs or in summary.json, besides those of the task's own metrics.
-_RESERVED_NAMES = ("images", "loss", "method", "joined", "seen", "leaked", "interval", "groups", "folds")
+_RESERVED_NAMES = ("images", "loss", "method", "joined", "seen", "leaked", "interval", "groups", "folds", "kind")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import ROOT, TINY, make_photos, make_table, rows, summary
+from kit import ROOT, TINY, make_photos, make_scenes, make_table, rows, summary
+from PIL import Image
 
 import finetune
 from finetune.utils import files
@@ -91,6 +92,33 @@ def test_a_run_that_trained_on_the_others_images_is_refused(base, cli):
     assert on_val.status == 2
     assert "untested-reseeded was trained on" in on_val.err
     assert "--data.seed" in on_val.err
+
+
+def test_a_run_that_trained_on_near_duplicates_of_the_test_images_is_refused(fit, cli):
+    make_scenes(Path("train"), 12)
+    for path in make_scenes(Path("test"), 20, seed=1).glob("*/*"):
+        (Path("again") / path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(Path("again") / path.parent.name / f"{path.stem}.jpg", quality=90)
+    assert fit("--data.train=train", "--data.test=test", "--trainer.max_epochs=0").status == 0
+    assert fit("--data.train=[train,again]", "--data.test=test", "--trainer.max_epochs=0", "--out=leaky").status == 0
+    assert "leaky was trained on 20 of the 20 test images" in cli("compare", "run", "leaky").err
+    assert "They favour a model that memorises" in cli("compare", "leaky", "leaky").out
+
+
+def test_the_images_of_a_class_that_a_run_lacks_are_its_mistakes(base, fit):
+    shutil.copytree(base / "train", "fewer", ignore=shutil.ignore_patterns("teal"))
+    assert fit("--data.train=fewer", "--data.test", base / "test", "--trainer.max_epochs=0").status == 0
+    result = finetune.compare(base / "good", "run", output="page.html")
+    assert result["images"] == 45
+    assert result["comparisons"][0]["score"] == pytest.approx(summary()["test"]["accuracy"] * 30 / 45)
+    assert result["comparisons"][0]["lost"][0]["class"] == "teal"
+
+
+def test_results_are_not_credited_to_another_model_at_the_same_path(base, cli):
+    shutil.copytree(base / "good", "run")
+    assert cli("test", "run", "--output=results").status == 0
+    shutil.copytree(base / "untrained", "run", dirs_exist_ok=True)
+    assert "is another model now" in cli("compare", "results", base / "good").err
 
 
 def test_too_few_shared_images_are_refused(run, cli):

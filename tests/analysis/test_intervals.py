@@ -29,8 +29,8 @@ def test_copies_of_an_image_add_no_evidence(correct):
     assert accuracy_interval(is_correct.repeat(10), np.arange(40).repeat(10)) == pytest.approx(alone, abs=1e-6)
 
 
-def test_one_group_has_no_interval():
-    assert accuracy_interval(np.arange(30) < 20, np.zeros(30)) is None
+def test_two_groups_have_no_interval():
+    assert accuracy_interval(np.arange(30) < 20, np.arange(30) % 2) is None
 
 
 def test_the_interval_covers_the_truth_only_if_it_knows_the_groups():
@@ -76,3 +76,11 @@ def test_a_gain_in_only_a_few_groups_is_not_certain(gained, group_size):
     rows = [to_rows(np.arange(300) < correct) for correct in (200, 200 + gained)]
     low, high = difference_interval(MULTICLASS, "accuracy", *rows, np.arange(300) // group_size)
     assert low < 0 < high
+
+
+def test_a_rare_class_without_a_mistake_leaves_doubt():
+    labels = (torch.arange(203) >= 200).long()
+    perfect = MULTICLASS.rows_from_predictions(labels, labels)
+    assert metric_interval(MULTICLASS, "balanced_accuracy", perfect, np.arange(203))[0] < 0.7
+    blind = MULTICLASS.rows_from_predictions(torch.zeros(202), labels[:202])
+    assert difference_interval(MULTICLASS, "balanced_accuracy", blind, perfect[:202], np.arange(202))[0] < 0

@@ -1,5 +1,6 @@
 """`cv` in the summary: out-of-fold predictions of the linear probe, and `folds` for any other model."""
 
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import TINY, make_photos, make_table, rows, summary
+from kit import TINY, make_photos, make_scenes, make_table, rows, summary
 from PIL import Image
 
 import finetune
@@ -119,14 +120,54 @@ def test_a_model_that_the_probe_does_not_describe_gets_no_cv(flags, fit):
     assert f"on {summary()['val']['images']} images" in done.out
 
 
-def test_a_backbone_that_saw_the_images_in_an_earlier_run_gets_no_cv(fit, other_photos):
-    assert fit(*FINE_TUNED, "--out=first").status == 0
-    assert fit("--model.init_from=first", "--data.train", other_photos, "--out=second").status == 0
-    done = fit("--model.init_from=second", "--data.val=0")
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    """A fine-tuned run, another that started from it, the first's images saved again as JPEG, and a bare checkpoint."""
+    folder = tmp_path_factory.mktemp("earlier")
+    for path in make_scenes(folder / "png", 24).glob("*/*"):
+        (folder / "jpeg" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(folder / "jpeg" / path.parent.name / f"{path.stem}.jpg", quality=90)
+    quick = {"data": {"image_size": 32}, "trainer": {"max_epochs": 1}, "report": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FINETUNE_CACHE", str(folder / "cache"))
+        finetune.fit(folder / "png", model=TINY | {"freeze": {"last_blocks": 1}}, out=folder / "first", **quick)
+        others = make_scenes(folder / "others", 12, seed=1)
+        finetune.fit(others, model={"init_from": folder / "first"}, out=folder / "second", **quick)
+    shutil.copy(folder / "first/checkpoints/best.ckpt", folder / "bare.ckpt")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("images", "key", "source", "reason"),
+    [
+        ("png", "init_from", "second", "first was trained on some of the same images"),
+        ("jpeg", "init_from", "first", "first was trained on some of the same images"),
+        ("png", "pretrained", "first/model.safetensors", "first was trained on some of the same images"),
+        ("png", "init_from", "bare.ckpt", "bare.ckpt does not say which images"),
+    ],
+)
+def test_weights_that_may_have_seen_the_images_get_no_cv_and_no_folds(images, key, source, reason, earlier, fit):
+    flags = ["--data.train", earlier / images, f"--model.{key}", earlier / source, "--data.val=0", "--report=false"]
+    assert reason in fit(*flags, "--trainer.max_epochs=0").err
     assert summary()["cv"] is None
-    assert "was trained on some of the same images" in done.err
-    assert "no fold would be unseen" in fit("--model.init_from=second", "--folds=2", "--out=refused").err
+    refused = fit(*flags, "--folds=2", "--out=refused")
+    assert refused.status == 2
+    assert reason in refused.err
     assert not Path("refused/model.json").exists()
+
+
+def test_weights_from_other_images_are_cross_validated(earlier, fit):
+    assert fit("--model.init_from", earlier / "first", "--trainer.max_epochs=0").status == 0
+    assert summary()["cv"]["images"] == 42
+
+
+def test_classes_that_are_one_group_each_get_no_cv_and_no_advice(fit):
+    table = Path(make_patients(8))
+    table.write_text(re.sub(r",[ab],(p\d+)", r",\1,\1", table.read_text()))
+    done = fit("--data.train", table, "--data.table.group=patient", "--data.table.label=label")
+    assert "many classes have only one image, or one group" in done.err
+    assert summary()["cv"] is None
+    assert summary()["next_steps"] == []
 
 
 def test_folds_score_every_image_with_a_model_that_never_saw_its_group(fit, cli):
@@ -134,9 +175,12 @@ def test_folds_score_every_image_with_a_model_that_never_saw_its_group(fit, cli)
     assert fit(*data, *FINE_TUNED).status == 0
     weights = Path("run/model.safetensors").read_bytes()
     assert summary()["next_steps"][0]["command"] == "finetune fit --resume run --folds 5"
+    assert f"from {summary()['val']['groups']} groups" in cli("validate", "run").out
 
+    Path("set/table.csv").write_text(Path("set/table.csv").read_text().replace(",a,p0", ",new,p0"))
     done = cli("fit", "--resume=run", "--folds=2")
     assert done.status == 0, done.err
+    assert {row["label"] for row in rows("run/out_of_fold.csv")} == {"a", "b"}
     cv = summary()["cv"]
     assert (cv["images"], cv["groups"], cv["folds"]) == (96, 24, 2)
     assert cv.keys() >= summary()["val"].keys()

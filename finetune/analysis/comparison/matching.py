@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from finetune.analysis.comparison.runs import ComparedRun
+from finetune.analysis.intervals import MIN_GROUPS
 from finetune.analysis.predictions import Predictions
 from finetune.data.duplicates import joined
 from finetune.errors import InputError, join_names
@@ -16,6 +17,7 @@ from finetune.errors import InputError, join_names
 SPLIT_NAMES = {"test": "test images", "val": "validation images", "cv": "out-of-fold predictions"}  # the best first
 
 _MIN_IMAGES = 20
+_NO_PREDICTION = "(not one of its classes)"
 _TOLERATED_LEAKS = 0.05  # the fraction of the shared images that only some runs may have been trained on
 _HOW_TO_SCORE = "  finetune test RUN --data.test DATA --output DIR    for each run, and then compare those folders"
 _ADVICE = f"Fit them with the same data and --data.seed, or score them on images that none has seen:\n{_HOW_TO_SCORE}"
@@ -78,8 +80,8 @@ def _unite_classes(runs: Sequence[ComparedRun]) -> list[str]:
 
 def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> SharedImages:
     tables = [_read_table(run, split, classes) for run in runs]
+    notes = _add_unknown_classes(runs, tables, split)
     keys = sorted(set(tables[0]).intersection(*tables[1:]))
-    notes = []
     shared_digests = set.intersection(*({key[0] for key in table} for table in tables))
     relabelled_count = len(shared_digests - {key[0] for key in keys})
     if relabelled_count:
@@ -89,8 +91,8 @@ def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> Share
     if split == "val":
         _check_validation_sets(runs, tables, seen_by_run)
     unseen = [key for key in keys if not any(key[0] in seen for seen in seen_by_run)]
+    _refuse_one_sided_leaks(runs, split, keys, seen_by_run)
     if len(unseen) < len(keys):
-        _refuse_one_sided_leaks(runs, split, keys, seen_by_run)
         notes.append(f"Images that are also in the training data are left out ({len(keys) - len(unseen):,}).")
     if len(unseen) < _MIN_IMAGES:
         shortage = f"the runs share {len(unseen):,}, and {_MIN_IMAGES} are needed"
@@ -98,10 +100,12 @@ def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> Share
 
     matched = [[table[key] for key in unseen] for table in tables]
     groups = joined(np.arange(len(unseen)), *(np.array([row["group"] for row in rows]) for rows in matched))
-    if len(np.unique(groups)) < 2:
-        raise _UnusableSplitError("they are all in one group")
+    if len(np.unique(groups)) < MIN_GROUPS:
+        raise _UnusableSplitError(f"they form fewer than {MIN_GROUPS} groups of related images")
     if not any(run.summary[split].get("groups") for run in runs):
         notes.append("These runs recorded no groups, so the interval is too narrow if many images show one scene.")
+    if any(row["predicted"] == _NO_PREDICTION for rows in matched for row in rows):
+        classes = [*classes, _NO_PREDICTION]
     return SharedImages(split, [Predictions(rows, split, runs[0].task, classes) for rows in matched], groups, notes)
 
 
@@ -133,6 +137,25 @@ def _read_table(run: ComparedRun, split: str, classes: list[str]) -> dict[_Key, 
     return table
 
 
+def _add_unknown_classes(runs: Sequence[ComparedRun], tables: Sequence[dict[_Key, _Row]], split: str) -> list[str]:
+    """A run skips the test images of a class that it lacks. Add them to its table as mistakes, and return notes."""
+    notes = []
+    every_row = {key: row for table in tables for key, row in table.items()}
+    for run, table in zip(runs, tables, strict=True):
+        lacking = {name for other in runs for name in other.classes}.difference(run.classes)
+        if not lacking:
+            continue
+        consequence = "so those images are left out, which favours it"
+        if split == "test":
+            consequence = "so those images count as its mistakes"
+            scored = {key[0] for key in table}
+            for key, row in every_row.items():
+                if row["label"] in lacking and key[0] not in scored:
+                    table[key] = row | {"predicted": _NO_PREDICTION, "confidence": ""}
+        notes.append(f"{run.name} has no class {join_names(sorted(lacking))}, {consequence}.")
+    return notes
+
+
 def _check_validation_sets(
     runs: Sequence[ComparedRun], tables: Sequence[dict[_Key, _Row]], seen_by_run: Sequence[set[str]]
 ) -> None:
@@ -148,11 +171,16 @@ def _refuse_one_sided_leaks(
     runs: Sequence[ComparedRun], split: str, keys: Sequence[_Key], seen_by_run: Sequence[set[str]]
 ) -> None:
     """Images that every run was trained on are a fault of the data set. Those of only one run would favour it."""
+    related_by_run = [run.map_related_images() if split != "cv" else {} for run in runs]
     seen_by_all = set.intersection(*seen_by_run)
-    for run, seen in zip(runs, seen_by_run, strict=True):
-        count = sum(key[0] in seen and key[0] not in seen_by_all for key in keys)
+    leaked_to_all = set.intersection(*map(set.union, seen_by_run, related_by_run))
+    for run, seen, related in zip(runs, seen_by_run, related_by_run, strict=True):
+        # A run of the first release did not look for related images, but is known to have had their originals.
+        leaked = seen | {digest for digest, original in related.items() if original not in seen_by_all}
+        count = sum(key[0] in leaked and key[0] not in leaked_to_all for key in keys)
         if count > _TOLERATED_LEAKS * len(keys):
             raise InputError(
-                f"{run.name} was trained on {count:,} of the {len(keys):,} {SPLIT_NAMES[split]} that the runs share.\n"
+                f"{run.name} was trained on {count:,} of the {len(keys):,} {SPLIT_NAMES[split]} that the runs share, "
+                "or on their near-duplicates or groups.\n"
                 f"Fit it again without them, or score the runs on other images:\n{_HOW_TO_SCORE}"
             )

@@ -36,11 +36,14 @@ class ComparedRun:
         self.run = self.folder
         if self._scored_model is None:
             self.classes = self._read_classes()
-        elif self._scored_model.exists():
-            self.run = run_folder.run_behind(self._scored_model)
-            self.classes = self.summary["class_names"]
-        else:
-            raise InputError(f"{self.name} holds the results of {self._scored_model}, which is gone. Put it back.")
+            return
+        self.run = run_folder.run_behind(self._scored_model)
+        self.classes = self.summary["class_names"]
+        if run_folder.read_weights_checksum(self.run) != self.summary["weights_sha256"] or not self.run.exists():
+            raise InputError(
+                f"{self.name} holds the results of {self._scored_model}, which is gone or is another model now.\n"
+                "Put it back, or run `finetune test` again."
+            )
 
     @property
     def seconds(self) -> float | None:
@@ -71,6 +74,15 @@ class ComparedRun:
         if split == "val" and self._scored_model is None:  # a held-out fraction is scored before it joins the fit
             return run_folder.trained_on(self.run, with_validation=False) | self._inherited_by_validation
         return run_folder.learnt_from(self.run)
+
+    def map_related_images(self) -> dict[str, str]:
+        """Map the digest of each image in `leaks.csv` to that of the training image which it is related to."""
+        leaks = list(run_folder.rows(self.folder, run_folder.LEAKS))
+        if not leaks:
+            return {}
+        held_out = {row["path"]: row["digest"] for row in run_folder.listed_images(self.folder, "val", "test")}
+        training = {row["path"]: row["digest"] for row in run_folder.listed_images(self.run, "train", "val")}
+        return {held_out.get(leak["path"], ""): training.get(leak["training_path"], "") for leak in leaks}
 
     @property
     def _inherited_by_validation(self) -> set[str]:

@@ -27,7 +27,9 @@ def judge(runs: Sequence[ComparedRun], shared: SharedImages) -> dict[str, Any]:
     for run, predictions in zip(runs[1:], shared.predictions[1:], strict=True):
         rows = predictions.compute_rows()
         score = task.metrics(rows)[metric]
-        interval = difference_interval(task, metric, baseline_rows, rows, shared.groups)
+        interval = difference_interval(
+            task, metric, baseline_rows, rows, shared.groups, out_of_fold=shared.split == "cv"
+        )
         assert interval is not None
         changes = _list_class_changes(baseline_predictions, predictions)
         comparisons.append(
@@ -100,6 +102,9 @@ def _list_caveats(runs: Sequence[ComparedRun], shared: SharedImages, comparisons
             f"Images with a near-duplicate or their group in the training data are included ({related_count:,}). "
             "They favour a model that memorises."
         )
+    for run, entry in zip(runs, entries, strict=True):
+        if entry.get("kind") == "initial_probe":
+            caveats.append(f"For {run.name} this is its linear probe, and not {run.summary['kept']}, which it saved.")
     has_tie = any(comparison["verdict"] == "tie" for comparison in comparisons)
     cv_count = min((run.summary.get("cv") or {}).get("images", 0) for run in runs)
     if has_tie and shared.split == "val" and cv_count > len(shared.groups):

@@ -76,9 +76,10 @@ def _check_leakage(summary: Summary) -> Iterator[Caution]:
 
 
 def _check_test_gap(summary: Summary, metric: str) -> Iterator[Caution]:
-    if not summary["val"] or not summary["test"]:
+    estimate = summary.get("cv") or summary["val"]
+    if not estimate or not summary["test"]:
         return
-    gap = summary["val"][metric] - summary["test"][metric]
+    gap = estimate[metric] - summary["test"][metric]
     if gap > _LARGE_TEST_GAP:
         yield Caution(
             "Validation is optimistic",
