@@ -12,20 +12,20 @@ from harness import FINETUNE, TASKS, draw_subset, timed, write_table
 import finetune
 from finetune.data import splits
 from finetune.model import linear_probe
-from finetune.runs.cross_validation import CrossValidation
+from finetune.runs.cross_validation import CrossValidation, choose_fold_count
 from finetune.runs.trainer import quiet_lightning
 from finetune.training.callbacks.linear_probe import LinearProbe
 from finetune.training.lightning_compat import find_callback
 from finetune.utils.console import quietly
 
-_REPEATS = {300: 4, 790: 3, 1549: 2}  # by the number of images; the last is past the size at which the choice is nested
+_REPEATS = {150: 5, 790: 3, 1549: 2}  # by the number of images; the last is past the size at which the choice is nested
 _BACKBONES = ("hf/facebook/dinov2-small", "hf/google/siglip2-base-patch16-224")  # those of `auto` on a CPU
 _SIDE = 112  # a multiple of both patch sizes
-_BACKBONE_SUBSETS = 6
+_BACKBONE_SUBSETS = 5
 
 
 def print_hyperparameter_bias(tasks: Path, scratch: Path) -> None:
-    """Compare `cv` with a cross-validation that tunes a new probe, by an inner one, within each of the same folds."""
+    """Compare `cv` with a cross-validation that repeats the whole tuning within each of the same folds."""
     for image_count, repeats in _REPEATS.items():
         biases = []
         for task in TASKS:
@@ -83,6 +83,9 @@ def _score_nested(cross_validation: CrossValidation) -> float:
     correct = 0
     for fold in np.unique(fold_of_image):
         held_out = indices[fold_of_image == fold]
-        linear_probe.fit_probe(head, replace(data, indices=indices[fold_of_image != fold]), seed)
+        inner = replace(data, indices=indices[fold_of_image != fold])
+        fold_count = choose_fold_count(len(inner.indices))
+        hyperparameters, _ = linear_probe.tune_and_predict_out_of_fold(head, inner, seed, fold_count)
+        linear_probe.fit_probe(head, inner, seed, hyperparameters)
         correct += np.count_nonzero(head(data.features(held_out)).argmax(dim=1).numpy() == data.labels[held_out])
     return correct / len(indices)
