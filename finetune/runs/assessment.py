@@ -28,8 +28,8 @@ _NOTHING_TO_GAIN = 0.99  # from this score on, no learning curve is measured
 class Assessment:
     """Collects a run's predictions for held-out images, and adds what they show to its summary and its folder.
 
-    Every rank calls the public methods, in the order in which they stand. With a DataModule of the user's own they do nothing,
-    as that does not say which images it serves.
+    Every rank calls the public methods, in the order in which they stand. With a DataModule of the user's own they do
+    nothing, as that does not say which images it serves.
     """
 
     def __init__(self, model: TransferLearningModel, summary: Summary, validation: Predictions | None) -> None:
