@@ -34,14 +34,17 @@ LEAKS = "leaks.csv"
 PER_CLASS = "per_class.csv"
 MISTAKES = "mistakes.csv"
 LABEL_ISSUES = "suspect_labels.csv"
+APPLIED_CORRECTIONS = "applied_corrections.csv"
+CORRECTIONS = "corrections.csv"  # the decisions of a review; a fit neither reads nor writes it
 BATCH = "training_batch.jpg"
 REPORT = "report.html"
 FOLDS = ".folds"  # the start of the name of a folder that holds the runs of an unfinished cross-validation
 OWN_NAMES = (
     *(CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS),
-    *(SCORED, OUT_OF_FOLD, LEAKS, MISTAKES, LABEL_ISSUES, BATCH, REPORT),
+    *(SCORED, OUT_OF_FOLD, LEAKS, MISTAKES, LABEL_ISSUES, APPLIED_CORRECTIONS, BATCH, REPORT),
 )
 INITIAL_PROBE = "the linear probe"  # the summary's `kept`, if the probe from before the first epoch was saved
+LABEL_ISSUE_COLUMNS = ["path", "given_label", "suggested_label", "score"]
 _DIGEST_LENGTH = 32
 _SHORTEST_STORED_DIGEST = 24  # a shorter one was cut off, as no digest is likely to end in five zero bytes
 
@@ -74,7 +77,7 @@ def is_run_file(path: Path) -> bool:
     """Tell whether a path is that of a file that a run has written, or may write when it is resumed."""
     marks = [(DESCRIPTION, WEIGHTS), (CONFIG, IMAGES), (LAST,)]
     is_in_run = any(all((path.parent / name).is_file() for name in names) for names in marks)
-    return is_in_run and path.name.lower() in OWN_NAMES
+    return is_in_run and path.name.lower() in (*OWN_NAMES, CORRECTIONS)
 
 
 def predictions_file(split: str) -> str:
@@ -116,6 +119,27 @@ def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
         expected = (summary.get(split) or {}).get("images", 0)
         if counts[split] < expected:
             raise damaged(folder / IMAGES, f"it lists {counts[split]:,} of the {expected:,} {split} images")
+
+
+def has_edited_label_issues(folder: Path) -> bool:
+    """Tell whether a user has edited `suspect_labels.csv` where it is. It is theirs from then on."""
+    if not (folder / LABEL_ISSUES).is_file():
+        return False
+    labels = {row["path"]: row["label"] for row in rows(folder, IMAGES)}
+    try:
+        for row in files.read_csv(folder / LABEL_ISSUES):
+            if list(row) != LABEL_ISSUE_COLUMNS or labels.get(row["path"], row["given_label"]) != row["given_label"]:
+                return True
+            float(row["score"])
+    except (csv.Error, ValueError):
+        return True
+    return False
+
+
+def label_issues(folder: Path) -> Iterator[dict[str, str]]:
+    """Read `suspect_labels.csv`. There are no rows once it has been edited."""
+    if not has_edited_label_issues(folder):
+        yield from rows(folder, LABEL_ISSUES)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -247,7 +247,7 @@ class _Tournament:
         self.seed = seed
         self.dataset = _sample_dataset(sources, setting, store, seed)
         self.image_count = len(self.dataset.train)
-        self.aspect = median_aspect(sources.listing("train").images)
+        self.aspect = median_aspect(sources.unedited("train").images)
         self.entries: list[Entry] = []
         self.candidates: list[_Candidate] = []
         self.sample_size = min(_FIRST_SAMPLE_SIZE, self.image_count)

@@ -39,10 +39,9 @@ def add_data_options(parser: PlainParser) -> None:
     parser.add_argument("--data.val", type=list[str] | str | None, help="Validation images, if DATA lacks them.")
     parser.add_argument("--data.test", type=list[str] | str | None, help="Test images, if DATA lacks them.")
     for declared in list_options(DataConfig, "data"):
-        if declared.name in ("format", "label_pattern"):
-            parser.add_argument(
-                f"--{declared.key}", type=declared.type, default=declared.default, help=declared.info.help
-            )
+        if declared.name in ("format", "label_pattern", "exclude", "rename", "corrections"):
+            accepted = declared.info.config_type() if declared.info.config_type else declared.type
+            parser.add_argument(f"--{declared.key}", type=accepted, default=declared.default, help=declared.info.help)
     parser.add_argument(
         "--data.task",
         type=str,
@@ -84,7 +83,7 @@ def read_data(options: Any, cache_indexes: bool) -> tuple["Sources", "PixelRange
     sources = Sources(settings)
     sources.caches_indexes = cache_indexes
     if pixel_range == "auto":
-        pixel_range = automatic_range(sources.listing("train").images)
+        pixel_range = automatic_range(sources.unedited("train").images)
     return sources, pixel_range
 
 

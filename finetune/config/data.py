@@ -1,7 +1,7 @@
 """The options of the `data` section, which are also the arguments of `ImageDataModule`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -101,6 +101,24 @@ class DataConfig:
         help="Whether the class of an image in nested folders is the top folder (top) or the whole path (path).",
         may_change_on_resume=True,
     )
+    exclude: Sequence[str | int] = option(
+        [],
+        help="Classes to leave out, by their names after data.rename.",
+        config_type=lambda: list[str | int],
+    )
+    rename: Mapping[Any, str | int] = option(
+        {},
+        help="New names for classes, as {old: new}. Several with one new name are merged.",
+        config_type=lambda: dict[Any, str | int],
+    )
+    corrections: Any = option(
+        None,
+        help="A table of path and label that overrides the source, and can drop or add images. Of several, the last "
+        "wins.",
+        is_path=True,
+        may_change_on_resume=True,
+        config_type=lambda: list[str] | str | None,
+    )
     balance: Literal["none", "weights", "sampling"] = option(
         "none",
         help="Make small classes count as much as large ones, by class weights (weights) or by sampling (sampling).",
@@ -192,6 +210,18 @@ class DataConfig:
     def mixes_images(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
+    @property
+    def edits_labels(self) -> bool:
+        return bool(self.exclude or self.rename) or self.corrections is not None
+
+    @property
+    def excluded_classes(self) -> list[str]:
+        return list(dict.fromkeys(map(str, self.exclude)))
+
+    @property
+    def renames(self) -> dict[str, str]:
+        return {str(old): str(new) for old, new in self.rename.items()}
+
     def list_reading_settings(self) -> list[str]:
         """Name the settings that are set and that only some readers use, such as `table.label`."""
         names = [f"table.{name}" for name, value in vars(self.table).items() if value is not None]
@@ -224,6 +254,7 @@ class DataConfig:
         if self.num_workers != "auto" and int(self.num_workers) < 0:
             yield "data.num_workers must be auto, or 0 or more."
         yield from self._find_reading_problems()
+        yield from self._find_edit_problems()
         yield from self._find_augmentation_problems()
 
     def _find_reading_problems(self) -> Iterator[str]:
@@ -240,6 +271,23 @@ class DataConfig:
             return
         if pattern.groups != 1 and "label" not in pattern.groupindex:
             yield "data.label_pattern needs one group in parentheses around the label, or one named (?P<label>...)."
+
+    def _find_edit_problems(self) -> Iterator[str]:
+        if isinstance(self.exclude, str) or not isinstance(self.exclude, Sequence):
+            yield f"data.exclude: expected a list such as [other, blurry], but got {self.exclude!r:.80}."
+            return
+        if not isinstance(self.rename, Mapping):
+            yield f"data.rename: expected names such as {{old: new}}, but got {self.rename!r:.80}."
+            return
+        for key, names in (("exclude", self.exclude), ("rename", [*self.rename, *self.rename.values()])):
+            for name in names:
+                if name == "" or isinstance(name, bool) or not isinstance(name, str | int):
+                    yield f"data.{key}: {name!r:.80} is not a class name. Put quotes around a name such as no or 1.10."
+        for name in self.excluded_classes:
+            if name in self.renames and name not in self.renames.values():
+                yield f"data.exclude: {name!r} is also in data.rename. Keep one, or exclude it by its new name."
+        if isinstance(self.corrections, str | list | tuple) and not self.corrections:
+            yield "data.corrections is empty. Give a table, or null."
 
     def _find_augmentation_problems(self) -> Iterator[str]:
         if self.views is not None and self.views != "auto" and int(self.views) < 1:

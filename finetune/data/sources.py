@@ -8,6 +8,8 @@ from typing import Any
 from finetune.config import instantiate
 from finetune.config.data import DataConfig, list_sources
 from finetune.data.classes import check_classes, describe_classes
+from finetune.data.edits.classes import list_classes
+from finetune.data.edits.editor import EditRecord, edit_labels
 from finetune.data.joining import join_listings, unify_numbers
 from finetune.data.listing import Listing
 from finetune.data.readers.base import NoImagesError, Reader, ReadRequest
@@ -32,6 +34,7 @@ class Sources:
         given: The resolved source of every split, or a list of them. It is None if there is none, or a fraction of
             train to hold out.
         caches_indexes: Whether readers may store an index of a source in the cache.
+        edit_record: What the label edits did, if there are any, once a split has been listed.
     """
 
     def __init__(self, settings: DataConfig) -> None:
@@ -44,6 +47,8 @@ class Sources:
         self._model_classes: Sequence[str] = ()
         self._readers = ReaderChoice(settings)
         self._listings: dict[str, Listing] = {}
+        self._edited: dict[str, Listing] = {}
+        self.edit_record: EditRecord | None = None
         self._has_found_test = False
 
         if self.has("train"):
@@ -65,13 +70,13 @@ class Sources:
     @property
     def task(self) -> Task:
         """The task that was asked for, or else the one that the training labels imply."""
-        return self._task or self.listing("train").task
+        return self._task or self.unedited("train").task
 
     @cached_property
     def classes(self) -> Classes:
         """The names of the classes, or of the regression targets."""
         listing = self.listing("train")
-        classes = Classes(_list_classes(listing))
+        classes = Classes(list_classes(listing))
         classes.task = listing.task.name
         check_classes(classes, listing)
         return classes
@@ -83,7 +88,19 @@ class Sources:
             self._task = task
 
     def listing(self, split: str) -> Listing:
-        """Return the images and labels of a split."""
+        """Return the images and labels of a split, after `data.exclude`, `data.rename` and `data.corrections`."""
+        listing = self.unedited(split)
+        if not self.settings.edits_labels:
+            return listing
+        if not self._edited:  # a correction may be about an image of any split
+            listings = {name: self.unedited(name) for name in SPLITS if self.has(name)}
+            self._edited, self.edit_record = edit_labels(listings, self.settings, self._model_classes)
+            if self.has("train"):
+                self._describe_training_data(self._edited["train"])
+        return self._edited[split]
+
+    def unedited(self, split: str) -> Listing:
+        """Return a split as its source has it. What the cached features depend on is chosen from this."""
         if not self.has(split):
             raise InputError(
                 f"data.{split} is not set. Give a folder with a folder of images for each class, or a table."
@@ -100,9 +117,9 @@ class Sources:
         known_classes = self._model_classes
         train = None
         if split != "train" and self.has("train"):
-            train = self.listing("train")
+            train = self.unedited("train")
             task = train.task
-            known_classes = _list_classes(train)
+            known_classes = list_classes(train)
 
         def try_read(path: str) -> Listing:
             reader = self._readers.find(path)
@@ -148,11 +165,11 @@ class Sources:
 
     def _drop_test_without_labels(self) -> None:
         """Leave out a test split that came with the download and cannot be scored. Its labels are often withheld."""
-        self.listing("train")
+        self.unedited("train")
         if self.has("val"):
-            self.listing("val")
+            self.unedited("val")
         try:
-            self.listing("test")
+            self.unedited("test")
         except InputError as error:
             self.given["test"] = None
             warn(f"The test split inside data.train is not used. {error}")
@@ -181,7 +198,7 @@ class Sources:
         _check_not_empty(listing, split)
         is_part_of_train = split != "train" and _is_same(source, self.given["train"])
         note(_describe_reading(request.key, names, readers, listings, shows_details=not is_part_of_train))
-        if split == "train":
+        if split == "train" and not self.settings.edits_labels:
             self._describe_training_data(listing)
         return listing
 
@@ -198,7 +215,7 @@ class Sources:
         return list_sources(splits["train"] if list(splits) == ["train"] else source)
 
     def _describe_training_data(self, listing: Listing) -> None:
-        note(describe_classes(_list_classes(listing), listing))
+        note(describe_classes(list_classes(listing), listing))
         fraction = self.given["val"]
         if fraction and not self.has("val"):
             note(f"data.val: {fraction:.0%} of data.train, held out.")
@@ -220,10 +237,6 @@ def _is_same(source: Any, other: Any) -> bool:
         if not is_same_path and part is not other_part:
             return False
     return True
-
-
-def _list_classes(listing: Listing) -> list[str]:
-    return listing.columns or sorted(listing.class_counts)
 
 
 def _describe_reading(

@@ -30,6 +30,7 @@ from finetune.runs.held_out import HeldOut
 from finetune.training.datamodule import ImageDataModule
 from finetune.training.stage_data import StageData
 from finetune.utils import distributed, files
+from finetune.utils.console import note
 
 _BATCH_IMAGES_SHOWN = 16
 _BATCH_PICTURE_WIDTH = 984
@@ -91,6 +92,9 @@ def write_label_issues(folder: Path, data: ImageDataModule, known: Sequence[Held
     dataset = data.fit_data.dataset
     if not dataset.task.is_classification:
         return
+    if distributed.on_rank_zero(lambda: run_folder.has_edited_label_issues(folder)):
+        note(f"{run_folder.LABEL_ISSUES} has been edited, so it is left as it is.")
+        return
     out_of_fold: Iterable[tuple[np.ndarray, Tensor]]
     if sum(len(part.indices) for part in known) == len(dataset.train) + len(dataset.val):
         log_priors = torch.zeros(())
@@ -106,7 +110,7 @@ def write_label_issues(folder: Path, data: ImageDataModule, known: Sequence[Held
             (str(dataset.images[index]), _format_label(dataset, index), label_text(suggestion), round(score, 6))
             for index, suggestion, score in issues
         )
-        files.write_csv(folder / run_folder.LABEL_ISSUES, ["path", "given_label", "suggested_label", "score"], rows)
+        files.write_csv(folder / run_folder.LABEL_ISSUES, run_folder.LABEL_ISSUE_COLUMNS, rows)
 
     distributed.on_rank_zero(write)
 

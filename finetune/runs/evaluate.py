@@ -271,6 +271,8 @@ def _build_data(
         settings.train = config.data.train
         setattr(settings, split, given)
     _read_labels_as_in_training(settings, asked, trained.model, stored, getattr(settings, split))
+    if settings.val is not held_out:  # that listing has the run's edits already
+        _edit_labels_as_in_training(settings, asked, trained.folder, stored)
 
     data = ImageDataModule(**vars(settings))
     data.sources.caches_indexes = bool(trained.model.settings.cache)
@@ -300,6 +302,21 @@ def _read_labels_as_in_training(
             setattr(table, name, value)
     if table.label is None and not model.task.is_classification and len(model.classes) > 1:
         table.label = list(model.classes)
+
+
+def _edit_labels_as_in_training(
+    settings: DataConfig, asked: dict[str, Any], folder: Path, stored: dict[str, Any]
+) -> None:
+    """Fill in the run's label edits. Its record of the corrections is used, as their table may have changed since."""
+    applied = folder / run_folder.APPLIED_CORRECTIONS
+    inherited = {
+        "exclude": stored.get("exclude", []),
+        "rename": stored.get("rename", {}),
+        "corrections": applied if applied.is_file() else None,
+    }
+    for name, value in inherited.items():
+        if not any(f"{key}.".startswith(f"data.{name}.") for key in asked):
+            setattr(settings, name, value)
 
 
 def _list_held_out_images(trained: _TrainedModel) -> Listing:

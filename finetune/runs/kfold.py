@@ -37,7 +37,7 @@ from finetune.utils.console import note, quietly, warn
 
 Launch = Callable[[Sequence[str], Mapping[str, Any]], Run]  # takes a fit's flags, and values that win over them
 
-_SOURCE_KEYS = ("train", "val", "test", "format", "label_pattern", "table")
+_SOURCE_KEYS = ("train", "val", "test", "format", "label_pattern", "table", "exclude", "rename", "corrections")
 
 
 def check_folds(config: RunConfig) -> None:

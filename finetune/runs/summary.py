@@ -15,6 +15,7 @@ from finetune.config.data import list_sources
 from finetune.data.readers.filesystem import is_path
 from finetune.data.readers.tables.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES
 from finetune.runs import artifacts
+from finetune.runs.edit_record import record_label_edits
 from finetune.runs.model_selection import Candidate, has_held_out_fraction
 from finetune.training import evaluation, lightning_compat
 from finetune.training.callbacks.freeze import FreezeSchedule
@@ -150,6 +151,9 @@ class Summary:
             "engine": fit_data.feature_cache.engine.name,
             "table_digests": self.content.get("table_digests") or _hash_tables(data),
         }
+        label_edits = record_label_edits(self.folder, data.sources)
+        if label_edits:
+            content["label_edits"] = label_edits
         if data.fit_plan.epochs.batch_counts:
             content["batches_per_epoch"] = list(data.fit_plan.epochs.batch_counts)
 
@@ -186,7 +190,7 @@ def describe_split(split: str, scores: dict[str, float], method: str, seen: int)
 def _hash_tables(data: ImageDataModule) -> dict[str, str]:
     """By these, a table of labels is still known after it has moved, and is not overwritten with predictions."""
     digests = {}
-    for split, source in data.sources.given.items():
+    for split, source in (data.sources.given | {"corrections": data.settings.corrections}).items():
         for number, part in enumerate(list_sources(source)):
             # Only these can be a command's output. A Parquet file may be gigabytes of images.
             is_table = is_path(part) and Path(part).suffix.lower() in set(TABLE_SUFFIXES) - set(PARQUET_SUFFIXES)

@@ -24,7 +24,7 @@ def choose_preprocessing(
     if network is None:
         return _size_without_backbone(settings, sources), choose_pixel_range(settings, sources, None, is_fitting=True)
     is_fitting = stage == "fit"
-    images = sources.listing(list_splits(stage, sources)[0]).images
+    images = sources.unedited(list_splits(stage, sources)[0]).images
     size = _choose_size(settings, images, network, is_fitting)
     return size, choose_pixel_range(settings, sources, network.architecture.pixel_range, is_fitting)
 
@@ -53,7 +53,7 @@ def _choose_size(settings: DataConfig, images: Sequence[ImageRef], network: Netw
 
 def _size_without_backbone(settings: DataConfig, sources: Sources) -> Size:
     """Decide the size for a model that we know nothing about."""
-    aspect_sample = sources.listing("train").images
+    aspect_sample = sources.unedited("train").images
     pixels = (_USUAL_SIDE * settings.image_scale) ** 2
     return settings.given_size or shaped(pixels, median_aspect(aspect_sample), _USUAL_MULTIPLE)
 
@@ -65,7 +65,7 @@ def choose_pixel_range(
     if isinstance(settings.pixel_range, str):
         if trained_range or not is_fitting:
             return trained_range
-        return automatic_range(sources.listing("train").images)
+        return automatic_range(sources.unedited("train").images)
 
     given = None
     if settings.pixel_range:

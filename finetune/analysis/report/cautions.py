@@ -33,6 +33,7 @@ def list_cautions(summary: Summary, history: History, class_counts: Mapping[str,
         *_check_status(summary),
         *_check_held_out_size(summary),
         *_check_leakage(summary),
+        *_check_corrected_labels(summary),
         *_check_test_gap(summary, metric),
         *_check_overfitting(summary, history),
         *_check_class_sizes(class_counts),
@@ -73,6 +74,21 @@ def _check_leakage(summary: Summary) -> Iterator[Caution]:
                 f"{leaked_count:,} {split_name} images have a duplicate or a member of their group in the training "
                 f"set, so the {split_name} metrics are too optimistic.",
             )
+
+
+def _check_corrected_labels(summary: Summary) -> Iterator[Caution]:
+    held_out = summary.get("label_edits", {}).get("held_out", {})
+    sentences = []
+    for split in list_scored_splits(summary):
+        counts = [f"{count:,} {action}" for action, count in held_out.get(split, {}).items() if count]
+        if counts:
+            sentences.append(f"{_SPLIT_NAMES[split].capitalize()} images: {', '.join(counts)}.")
+    if sentences:
+        yield Caution(
+            "Held-out labels were corrected",
+            f"{' '.join(sentences)} Accepting a model's suggestions, or dropping what it gets wrong, raises these "
+            "metrics even if the model is no better.",
+        )
 
 
 def _check_test_gap(summary: Summary, metric: str) -> Iterator[Caution]:

@@ -1,0 +1,73 @@
+"""Finds the image that a path in a corrections table means."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from finetune.data import archives
+from finetune.data.readers.stored_names import images_named
+from finetune.data.refs import ImageRef
+from finetune.errors import InputError, did_you_mean, join_names
+
+_MOST_COMPARED = 20_000  # file names, for a suggestion
+
+
+class ImageIndex:
+    """The names of the listed images. A path may be whole, relative to its table, or the end of one image's path."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
+
+    def find(self, path: str, folder: Path) -> str | None:
+        """Return the name of the listed image that `path` means, if there is one."""
+        if path in self.names:
+            return path
+        parts = _split(path)
+        candidates = self._by_file_name.get(parts[-1], []) if parts else []
+        file = _find_file(path, folder)
+        if file:
+            real_path = os.path.realpath(file)
+            return next((name for name in candidates if os.path.realpath(name) == real_path), None)
+        matches = [name for name in candidates if _split(name)[-len(parts) :] == parts]
+        if len(matches) > 1:
+            raise InputError(f"{path} may mean {join_names(matches, 2)}. Give more of its path.")
+        return next(iter(matches), None)
+
+    def suggest(self, path: str) -> str:
+        """Return a sentence that suggests a listed image for a path that matches none."""
+        file_name = next(reversed(_split(path)), "")
+        if file_name in self._by_file_name:
+            same_name = self._by_file_name[file_name]
+            return did_you_mean(path, same_name[:_MOST_COMPARED]) or f"Did you mean {same_name[0]!r}? "
+        return did_you_mean(file_name, islice(self._by_file_name, _MOST_COMPARED))
+
+    @cached_property
+    def _by_file_name(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in sorted(self.names):
+            names[_split(name)[-1]].append(name)
+        return dict(names)
+
+
+def find_unlisted_images(paths: list[str], folder: Path) -> list[ImageRef | None]:
+    """Return the file, the member of a shard or the Parquet cell that each path names, or None if there is none."""
+    images = images_named(paths)
+    return [_find_file(image, folder) if isinstance(image, str) else image for image in images]
+
+
+def _find_file(path: str, folder: Path) -> str | None:
+    """A relative path starts from the table's folder, or else from the working folder."""
+    for start in (folder, Path.cwd()):
+        file = os.path.normpath(start / os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown ~name)
+        if archives.is_file(file):
+            return file
+    return None
+
+
+def _split(path: str) -> list[str]:
+    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
+    return [part for part in parts if part not in ("", ".")]
