@@ -5,7 +5,7 @@ ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE} AS build
 # cuda is torch's usual build. Anything else is one of uv's torch backends, such as cpu or cu126.
 ARG TORCH=cuda
-ARG EXTRAS="onnx heic"
+ARG EXTRAS="onnx heic review"
 # The user cannot write beside the sources, so without bytecode every start would compile torch again.
 ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 UV_PYTHON=/opt/venv/bin/python PATH=/opt/uv/bin:$PATH
 RUN python3 -m venv --without-pip /opt/venv \

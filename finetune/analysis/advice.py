@@ -37,7 +37,10 @@ _IMBALANCE_RATIO = 3
 _IMBALANCE_GAP = 0.1  # between accuracy and balanced accuracy
 
 # The settings that say which images a run has, and those that say what its frozen backbone makes of them.
-_DATA_KEYS = ("train", "val", "test", "task", "format", "label_pattern", "table", "nested", "balance", "seed")
+_DATA_KEYS = (
+    *("train", "val", "test", "task", "format", "label_pattern", "table", "nested"),
+    *("exclude", "rename", "corrections", "balance", "seed"),
+)
 _FEATURE_KEYS = ("model.backbone", "model.pretrained", "model.init_from", "data.image_size")
 _TRAINABLE_KEYS = ("freeze.trainable", "freeze.last_blocks", "freeze.stages", "lora.targets", "train_bn")
 
@@ -104,9 +107,8 @@ class _Advisor:
             scores = self.summary[split] or {}
             if scores.get("leaked") and scores["leaked"] >= _MANY_LEAKS * scores["images"]:
                 parts.append(f"{scores['leaked']:,} of the {scores['images']:,} {split} images")
-        if not parts or run_folder.list_earlier_runs(
-            self.folder
-        ):  # `check` cannot see what an earlier run was trained on
+        # `check` cannot see what an earlier run was trained on.
+        if not parts or run_folder.list_earlier_runs(self.folder):
             return
         text = f"{' and '.join(parts)} have a copy, a near-duplicate or their group in the training data."
         names = [name for name in _DATA_KEYS if name not in ("balance", "seed")]
@@ -116,7 +118,7 @@ class _Advisor:
         yield Step("Remove the leaks", f"{text} Keep each on one side only. This lists them:", command)
 
     def _check_labels(self) -> Iterator[Step]:
-        ranked = run_folder.rows(self.folder, run_folder.LABEL_ISSUES)
+        ranked = run_folder.label_issues(self.folder)
         suspects = {row["path"] for row in takewhile(lambda row: float(row["score"]) > _WRONG_LABEL_SCORE, ranked)}
         if len(suspects) < _FEW:
             return
@@ -135,8 +137,8 @@ class _Advisor:
             yield Step(
                 "Check the labels",
                 f"For {count:,} of {image_count:,} images, a probe that had not seen them is sure of another label. "
-                f"They are at the top of {run_folder.LABEL_ISSUES}. Correct those that are wrong, and fit again:",
-                self._repeat_with(),
+                f"They are at the top of {run_folder.LABEL_ISSUES}. To go through them in a browser:",
+                shlex.join(["finetune", "review", str(self.folder)]),
             )
 
     def _check_finetuning(self) -> Iterator[Step]:

@@ -286,7 +286,7 @@ class _ProbeFitter:
     def score_members(self, form: ClosedForm, indices: np.ndarray) -> HeldOutScores:
         """Score held-out images with every candidate member."""
         head = self.head
-        members = head.task.list_probe_members(_list_feature_ranges(head), len(self.data.indices), head.out_features)
+        members = head.task.list_probe_members(list_feature_ranges(head), len(self.data.indices), head.out_features)
         indices = indices[form.can_predict(self.targets[indices])]
         features = self.read_features(indices)
         by_member = {}
@@ -307,7 +307,7 @@ class _ProbeFitter:
         return self.head.task.tune_probe(held_out, self.data.balanced)
 
 
-def _list_feature_ranges(head: Head) -> list[tuple[int, int]]:
+def list_feature_ranges(head: Head) -> list[tuple[int, int]]:
     """Return the range of all the features and, if that is another, the range of the backbone's own embedding."""
     last = head.taps[-1]
     start = head.in_features - last.width

@@ -9,6 +9,7 @@ EXTRAS = {
     "heic": {"pillow-heif": "pillow_heif"},
     "mlflow": {"mlflow-skinny": "mlflow", "sqlalchemy": "sqlalchemy", "alembic": "alembic"},
     "onnx": {"onnx": "onnx", "onnxscript": "onnxscript", "onnxruntime": "onnxruntime"},
+    "review": {"fastapi": "fastapi", "uvicorn": "uvicorn"},
     "tensorboard": {"tensorboard": "tensorboard"},
 }
 

@@ -30,17 +30,16 @@ def test_a_run_with_nothing_to_improve_gets_no_advice(fit):
     assert "warning" not in done.err
 
 
-def test_many_wrong_labels_end_the_fit_and_open_the_report(fit, cli):
+def test_many_wrong_labels_end_the_fit_and_open_the_report(fit):
     photos = make_photos(Path("my photos"), each=60, size=(8, 8))
     for number in range(7):
         (photos / f"red/0-{number}.png").rename(photos / f"blue/red-{number}.png")
         (photos / f"green/0-{number}.png").rename(photos / f"red/green-{number}.png")
     done = fit("--data.train", photos, "--out=run")
     assert list_titles() == ["Check the labels"]
-    assert done.out.endswith("fit --config run/config.yaml\n")
+    assert done.out.endswith("finetune review run\n")
     page = Path("run/report.html").read_text()
     assert page.index("Check the labels") < page.index("Per-class metrics")
-    assert follow(cli, "Check the labels")["cv"] == summary()["cv"]
 
 
 def test_two_classes_that_are_the_same_are_named(fit, cli):

@@ -1,0 +1,162 @@
+"""The images of a review: a run's training and validation images, and unlabelled ones. An index is an image's id."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from finetune import run_folder
+from finetune.analysis.selection import list_new_images
+from finetune.cache.keys import as_ids, hex_digest
+from finetune.data import splits
+from finetune.data.readers.filesystem import to_absolute
+from finetune.data.readers.stored_names import images_named
+from finetune.data.refs import ImageRef
+from finetune.errors import InputError, join_names
+from finetune.inference.cached_features import ImageFeatures, load_features, open_images
+from finetune.inference.classifier import Classifier, each_image
+from finetune.model.backbones.loading import load_backbone
+from finetune.review.quick_probe import FOLD_COUNT, CompactFeatures
+from finetune.tasks import Task
+from finetune.utils.console import note, warn
+
+_HEAD_ROW = "head"  # in the summary's table of blocks
+
+
+@dataclass(frozen=True)
+class ReviewImages:
+    """The run's own images come first.
+
+    Attributes:
+        given_labels: The run's raw label for each of its own images.
+        is_readable: Whether an image has features.
+        is_trainable: Whether a probe may be fitted on an image. It is False for a separate validation set.
+        folds: Each image's fold. Related images share one.
+        duplicates: Copies of one picture have the same number.
+        unlabelled: The ids of those worth labelling, which are no copies of another image.
+    """
+
+    refs: list[ImageRef]
+    given_labels: list[Any]
+    features: CompactFeatures
+    is_readable: np.ndarray
+    is_trainable: np.ndarray
+    folds: np.ndarray
+    duplicates: np.ndarray
+    unlabelled: np.ndarray
+
+
+def read_given_labels(run: Path, task: Task) -> dict[str, Any]:
+    """Return the raw label of each of the run's training and validation images, by name."""
+    labels = {row["path"]: task.parse_label(row["label"]) for row in run_folder.listed_images(run, "train", "val")}
+    if not labels:
+        raise InputError(f"{run} does not list its images. Give the folder of a run that `finetune fit` wrote.")
+    return {name: tuple(label) if isinstance(label, list) else label for name, label in labels.items()}
+
+
+def load_images(
+    run: Path, model: Classifier, given_labels: dict[str, Any], decided: Iterable[str], unlabelled: Sequence[str]
+) -> ReviewImages:
+    """Load the features of the run's images, of those that earlier decisions name, and of the `unlabelled` paths."""
+    rows = list({row["path"]: row for row in run_folder.listed_images(run, "train", "val")}.values())
+    refs = {str(image): image for image in images_named([*given_labels, *decided])}
+    listed_count = len(refs)
+    for image in _list_unlabelled(unlabelled):
+        refs.setdefault(str(image), image)
+    count = len(refs)
+
+    model = _with_untouched_backbone(run, model)
+    loaded = load_features(run, model, list(refs.values()))
+    own_count = len(rows)
+    readable = loaded.readable
+    _report_unreadable(loaded.images.problems, list(refs), own_count)
+    changed = [
+        row["path"]
+        for row, key in zip(rows, loaded.images.keys, strict=False)
+        if key and hex_digest(key) != row["digest"]
+    ]
+    if changed:
+        warn(f"{len(changed):,} images have changed since the run, such as {changed[0]}.")
+
+    duplicates = np.zeros(count, dtype=np.uint64)
+    duplicates[readable] = loaded.descriptors.duplicates(readable)
+    new = _select_new(run, model, loaded, listed_count)
+    if unlabelled:
+        note(f"--unlabelled: {len(new):,} images are neither labelled already nor copies of another.")
+
+    folds = (as_ids(loaded.images.keys) % FOLD_COUNT).astype(np.int64)
+    groups = duplicates[:own_count]
+    if "group" in rows[0]:
+        groups = np.array([int(row["group"], 16) for row in rows], dtype=np.uint64)
+    strata = model.task.strata(model.task.encode(list(given_labels.values()), model.classes))
+    folds[:own_count] = splits.folds(groups, strata, FOLD_COUNT, seed=0)
+
+    is_trainable = np.ones(count, dtype=bool)
+    if not isinstance(run_folder.read_config(run).get("data", {}).get("val"), int | float):
+        is_trainable[:own_count] = [row["split"] == "train" for row in rows]
+    return ReviewImages(
+        refs=list(refs.values()),
+        given_labels=list(given_labels.values()),
+        features=CompactFeatures(loaded.pooled, model.fc.taps, readable, count, model.task),
+        is_readable=np.isin(np.arange(count), readable),
+        is_trainable=is_trainable,
+        folds=folds,
+        duplicates=duplicates,
+        unlabelled=np.union1d(new, readable[(readable >= own_count) & (readable < listed_count)]).astype(np.int64),
+    )
+
+
+def _select_new(run: Path, model: Classifier, loaded: ImageFeatures, listed_count: int) -> np.ndarray:
+    """Return the images after the listed ones that are no copy of a listed image, a test image or each other."""
+    candidates = loaded.readable[loaded.readable >= listed_count]
+    known = loaded.readable[loaded.readable < listed_count]
+    descriptors = loaded.descriptors
+    test_names = [row["path"] for row in run_folder.listed_images(run, "test")]
+    if len(candidates) and test_names:
+        test_images = open_images(run, model, images_named(test_names))
+        descriptors = descriptors.followed_by(test_images.descriptors())
+        readable = np.setdiff1d(np.arange(len(test_names)), list(test_images.problems)).astype(np.int64)
+        known = np.concatenate([known, len(loaded.descriptors.ids) + readable])
+    return list_new_images(descriptors, candidates, known)
+
+
+def _list_unlabelled(paths: Sequence[str]) -> list[ImageRef]:
+    images = []
+    for path in paths:
+        is_local = "://" not in path
+        source = os.path.normpath(to_absolute(path)) if is_local else path
+        found = list(each_image([source]))
+        if not found or (found == [source] and not Path(source).exists()):
+            raise InputError(f"--unlabelled: there are no images in {path}.")
+        images += found
+    return images
+
+
+def _report_unreadable(problems: dict[int, str], names: list[str], own_count: int) -> None:
+    described = [f"{names[index]} ({why})" for index, why in sorted(problems.items())]
+    if sum(index < own_count for index in problems) > own_count / 2:
+        raise InputError(
+            f"Most of the run's images cannot be read, such as {described[0]}.\n"
+            "A review needs them as files, where they were during the fit."
+        )
+    if described:
+        warn(f"{len(described):,} images cannot be read, and are left out: {join_names(described, 3)}.")
+
+
+def _with_untouched_backbone(run: Path, model: Classifier) -> Classifier:
+    """A fine-tuned backbone has learnt the wrong labels too, and would hide them. So the pretrained one is used."""
+    summary = run_folder.read_summary(run)
+    stored = run_folder.read_config(run).get("model") or {}
+    has_trained = any(block["trains"] != "no" for block in summary.get("blocks", []) if block["block"] != _HEAD_ROW)
+    if not has_trained or summary.get("kept") == run_folder.INITIAL_PROBE:
+        return model
+    info = model.architecture.backbone
+    if info.is_own_code or model.architecture.subclass or stored.get("init_from") or not stored.get("pretrained"):
+        warn("The backbone was trained on these labels, so it may hide wrong ones, and a refit's metric is too good.")
+        return model
+    note("The backbone was fine-tuned on these labels, so the review uses its pretrained weights instead.")
+    backbone, _ = load_backbone(info.name, stored["pretrained"])
+    return Classifier(backbone, model.architecture).to(model.normalize.mean.device).eval()
