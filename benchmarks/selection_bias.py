@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,9 @@ from finetune.training.lightning_compat import find_callback
 from finetune.utils.console import quietly
 
 _REPEATS = {150: 5, 790: 3, 1549: 2}  # by the number of images; the last is past the size at which the choice is nested
-_BACKBONES = ("hf/facebook/dinov2-small", "hf/google/siglip2-base-patch16-224")  # those of `auto` on a CPU
+_SIGLIP = "hf/google/siglip2-base-patch16-224"
+# The first pair is that of `auto` on a CPU. The second is closer at this size, which is where a choice can flatter.
+_PAIRS = (("hf/facebook/dinov2-small", _SIGLIP), ("resnet18.a1_in1k", _SIGLIP))
 _SIDE = 112  # a multiple of both patch sizes
 _BACKBONE_SUBSETS = 5
 
@@ -41,17 +44,15 @@ def print_hyperparameter_bias(tasks: Path, scratch: Path) -> None:
 
 def print_backbone_bias(tasks: Path, scratch: Path) -> None:
     """On subsets of 300 images, compare the chosen backbone's `cv` with its mean over all the subsets."""
-    for task in TASKS:
-        scores = np.zeros((_BACKBONE_SUBSETS, len(_BACKBONES)))
+    for backbones, task in product(_PAIRS, TASKS):
+        scores = np.zeros((_BACKBONE_SUBSETS, len(backbones)))
         chosen = []
         for seed in range(_BACKBONE_SUBSETS):
             table = write_table(scratch / "subset.csv", draw_subset(tasks / task / "train", 300, seed))
             ranking = scratch / "rank.json"
-            timed(
-                FINETUNE, "rank", table, "--backbones", *_BACKBONES, f"--data.image_size={_SIDE}", "--output", ranking
-            )
-            chosen.append(_BACKBONES.index(json.loads(ranking.read_text())["backbones"][0]["backbone"]))
-            scores[seed] = [100 * _score(_prepare(table, 0, backbone, _SIDE)) for backbone in _BACKBONES]
+            timed(FINETUNE, "rank", table, "--backbones", *backbones, f"--data.image_size={_SIDE}", "--output", ranking)
+            chosen.append(backbones.index(json.loads(ranking.read_text())["backbones"][0]["backbone"]))
+            scores[seed] = [100 * _score(_prepare(table, 0, backbone, _SIDE)) for backbone in backbones]
         luck = scores - scores.mean(axis=0)
         bias = luck[np.arange(len(chosen)), chosen].mean()
         means = np.round(scores.mean(axis=0), 1)

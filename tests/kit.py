@@ -102,6 +102,13 @@ def summary(folder="run"):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
+def flat_scores(split, folder="run"):
+    """A split's entry with its interval as two numbers, since `pytest.approx` takes nothing nested."""
+    scores = summary(folder)[split]
+    low, high = scores.pop("interval")
+    return scores | {"low": low, "high": high}
+
+
 def rows(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

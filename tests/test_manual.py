@@ -50,6 +50,7 @@ def _a_users_folder(photos, other_photos, monkeypatch):
 @pytest.mark.usefixtures("_a_users_folder")
 def test_the_readmes_commands_work_in_their_order(cli, monkeypatch):
     monkeypatch.setattr("finetune.analysis.comparison.matching._MIN_IMAGES", 3)  # these photos are only 42
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # a review would wait for its user
     for _, *args in commands(ROOT / "README.md", "finetune"):
         done = cli(*args)
         assert (done.status, "warning" in done.err.lower().replace("warnings: 0", "")) == (0, False), (args, done.err)

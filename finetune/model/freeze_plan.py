@@ -116,9 +116,10 @@ class FreezePlan:
     @contextmanager
     def dry_run(self, network: Network, epoch: int) -> Iterator[list[Tensor]]:
         """Prepare for a forward and backward pass that changes nothing. Yields this epoch's trainable parameters."""
-        with eval_mode(network), frozen(network.feature_extractor), torch.enable_grad():
+        with frozen(network.feature_extractor), torch.enable_grad():
             set_trainable(network.feature_extractor, self.trainable_names(epoch))
-            yield [parameter for parameter in network.parameters() if parameter.requires_grad]
+            with eval_mode(network):  # it comes last, as unfreezing a module puts it back in training mode
+                yield [parameter for parameter in network.parameters() if parameter.requires_grad]
 
     def trainable_state(self, network: Network) -> dict[str, Tensor]:
         """Return the network's state dict without the backbone's tensors that are frozen throughout."""

@@ -11,7 +11,17 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import yaml
-from kit import OwnBackbone, Watch, make_photos, summary, tiny_data, tiny_model, tiny_transformers_folder, trainer
+from kit import (
+    OwnBackbone,
+    Watch,
+    flat_scores,
+    make_photos,
+    summary,
+    tiny_data,
+    tiny_model,
+    tiny_transformers_folder,
+    trainer,
+)
 
 import finetune
 from finetune.cache import images as image_cache
@@ -252,7 +262,7 @@ def test_with_the_cache_off_nothing_is_kept_and_the_result_is_the_same(fit, tmp_
     assert fit("--model.cache=false", "--out=off").status == 0
     assert not (tmp_path / "cache").exists()
     assert fit().status == 0
-    assert summary("off")["val"] == pytest.approx(summary()["val"], abs=1e-4)
+    assert flat_scores("val", "off") == pytest.approx(flat_scores("val"), abs=1e-4)
 
 
 @pytest.mark.parametrize("flags", [[], ["--model.freeze.last_blocks=1", "--data.views=2"]])

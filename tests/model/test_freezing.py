@@ -155,3 +155,12 @@ def test_frozen_nests_and_restores_after_an_exception():
     assert flags_and_modes(net) == before
     net.train()
     assert (net[1].training, net[3][1].training) == (False, True)
+
+
+def test_a_dry_run_of_the_next_stage_changes_no_statistics():
+    model = tiny_model(freeze={"stages": [{"epoch": 1, "last_blocks": 1}]})
+    model.freeze_plan.apply(model, 0)
+    before = snapshot(model)
+    with model.freeze_plan.dry_run(model, 1):
+        model(torch.randn(8, 3, 32, 32))
+    assert changed(model, before) == set()

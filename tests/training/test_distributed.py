@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from kit import TINY, ending, rows, summary, tiny_model
+from kit import TINY, ending, flat_scores, rows, summary, tiny_model
 from torch import nn
 
 from finetune.training.callbacks import ddp
@@ -68,7 +68,7 @@ def assert_equal_to_one_process(cli, args):
     assert own["live feature_extractor.conv1.0.weight"].ne(tiny_model().feature_extractor.conv1[0].weight).any()
     for split, count in (("val", 7), ("test", 15)):
         assert summary()[split]["images"] == count
-        assert summary()[split] == pytest.approx(summary("alone")[split], abs=1e-3)
+        assert flat_scores(split) == pytest.approx(flat_scores(split, "alone"), abs=1e-3)
     assert rows("run/images.csv") == rows("alone/images.csv")
     for own_row, alone_row in zip(rows("run/metrics.csv")[1:], rows("alone/metrics.csv")[1:], strict=True):
         assert float(own_row["train_loss"]) == pytest.approx(float(alone_row["train_loss"]), rel=1e-2, abs=1e-5)
