@@ -1,13 +1,13 @@
 """The `finetune predict` command, which labels images and prints or writes a table of predictions."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from finetune.cli.image_paths import PATHS_HELP, check_paths_exist, count_images
 from finetune.cli.options import PlainParser, add_device_option, chosen_device
 from finetune.config.options import add_trust_option
 from finetune.errors import InputError
@@ -38,11 +38,11 @@ def predict(args: list[str]) -> None:
         from finetune.inference.shared_stream import joining_any_ranks, shared_stream
         from finetune.utils import launcher
 
-    _check_paths_exist(options.paths)
+    check_paths_exist(options.paths)
     device = chosen_device(options.device)
     classifier = load(options.run, device=device, trust_code=options.trust_code)
     table = _PredictionTable(classifier, options.top_k)
-    image_count = _count_images(options.paths)
+    image_count = count_images(options.paths)
 
     with joining_any_ranks():
         predictions = shared_stream(
@@ -65,7 +65,7 @@ def predict(args: list[str]) -> None:
 def _build_parser() -> PlainParser:
     parser = PlainParser(prog="finetune predict", description="Label images with a run's model.")
     parser.add_argument("run", help="The run folder, or a Lightning checkpoint.")
-    parser.add_argument("paths", nargs="+", help="Image files, folders to search at any depth, or tar shards.")
+    parser.add_argument("paths", nargs="+", help=PATHS_HELP)
     parser.add_argument("--output", type=str | None, help="A .csv or .jsonl file. By default a table on screen.")
     parser.add_argument("--batch_size", type=int, default=16, help="The number of images in each forward pass.")
     parser.add_argument("--top_k", type=int, default=1, help="Also list this many of the most probable classes.")
@@ -82,28 +82,6 @@ def _build_parser() -> PlainParser:
     add_device_option(parser)
     add_trust_option(parser)
     return parser
-
-
-def _check_paths_exist(paths: list[str]) -> None:
-    from finetune.data import archives
-    from finetune.data.readers.shards import names_shards
-
-    for path in paths:
-        is_in_archive = archives.is_dir(path) or archives.is_file(path)
-        if not os.path.lexists(path) and not is_in_archive and not names_shards(path):
-            raise InputError(f"{path} does not exist. Give image files, or folders of them.")
-
-
-def _count_images(paths: list[str]) -> int | None:
-    """Count the images for the progress bar. Return None for shards, which would have to be read to be counted."""
-    from finetune.data.readers.shards import names_shards
-    from finetune.inference.classifier import each_image
-
-    if next(each_image(paths), None) is None:
-        raise InputError(f"There are no images in {', '.join(paths)}.")
-    if any(names_shards(path) for path in paths):
-        return None
-    return sum(1 for _ in each_image(paths))
 
 
 def _require_readable_image(predictions: Iterator["Prediction"]) -> Iterator["Prediction"]:

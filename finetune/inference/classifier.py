@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,8 +25,12 @@ from finetune.data.refs import ParquetItem, ShardItem, content, safe_threads
 from finetune.errors import InputError
 from finetune.inference.fast_pass import FastPass
 from finetune.inference.saved_model import SavedModel
+from finetune.model.engine import FP32, MAX_DEVIATION, Engine, list_fast_engines, measure_deviation
 from finetune.model.freezing import eval_mode
 from finetune.model.network import CachedBatch, Network, require_trust
+from finetune.model.pooling import Tap
+
+_IMAGES_TO_CHECK_ENGINE = 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,18 @@ class Prediction:
     probabilities: dict[str, float] = field(default_factory=dict, repr=False)
     labels: tuple[str, ...] = field(default=(), repr=False)
     values: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    """The embedding of one image, as a float32 `vector`.
+
+    An unreadable image has an `error` instead. `path` is None for an image that was not a file.
+    """
+
+    path: str | None
+    vector: np.ndarray | None = field(repr=False)
+    error: str | None = None
 
 
 class Classifier(Network):
@@ -97,10 +113,7 @@ class Classifier(Network):
             unknown: Give the status `unknown` to out-of-distribution images.
             engine: auto lets a CPU run many images in bf16 or int8, and runs close decisions again in fp32.
         """
-        if engine not in ("auto", "fp32"):
-            raise InputError(f"engine must be auto or fp32, not {engine!r}.")
-        if batch_size < 1:
-            raise InputError(f"batch_size must be at least 1, not {batch_size}.")
+        _check_pass_options(batch_size, engine)
         if not 0 <= min_confidence <= 1 or (min_confidence and not self.task.is_classification):
             raise InputError("min_confidence is a probability from 0 to 1, such as 0.8, and regression has none.")
         if unknown and self.ood_detector is None:
@@ -111,6 +124,66 @@ class Classifier(Network):
         needs_fp32 = engine == "fp32" or tta or min_confidence or unknown
         fast_pass = FastPass(self) if self._suits_fast_pass and not needs_fp32 else None
         return self._predict_all(each_image(images), batch_size, tta, min_confidence, unknown, fast_pass)
+
+    def embed(
+        self,
+        images: Any,
+        batch_size: int = 16,
+        *,
+        features: Literal["last", "all"] = "last",
+        engine: Literal["auto", "fp32"] = "fp32",
+    ) -> Iterator[Embedding]:
+        """Yield one embedding for each image, in order, while holding only a batch or two in memory.
+
+        Args:
+            images: As for `predict`.
+            batch_size: Images in each forward pass.
+            features: last is the backbone's pooled output. all is everything that the head takes, which ends with that.
+            engine: auto lets a CPU run in bf16 or int8, if that comes close to fp32 on the first images.
+        """
+        _check_pass_options(batch_size, engine)
+        if features not in ("last", "all"):
+            raise InputError(f"features must be last or all, not {features!r}.")
+        taps = self.fc.taps if features == "all" else self.fc.taps[-1:]
+        may_convert = engine == "auto" and self.architecture.allows_fast_engines and not self.architecture.subclass
+        return self._embed_all(each_image(images), batch_size, taps, may_convert)
+
+    def _embed_all(
+        self, sources: Iterator[Any], batch_size: int, taps: list[Tap], may_convert: bool
+    ) -> Iterator[Embedding]:
+        engine = FP32
+        if may_convert:
+            # Vectors are compared with one another, so the engine is chosen first and then computes all of them.
+            first_sources = list(islice(sources, _IMAGES_TO_CHECK_ENGINE))
+            sources = chain(first_sources, sources)
+            engine = self._choose_embedding_engine(first_sources, taps)
+
+        for batch in self._decode_batches(sources, batch_size):
+            readable = [decoded for _, decoded in batch if isinstance(decoded, Tensor)]
+            vectors = iter(self._pool(engine, readable, taps).numpy() if readable else ())
+            for source, decoded in batch:
+                if isinstance(decoded, str):
+                    yield Embedding(_path_of(source), None, error=decoded)
+                else:
+                    yield Embedding(_path_of(source), next(vectors))
+
+    def _choose_embedding_engine(self, sources: list[Any], taps: list[Tap]) -> Engine:
+        """Return the fastest engine that reproduces the fp32 features of these images."""
+        candidates = list_fast_engines(self)
+        images = [decoded for decoded in map(self._decode, sources) if isinstance(decoded, Tensor)]
+        if not candidates or not images or len(sources) < _IMAGES_TO_CHECK_ENGINE:
+            return FP32
+        exact = self._pool(FP32, images, taps)
+        for candidate in candidates:
+            with suppress(RuntimeError):  # a layer that the kernels do not take
+                engine = candidate.convert(self, self.image_size)
+                if measure_deviation(self._pool(engine, images, taps), exact, taps) <= MAX_DEVIATION:
+                    return engine
+        return FP32
+
+    def _pool(self, engine: Engine, images: list[Tensor], taps: list[Tap]) -> Tensor:
+        batch = torch.stack(images).to(self.normalize.mean.device)
+        return engine.run(self, batch, taps).pooled.float().cpu()
 
     @property
     def _suits_fast_pass(self) -> bool:
@@ -130,7 +203,7 @@ class Classifier(Network):
             readable = [decoded for _, decoded in batch if isinstance(decoded, Tensor)]
             results = iter(self._predict_batch(readable, tta, unknown, fast_pass))
             for source, decoded in batch:
-                path = str(source) if isinstance(source, str | os.PathLike | ShardItem | ParquetItem) else None
+                path = _path_of(source)
                 if isinstance(decoded, str):
                     yield Prediction(path, "", None, "unreadable", error=decoded)
                     continue
@@ -235,6 +308,17 @@ class _SubclassClassifier(Classifier):
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return self.module.probabilities(outputs)
+
+
+def _check_pass_options(batch_size: int, engine: str) -> None:
+    if engine not in ("auto", "fp32"):
+        raise InputError(f"engine must be auto or fp32, not {engine!r}.")
+    if batch_size < 1:
+        raise InputError(f"batch_size must be at least 1, not {batch_size}.")
+
+
+def _path_of(source: Any) -> str | None:
+    return str(source) if isinstance(source, str | os.PathLike | ShardItem | ParquetItem) else None
 
 
 def each_image(images: Any) -> Iterator[Any]:
