@@ -122,6 +122,7 @@ def test_the_manual_names_everything_that_is_exported():
     assert [name for name in finetune.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 
+@pytest.mark.slow
 def test_the_api_works_in_a_notebooks_kernel(photos):
     import nbclient
     from nbformat.v4 import new_code_cell, new_notebook

@@ -280,6 +280,7 @@ def test_a_shown_size_reads_back_to_three_digits(count):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@pytest.mark.slow
 def test_a_pt2_export_onto_a_full_disk_is_a_short_error(own_run):
     program = """
 import resource, sys

@@ -53,7 +53,13 @@ finetune.fit = functools.partial(
 """
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(name, marks=() if name == "spawn" else pytest.mark.slow)
+        for name in multiprocessing.get_all_start_methods()
+    ],
+)
 def test_the_readmes_script_trains_with_workers_and_no_main_guard(method, photos):
     shutil.copytree(photos, "photos")
     shutil.copy(photos / "red/0-0.png", "cat.jpg")
@@ -67,6 +73,7 @@ def test_the_readmes_script_trains_with_workers_and_no_main_guard(method, photos
     assert Path("in-a-worker").exists()
 
 
+@pytest.mark.slow
 def test_workers_import_a_script_that_has_a_main_guard(photos):
     Path("train.py").write_text(f"""
 import multiprocessing, pathlib, finetune

@@ -250,6 +250,7 @@ def test_a_resumed_run_does_not_take_another_kind_of_int8_unchecked(fit, cli, mo
 
 @needs_int8
 @pytest.mark.usefixtures("every_job_is_large")
+@pytest.mark.slow
 def test_the_engine_caches_the_same_later_views_when_the_blocks_are_compiled(fit, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     flags = ["--model.engine=int8", "--model.freeze.last_blocks=1", "--data.views=2", "--trainer.max_epochs=2"]

@@ -8,7 +8,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import changed, snapshot
+from kit import changed, snapshot, tiny_model
 from torch import nn
 
 import finetune

@@ -153,6 +153,9 @@ def test_every_command_works(backbone, fit, cli, photos, other_photos, monkeypat
     assert "agrees with `predict` on 6 of 6" in succeed(cli, "export", "run", "--format=onnx").out
 
 
+@pytest.mark.parametrize(
+    "library", [pytest.param(name, marks=() if name == "timm" else pytest.mark.slow) for name in LAST_PARTS]
+)
 def test_the_demo_works(backbone, cli):
     succeed(cli, "demo", *backbone, "--data.image_size=32", "--trainer.max_epochs=1", "--out=run")
     assert_ran_on_the_gpu()

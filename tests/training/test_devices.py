@@ -242,6 +242,7 @@ def test_a_cuda_card_gets_the_precision_that_it_is_fast_in(capability, precision
     assert not choose_device_defaults(torch.device("cuda"), left_alone | {"precision": 32, "deterministic": True})
 
 
+@pytest.mark.slow
 def test_compiled_blocks_train_the_same_and_leave_no_trace(photos, monkeypatch):
     graphs, real, models = [], torch.compile, []
     monkeypatch.setattr(

@@ -88,6 +88,7 @@ def test_two_ranks_stop_together_resume_and_equal_one_process(cli, args):
     assert_equal_to_one_process(cli, args)
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_with_caches_of_their_own_and_then_predict(cli, args, photos, tmp_path):
     port = free_port()
     nodes = []
@@ -125,6 +126,7 @@ run()
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="this CPU has no AVX2")
+@pytest.mark.slow
 def test_two_ranks_agree_on_the_backbone_and_the_engine_of_best(photos):
     Path("script.py").write_text(INT8_EVERYWHERE)
     command = torchrun("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "script.py")
@@ -156,6 +158,7 @@ torch.distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_no_gloo_thread_is_left_to_abort_a_rank_while_python_shuts_down():
     done = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True, timeout=60, check=True)
     assert (done.stdout, done.stderr) == ("0\n", "")
