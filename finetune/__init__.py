@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         Stage,
     )
     from finetune.errors import InputError, TrainingError
-    from finetune.inference.classifier import Classifier, Prediction, load
+    from finetune.inference.classifier import Classifier, Embedding, Prediction, load
     from finetune.model.freezing import freeze, frozen, unfreeze
     from finetune.run_folder import Run
     from finetune.training.datamodule import ImageDataModule
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Classifier",
     "DistillSettings",
+    "Embedding",
     "FreezeSettings",
     "HeadSettings",
     "ImageDataModule",
@@ -56,7 +57,7 @@ _HOMES = {
     "api": ["fit"],
     "errors": ["InputError", "TrainingError"],
     "config.data": ["SizeStep", "TableSettings"],
-    "inference.classifier": ["Classifier", "Prediction", "load"],
+    "inference.classifier": ["Classifier", "Embedding", "Prediction", "load"],
     "model.freezing": ["freeze", "frozen", "unfreeze"],
     "run_folder": ["Run"],
     "training.datamodule": ["ImageDataModule"],

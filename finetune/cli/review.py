@@ -33,7 +33,7 @@ def review(args: list[str]) -> None:
     with claiming(run / run_folder.CORRECTIONS), _listen(options.host, options.port) as listener:
         model = load(run, device=chosen_device(options.device), trust_code=options.trust_code)
         session = Review(run, model, options.unlabelled or [])
-        saver = RunSaver(run)
+        saver = RunSaver(run, options.trust_code)
         token = secrets.token_urlsafe(24)
         config = uvicorn.Config(create_app(session, saver, token), log_level="warning", access_log=False)
         note(f"Decisions are saved in {session.table.path}. Press Ctrl-C to stop.")

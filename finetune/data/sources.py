@@ -8,7 +8,7 @@ from typing import Any
 from finetune.config import instantiate
 from finetune.config.data import DataConfig, list_sources
 from finetune.data.classes import check_classes, describe_classes
-from finetune.data.edits.classes import list_classes
+from finetune.data.edits.classes import exclude_classes, list_classes, rename_classes
 from finetune.data.edits.editor import EditRecord, edit_labels
 from finetune.data.joining import join_listings, unify_numbers
 from finetune.data.listing import Listing
@@ -34,6 +34,7 @@ class Sources:
         given: The resolved source of every split, or a list of them. It is None if there is none, or a fraction of
             train to hold out.
         caches_indexes: Whether readers may store an index of a source in the cache.
+        inherited_edits: Which of exclude, rename and corrections are a trained run's, and so need not match anything.
         edit_record: What the label edits did, if there are any, once a split has been listed.
     """
 
@@ -43,6 +44,7 @@ class Sources:
         self.settings = settings
         self.given = {split: getattr(settings, split) for split in SPLITS}
         self.caches_indexes = True
+        self.inherited_edits: set[str] = set()
         self._task = TASKS.get(settings.task)
         self._model_classes: Sequence[str] = ()
         self._readers = ReaderChoice(settings)
@@ -94,10 +96,17 @@ class Sources:
             return listing
         if not self._edited:  # a correction may be about an image of any split
             listings = {name: self.unedited(name) for name in SPLITS if self.has(name)}
-            self._edited, self.edit_record = edit_labels(listings, self.settings, self._model_classes)
+            self._edited, self.edit_record = edit_labels(
+                listings, self.settings, self._model_classes, self.inherited_edits
+            )
             if self.has("train"):
                 self._describe_training_data(self._edited["train"])
         return self._edited[split]
+
+    def list_uncorrected(self) -> Listing:
+        """Return the training data with its classes renamed and excluded, but without the corrections."""
+        listing = rename_classes(self.unedited("train"), self.settings.renames)
+        return exclude_classes(listing, self.settings.excluded_classes)
 
     def unedited(self, split: str) -> Listing:
         """Return a split as its source has it. What the cached features depend on is chosen from this."""

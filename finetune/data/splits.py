@@ -24,7 +24,26 @@ def held_out(groups: np.ndarray, strata: np.ndarray, fraction: float, seed: int)
             smallest = spare_groups[spare_sizes.argmin()]
             is_held_out[smallest] = True
 
-    # A group may hold images of several strata, so a stratum may have lost all its images. It gets one group back.
+    return _leave_each_stratum_a_group(is_held_out, image_groups, strata)
+
+
+def held_out_as_before(
+    groups: np.ndarray, strata: np.ndarray, fraction: float, seed: int, earlier_votes: np.ndarray
+) -> np.ndarray:
+    """Like `held_out`, but a group stays where most of its images were in an earlier split.
+
+    `earlier_votes` is 1 for an image that was held out, -1 for one that was trained on, and 0 for a new one.
+    """
+    group_ids, image_groups = np.unique(groups, return_inverse=True)
+    is_held_out = np.bincount(image_groups, earlier_votes) > 0
+    is_new = np.bincount(image_groups, earlier_votes != 0) == 0
+    # Each new group draws its own lot, so that adding more images later does not move it.
+    is_held_out[is_new] = stateless_uniform(group_ids, 1, seed)[is_new, 0] < fraction
+    return _leave_each_stratum_a_group(is_held_out, image_groups, strata)
+
+
+def _leave_each_stratum_a_group(is_held_out: np.ndarray, image_groups: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Turn a mask of groups into one of images. A stratum that would lose all its images gets one group back."""
     is_training_image = ~is_held_out[image_groups]
     training_strata = strata[is_training_image]
     for stratum in np.setdiff1d(strata, training_strata):

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from finetune.data.edits.corrections_table import ADD, DROP, KEEP, RELABEL, CorrectionsTable, read_corrections
+from finetune.data.edits.image_index import ImageIndex, find_unlisted_images
 from finetune.data.edits.label_cells import LabelParser
 from finetune.errors import InputError, TrainingError
 from finetune.run_folder import label_text
 from finetune.tasks import Task
 from finetune.utils import files
 
-COLUMNS = ["path", "label", "action", "new_class"]
+COLUMNS = ["path", "label", "action", "new_class", "group"]
 
 
 class Decision(NamedTuple):
@@ -36,6 +37,7 @@ class DecisionTable:
         self.task = task
         self.classes = classes
         self.given_labels = given_labels
+        self._groups: dict[str, str] = {}  # those that a user has written into the table
         self._version = self._read_version()
         self.decisions = self._parse(read_corrections(path)) if path.exists() else {}
 
@@ -43,8 +45,8 @@ class DecisionTable:
         """Save all of these decisions, or none. None takes a decision back."""
         if self._read_version() != self._version:
             raise TrainingError(f"Another program has changed {self.path}. Start `finetune review` again to read it.")
-        merged = {**self.decisions, **changes}
-        decisions = {name: decision for name, decision in merged.items() if decision is not None}
+        decisions = {name: decision for name, decision in self.decisions.items() if name not in changes}
+        decisions |= {name: decision for name, decision in changes.items() if decision is not None}
         files.write_csv(self.path, COLUMNS, self._list_rows(decisions))
         self._version = self._read_version()
         self.decisions = decisions
@@ -69,23 +71,25 @@ class DecisionTable:
         for name, decision in decisions.items():
             label = "" if decision.label is None else label_text(decision.label)
             new_class = "" if self._names(decision) <= known else "yes"
-            yield [name, label, self.name_action(name, decision), new_class]
+            yield [name, label, self.name_action(name, decision), new_class, self._groups.get(name, "")]
 
     def _parse(self, table: CorrectionsTable) -> dict[str, Decision]:
         if not set(table.columns) <= set(COLUMNS):
             raise InputError(f"{self.path} has columns of your own, which a review would lose. Move it elsewhere.")
         parser = LabelParser(self.task, self.classes)
-        decisions = {}
+        index = ImageIndex(self.given_labels)
+        by_line = {}
         for row in sorted(table.rows, key=lambda row: not row.is_new_class):
-            if not row.label and row.action != DROP:
-                raise table.make_error(row, "it has no label. Give it one, or delete the line.")
-            try:
-                decisions[row.path] = Decision(
-                    None if row.action == DROP else parser.parse(row.label, row.is_new_class)
-                )
-            except InputError as error:
-                raise table.make_error(row, str(error)) from error
-        return {row.path: decisions[row.path] for row in table.rows}
+            with table.blaming(row):
+                if not row.label and row.action != DROP:
+                    raise InputError("it has no label. Give it one, or delete the line.")
+                image = index.find(row.path, table.folder) or find_unlisted_images([row.path], table.folder)[0]
+                if image is None:
+                    raise InputError(f"{row.path!r} matches no image. {index.suggest(row.path)}".strip())
+                label = None if row.action == DROP else parser.parse(row.label, row.is_new_class)
+            by_line[row.line] = (str(image), Decision(label))
+            self._groups[str(image)] = row.group
+        return dict(by_line[line] for line in sorted(by_line))
 
     def _read_version(self) -> tuple[int, int] | None:
         if not self.path.exists():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,12 +65,14 @@ def load_images(
     rows = list({row["path"]: row for row in run_folder.listed_images(run, "train", "val")}.values())
     refs = {str(image): image for image in images_named([*given_labels, *decided])}
     listed_count = len(refs)
+    decided_earlier = {row["path"] for row in run_folder.rows(run, run_folder.APPLIED_CORRECTIONS)}
     for image in _list_unlabelled(unlabelled):
-        refs.setdefault(str(image), image)
+        if str(image) not in decided_earlier:
+            refs.setdefault(str(image), image)
     count = len(refs)
 
     model = _with_untouched_backbone(run, model)
-    loaded = load_features(run, model, list(refs.values()))
+    loaded = load_features(run, model, list(refs.values()), may_speed_up=count > listed_count)
     own_count = len(rows)
     readable = loaded.readable
     _report_unreadable(loaded.images.problems, list(refs), own_count)
@@ -151,12 +154,16 @@ def _with_untouched_backbone(run: Path, model: Classifier) -> Classifier:
     summary = run_folder.read_summary(run)
     stored = run_folder.read_config(run).get("model") or {}
     has_trained = any(block["trains"] != "no" for block in summary.get("blocks", []) if block["block"] != _HEAD_ROW)
-    if not has_trained or summary.get("kept") == run_folder.INITIAL_PROBE:
+    has_changed = has_trained and summary.get("kept") != run_folder.INITIAL_PROBE
+    if not has_changed and not stored.get("init_from"):
         return model
     info = model.architecture.backbone
-    if info.is_own_code or model.architecture.subclass or stored.get("init_from") or not stored.get("pretrained"):
-        warn("The backbone was trained on these labels, so it may hide wrong ones, and a refit's metric is too good.")
+    backbone = None
+    if stored.get("pretrained") and not (info.is_own_code or model.architecture.subclass or stored.get("init_from")):
+        with suppress(InputError):  # the weights may be gone, or need a connection
+            backbone, _ = load_backbone(info.name, stored["pretrained"])
+    if backbone is None:
+        warn("The backbone may have been trained on these labels. It then hides wrong ones, and flatters a refit.")
         return model
     note("The backbone was fine-tuned on these labels, so the review uses its pretrained weights instead.")
-    backbone, _ = load_backbone(info.name, stored["pretrained"])
     return Classifier(backbone, model.architecture).to(model.normalize.mean.device).eval()

@@ -14,6 +14,7 @@ from typing import Any
 from finetune import run_folder
 from finetune.config.serialize import holds_object
 from finetune.errors import InputError
+from finetune.model.network import require_trust, untrusted_class_paths
 from finetune.utils.units import format_metric, name_metric
 
 _SHOWN_LINES = 6
@@ -22,7 +23,8 @@ _SHOWN_LINES = 6
 class RunSaver:
     """Fits the run's config again with the review's corrections, in another process, one fit at a time."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, trust_code: bool = False) -> None:
+        self.trust_code = trust_code
         self.run = run.absolute()
         self._starting = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -35,7 +37,10 @@ class RunSaver:
                 raise InputError(f"{self._out.name} is still being fitted.")
             if not (self.run / run_folder.CORRECTIONS).is_file():
                 raise InputError("Nothing has been decided yet.")
-            if holds_object(run_folder.read_config(self.run)):
+            stored = run_folder.read_config(self.run)
+            if not self.trust_code:
+                require_trust(untrusted_class_paths(stored), self.run / run_folder.CONFIG)
+            if holds_object(stored):
                 raise InputError(
                     "The run was given Python objects, so a command cannot repeat it. In your own code, add "
                     f"corrections={self._list_tables()!r} to the data."

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from finetune import run_folder
-from finetune.data.edits.corrections_table import ACTIONS
+from finetune.data.edits.corrections_table import ACTIONS, ADD, RELABEL
 from finetune.data.edits.label_cells import normalize
 from finetune.errors import InputError
 from finetune.inference.classifier import Classifier
@@ -64,7 +64,9 @@ class Review:
         self.names = [str(image) for image in self.images.refs]
         self._ids = {name: index for index, name in enumerate(self.names)}
         applied = run_folder.rows(run, run_folder.APPLIED_CORRECTIONS)
-        self._decided_earlier = [self._ids[row["path"]] for row in applied if row["path"] in self._ids]
+        self._checked_earlier = [
+            self._ids[row["path"]] for row in applied if row["path"] in self._ids and row["action"] != ADD
+        ]
 
         self._writing = threading.Lock()
         self._refitting = threading.Lock()
@@ -139,7 +141,7 @@ class Review:
                 raise InputError("All of the run's images are dropped, so there are none to score.")
             scores = [self._score(fit, queues, scored) for fit in (self._first_fit, queues.fit)]
             changed = {
-                name for name, decision in decisions.items() if self.table.name_action(name, decision) == "relabel"
+                name for name, decision in decisions.items() if self.table.name_action(name, decision) == RELABEL
             }
             self.queues = queues
             self.last_refit = {
@@ -192,7 +194,8 @@ class Review:
         if name == "decided":
             return decided
         if name == "issues":
-            ids = queues.label_issues[~np.isin(queues.label_issues, self._decided_earlier)]
+            is_checked = np.isin(queues.label_issues, self._checked_earlier)
+            ids = np.concatenate([queues.label_issues[~is_checked], queues.label_issues[is_checked]])
         elif name == "duplicates":
             ids = np.concatenate([decided[:0], *filter(self._has_conflict, queues.copies)])
         elif name == "confusion":
@@ -215,7 +218,9 @@ class Review:
         table = self.table
         actions = Counter(table.name_action(name, decision) for name, decision in table.decisions.items())
         counts = {name: len(self.list_queue(name)) for name in ("duplicates", "unlabelled", "decided")}
-        counts["issues"] = int(np.count_nonzero(queues.issue_scores[self.list_queue("issues")] > 0))
+        waiting = self.list_queue("issues")
+        is_doubtful = (queues.issue_scores[waiting] > 0) & ~np.isin(waiting, self._checked_earlier)
+        counts["issues"] = int(np.count_nonzero(is_doubtful))
         cells = sorted(queues.confusions.items(), key=lambda cell: (cell[0][0] == cell[0][1], -cell[1]))
         return {
             "run": self.run.absolute().name,

@@ -33,20 +33,23 @@ def record_label_edits(folder: Path, sources: Sources) -> dict[str, Any] | None:
         rows.append([path, _format(label), action, "yes" if is_new_class else "", group, _format(old_label), split])
         if split in ("val", "test"):
             held_out[split][action] += 1
-        if source == "train" or action == ADD:
+        if source == "train":
             held_out["cv"][action] += 1
     if rows:
         files.write_csv(folder / run_folder.APPLIED_CORRECTIONS, _COLUMNS, rows)
 
     renames = sources.settings.renames
+    counts_by_split = {
+        split: {"relabelled": counts[RELABEL], "added": counts[ADD], "dropped": counts[DROP]}
+        for split, counts in held_out.items()
+    }
+    if not sources.has("val"):  # any of the dropped images might have been held out
+        counts_by_split["val"]["dropped_before_the_split"] = held_out["cv"][DROP]
     return {
         "excluded": dict(record.excluded),
         "renamed": {old: {"to": renames[old], "images": count} for old, count in record.renamed.items()},
         "corrections": record.count_corrections(),
-        "held_out": {
-            split: {"relabelled": counts[RELABEL], "added": counts[ADD], "dropped": counts[DROP]}
-            for split, counts in held_out.items()
-        },
+        "held_out": counts_by_split,
     }
 
 

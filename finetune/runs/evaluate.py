@@ -119,7 +119,7 @@ def evaluate(command: str, args: Sequence[str]) -> Evaluation:
     leaks = find_leaks(list_for_leaks(held_out.stage_data, held_out.indices), training, inherited)
     entry |= describe_uncertainty(model, metric, held_out) | describe_leaks(model, metric, held_out, leaks)
     if output:
-        write_scoring_folder(output, trained.path, model, metric, split, entry, held_out, leaks)
+        write_scoring_folder(output, trained.path, model, metric, split, entry, held_out, leaks, data.sources)
     return Evaluation(model, entry, metric, output)
 
 
@@ -271,11 +271,14 @@ def _build_data(
         settings.train = config.data.train
         setattr(settings, split, given)
     _read_labels_as_in_training(settings, asked, trained.model, stored, getattr(settings, split))
-    if settings.val is not held_out:  # that listing has the run's edits already
-        _edit_labels_as_in_training(settings, asked, trained.folder, stored)
+    has_edits_already = held_out is not None and settings.val is held_out
+    inherited_edits = (
+        set() if has_edits_already else _edit_labels_as_in_training(settings, asked, trained.folder, stored)
+    )
 
     data = ImageDataModule(**vars(settings))
     data.sources.caches_indexes = bool(trained.model.settings.cache)
+    data.sources.inherited_edits = inherited_edits
     data.sources.expect(trained.model.task, trained.model.classes)
     can_hold_out = is_held_out and data.val_fraction and data.sources.has("train")
     if not data.sources.has(split) and not can_hold_out:
@@ -306,17 +309,24 @@ def _read_labels_as_in_training(
 
 def _edit_labels_as_in_training(
     settings: DataConfig, asked: dict[str, Any], folder: Path, stored: dict[str, Any]
-) -> None:
-    """Fill in the run's label edits. Its record of the corrections is used, as their table may have changed since."""
+) -> set[str]:
+    """Fill in the run's label edits wherever the user has given no others, and return their names.
+
+    The run's record of its corrections is used, as their table may have changed since.
+    """
     applied = folder / run_folder.APPLIED_CORRECTIONS
-    inherited = {
+    values = {
         "exclude": stored.get("exclude", []),
         "rename": stored.get("rename", {}),
         "corrections": applied if applied.is_file() else None,
     }
-    for name, value in inherited.items():
-        if not any(f"{key}.".startswith(f"data.{name}.") for key in asked):
+    inherited = set()
+    for name, value in values.items():
+        is_asked = any(f"{key}.".startswith(f"data.{name}.") for key in asked)
+        if not is_asked or to_plain(getattr(settings, name)) == stored.get(name):
             setattr(settings, name, value)
+            inherited.add(name)
+    return inherited
 
 
 def _list_held_out_images(trained: _TrainedModel) -> Listing:

@@ -10,9 +10,11 @@ from finetune import run_folder
 from finetune.analysis.leaks import Leak
 from finetune.analysis.predictions import ClassMetrics, Predictions, TargetMetrics, read_predictions
 from finetune.analysis.report.page import write_scoring_report
+from finetune.data.sources import Sources
 from finetune.errors import InputError
 from finetune.model.network import Network
 from finetune.runs import artifacts
+from finetune.runs.edit_record import record_label_edits
 from finetune.runs.held_out import HeldOut
 from finetune.runs.summary import FORMAT_VERSION
 from finetune.utils import files
@@ -24,6 +26,7 @@ _WRITTEN = (
     run_folder.MISTAKES,
     run_folder.PER_CLASS,
     run_folder.LEAKS,
+    run_folder.APPLIED_CORRECTIONS,
     run_folder.REPORT,
 )
 
@@ -55,6 +58,7 @@ def write_scoring_folder(
     entry: dict[str, Any],
     held_out: HeldOut,
     leaks: Sequence[Leak],
+    sources: Sources,
 ) -> None:
     """Write the results for one split. `model_path` is the run folder or the checkpoint that was scored."""
     summary: dict[str, Any] = {
@@ -75,6 +79,9 @@ def write_scoring_folder(
         (folder / name).unlink(missing_ok=True)
 
     skipped = artifacts.write_image_lists(folder, [held_out.stage_data])
+    label_edits = record_label_edits(folder, sources)
+    if label_edits:
+        summary["label_edits"] = label_edits
     artifacts.write_predictions(folder, network, {split: held_out})
     artifacts.write_leaks(folder, held_out, leaks)
     _write_per_class(folder, Predictions(read_predictions(folder, split), split, network.task, network.classes))

@@ -7,10 +7,11 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from kit import TINY, make_photos, make_table, rows, summary
+from kit import TINY, make_photos, make_table, rows, scene, summary
 
 import finetune
 from finetune import InputError
@@ -112,8 +113,8 @@ def test_a_setting_that_cannot_apply_is_refused(photos, options, words):
         ("path,label,action\nred/0-0.png,,delete", "the action 'delete' is not known"),
         ("path,label,action\nred/0-0.png,,relabel", "needs a label"),
         ("path,label\nred/0-0.png,blue,green", "more cells"),
-        ("red/0-0.png,blue", "first row must name"),
-        ("", "first row must name"),
+        ("red/0-0.png,blue", "header must name"),
+        ("", "header must name"),
         ("path,given_label,suggested_label,score\nred/0-0.png,red,blue,1", "changes no label"),
     ],
 )
@@ -155,6 +156,71 @@ def test_label_issues_come_back_from_a_spreadsheet(tmp_path, form):
     assert found["007/0-0.png"] == "true"
     assert found["007/0-1.png"] == "007"
     assert found["true/0-0.png"] == "=é"
+
+
+def test_a_path_into_a_backup_is_not_taken_for_a_new_image(photos):
+    backup = shutil.copytree(photos, Path("backup").absolute())
+    for path in ("red/0-0.png", backup / "red/0-0.png"):
+        with pytest.raises(InputError, match="may be meant for"):
+            labels(photos, corrections=write(backup / "fix.csv", ["path", "label"], [path, "blue"]))
+
+
+def test_a_group_needs_data_with_groups(photos, other_photos):
+    table = write("fix.csv", ["path", "label", "group"], [other_photos / "red/1-0.png", "red", "p1"])
+    with pytest.raises(InputError, match="the data has none"):
+        labels(photos, corrections=table)
+    source = write(
+        "set.csv", ["path", "label", "patient"], *([path, path.parent.name, "p0"] for path in photos.glob("*/*"))
+    )
+    data = finetune.ImageDataModule(source, table={"group": "patient"}, corrections=table)
+    assert data.sources.listing("train").groups == ["p0"] * 42 + ["p1"]
+
+
+def test_a_test_row_that_gets_its_label_stays_in_test(photos, other_photos):
+    first, *others = sorted(other_photos.glob("*/*"))
+    test = write("test.csv", ["path", "label"], [first, ""], *([path, path.parent.name] for path in others))
+    options = {"test": test, "corrections": write("fix.csv", ["path", "label"], [first, "blue"])}
+    assert len(labels(photos, **options)) == 42
+    assert len(labels(photos, "test", **options)) == 15
+
+
+def test_label_issues_can_undo_a_correction_and_tell_alike_names_apart(tmp_path):
+    photos = make_photos(tmp_path / "set", {"a b": (0, 0, 0), "ab": (9, 9, 9), "01": (1, 1, 1), "1": (2, 2, 2)}, each=2)
+    first = write("first.csv", ["path", "label"], ["ab/0-0.png", "1"])
+    issues = write("issues.csv", ["path", "given_label"], ["ab/0-0.png", "ab"], ["a b/0-0.png", "ab"])
+    found = labels(photos, corrections=[first, issues])
+    assert found["ab/0-0.png"] == "ab"
+    assert found["a b/0-0.png"] == "ab"
+    with pytest.raises(InputError, match="may have turned the class 01"):
+        labels(photos, corrections=write("issues.csv", ["path", "given_label"], ["01/0-0.png", "1"]))
+
+
+def test_a_title_may_stand_above_the_header(photos):
+    table = write("fix.csv", ["To fix, March"], [], ["Path", "Label"], ["red/0-0.png", "blue"])
+    assert labels(photos, corrections=table)["red/0-0.png"] == "blue"
+
+
+def test_suggestions_without_labels_are_not_trained_on_their_scores(photos):
+    table = write("first.csv", ["path", "label", "score"], *([path, "", 0.5] for path in photos.glob("*/*")))
+    with pytest.raises(InputError, match="label column is empty"):
+        labels(table)
+
+
+def test_corrections_move_no_other_image_between_the_splits(tmp_path):
+    rng = np.random.default_rng(0)
+    paths = [tmp_path / "set" / f"class{number % 12}" / f"{number}.png" for number in range(120)]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scene(rng).save(path)
+    source = write("set.csv", ["path", "label", "shot"], *([path, path.parent.name, path.stem] for path in paths[1:]))
+
+    def list_held_out(**options):
+        data = finetune.ImageDataModule(source, table={"group": "shot"}, image_size=16, **options)
+        dataset = data.prepare("fit").dataset
+        return {dataset.images[index] for index in dataset.val} - {str(paths[0]), str(paths[1])}
+
+    lines = [[paths[0], "class0", "add"], [paths[1], "", "drop"], *([path, "class11", ""] for path in paths[2:8])]
+    assert list_held_out(corrections=write("fix.csv", ["path", "label", "action"], *lines)) == list_held_out()
 
 
 def test_multilabel_edits(tmp_path):
@@ -228,6 +294,10 @@ def test_a_run_records_its_edits_reuses_its_features_and_is_tested_with_them(fit
     assert cli("test", "run", "--output", "scored").status == 0
     assert summary("scored")["test"]["accuracy"] == summary()["test"]["accuracy"]
     assert summary("scored")["test"]["images"] == 15
+    assert "Test images: 1 relabelled." in Path("scored/report.html").read_text()
+    assert "Did you mean 'lime'" in cli("test", "run", "--data.exclude", "[lim]").err
+    assert cli("fit", "--resume", "run", "--trainer.max_epochs=4").status == 0
+    assert summary()["label_edits"] == edits
 
 
 def test_names_survive_the_config(tmp_path, cli):

@@ -153,6 +153,13 @@ def test_decisions_are_a_corrections_table_and_are_read_again(folder, noisy, oth
     assert data.sources.listing("train").class_counts == {"green": 14, "red": 14, MARKUP: 14, "=new": 1}
 
 
+def test_a_table_with_short_paths_is_taken_up(folder):
+    (folder / "corrections.csv").write_text("path;label\ngreen/wrong.png;red\n")
+    review = open_review(folder)
+    assert review.find_label(find(review, "wrong.png")) == "red"
+    assert len(review.names) == 43
+
+
 def test_what_would_lose_a_decision_is_refused(folder):
     review = open_review(folder)
     review.decide([Change(0, Decision("red"), None)])
@@ -209,6 +216,14 @@ def test_the_command_of_a_second_review_keeps_the_first_ones_decisions(folder, c
         shutil.rmtree(folder)
         folder = Path(command[-1])
     assert summary(folder)["label_edits"]["corrections"] == {"relabelled": 1, "added": 0, "dropped": 1, "confirmed": 0}
+
+
+def test_a_dropped_image_is_counted_and_not_offered_again(folder, cli, other_photos):
+    review = open_review(folder, other_photos)
+    review.decide([Change(find(review, name), Decision(None), None) for name in ("red/1-0.png", "copy.png")])
+    assert cli(*shlex.split(RunSaver(folder).describe()["command"])[1:]).status == 0
+    assert "Validation images: 1 dropped before the split." in Path("run-reviewed/report.html").read_text()
+    assert len(open_review(Path("run-reviewed"), other_photos).list_queue("unlabelled")) == 14
 
 
 def test_what_cannot_be_reviewed_is_refused(cli, folder):

@@ -1,5 +1,7 @@
 """Reads the tables of `data.corrections`, as they come back from a spreadsheet."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,9 @@ ACTIONS = (KEEP, RELABEL, ADD, DROP)
 
 _PATH_COLUMNS = ("path", "file", "filename", "image")
 _GIVEN_LABEL = "given_label"  # the column of suspect_labels.csv that holds the labels
-_NO = ("", "0", "no", "false")
+_MOST_TITLE_ROWS = 20
+_YES = ("1", "yes", "y", "true", "x")
+_NO = ("", "0", "no", "n", "false")
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,13 @@ class CorrectionsTable:
         """Whether this is a `suspect_labels.csv`. That has a row for every image, of which only a few were edited."""
         return "label" not in self.columns
 
-    def make_error(self, row: Correction, problem: str) -> InputError:
-        return InputError(f"data.corrections: {self.name}, line {row.line}: {problem}")
+    @contextmanager
+    def blaming(self, row: Correction) -> Iterator[None]:
+        """Put the table's name and the row's line before any `InputError` from the block."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"data.corrections: {self.name}, line {row.line}: {error}") from error
 
 
 def read_corrections(source: Any, encoding: str | None = None) -> CorrectionsTable:
@@ -66,9 +75,9 @@ def read_corrections(source: Any, encoding: str | None = None) -> CorrectionsTab
         name = str(source)
         folder = source.parent
     try:
-        parses = [raw for raw in parse_source(source, encoding) if _has_required_columns(_read_header(raw))]
+        parses = [raw for raw in parse_source(source, encoding) if _read_header(raw)]
         if not parses:
-            raise InputError("its first row must name a path column and a label column.")
+            raise InputError("its header must name a path column and a label column.")
         if len(parses) > 1 and parses[0].sheet:
             raise InputError(f"both the sheets {parses[0].sheet!r} and {parses[1].sheet!r} have corrections. Keep one.")
         return CorrectionsTable(name, folder, _read_header(parses[0]), _read_rows(parses[0]))
@@ -89,8 +98,13 @@ def _find_file(source: Any) -> Path:
 
 
 def _read_header(raw: RawTable) -> list[str]:
-    names = raw.names or next(iter(raw.sample), [])
-    return ["_".join(name.casefold().split()) for name in names]
+    """Return the names of the columns. A title may stand above them."""
+    first_rows = [raw.names] if raw.names else raw.sample[:_MOST_TITLE_ROWS]
+    return next(filter(_has_required_columns, map(_to_names, first_rows)), [])
+
+
+def _to_names(cells: list[str]) -> list[str]:
+    return ["_".join(cell.casefold().split()) for cell in cells]
 
 
 def _has_required_columns(names: list[str]) -> bool:
@@ -105,7 +119,7 @@ def _read_rows(raw: RawTable) -> list[Correction]:
             raise InputError(f"it has two columns called {name}. Keep one.")
     numbered_rows = raw.iterate_rows()
     if raw.names is None:
-        next(numbered_rows)
+        next(cells for _, cells in numbered_rows if _to_names(cells) == names)
 
     corrections = []
     for line, cells in numbered_rows:
@@ -121,7 +135,10 @@ def _read_rows(raw: RawTable) -> list[Correction]:
             raise InputError(f"line {line}: the action {action} needs a label.")
         if not action and _GIVEN_LABEL in names:
             action = RELABEL  # Its images were all in the data, and one that is missing now may be a held-out one.
-        is_new_class = folded(row.get("new_class", "")) not in _NO
+        new_class = folded(row.get("new_class", ""))
+        if new_class not in _YES + _NO:
+            raise InputError(f"line {line}: new_class must be yes or empty, and the class's name goes under label.")
+        is_new_class = new_class in _YES
         corrections.append(
             Correction(row.get(path_column, ""), label, action, is_new_class, row.get("group", ""), line)
         )

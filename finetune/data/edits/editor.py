@@ -5,25 +5,16 @@ out of an excluded class.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from finetune.config.data import DataConfig, list_sources
-from finetune.data.edits.classes import exclude_classes, list_classes, rename_classes, rename_label
-from finetune.data.edits.corrections_table import (
-    ADD,
-    DROP,
-    KEEP,
-    RELABEL,
-    Correction,
-    CorrectionsTable,
-    read_corrections,
-)
-from finetune.data.edits.image_index import ImageIndex, find_unlisted_images
-from finetune.data.edits.label_cells import LabelParser, normalize
+from finetune.data.edits.changes import ChangeSet
+from finetune.data.edits.classes import exclude_classes, list_classes, rename_classes
+from finetune.data.edits.corrections_table import ADD, DROP, KEEP, RELABEL, read_corrections
+from finetune.data.edits.label_cells import LabelParser
 from finetune.data.listing import Listing
-from finetune.data.refs import ImageRef
 from finetune.errors import InputError, did_you_mean, join_names
 from finetune.utils.console import note, warn
 
@@ -32,7 +23,10 @@ _PAST_TENSE = {RELABEL: "relabelled", ADD: "added", DROP: "dropped", KEEP: "conf
 
 
 class AppliedCorrection(NamedTuple):
-    """What happened to one image. `source` is the split that listed it, and a label is None where there is none."""
+    """What happened to one image. A label is None where there is none.
+
+    `source` is the split that lists it, or that it is added to. It is empty for a dropped image that none listed.
+    """
 
     path: str
     action: str
@@ -52,26 +46,18 @@ class EditRecord:
     new_classes: set[str] = field(default_factory=set)
 
     def count_corrections(self) -> dict[str, int]:
-        counts = Counter(correction.action for correction in self.corrections)
+        counts = Counter(correction.action for correction in self.corrections if correction.source)
         return {word: counts[action] for action, word in _PAST_TENSE.items()}
 
 
-class _Change(NamedTuple):
-    """A row of a table, with its image found and its label parsed. The label is None for an image to drop."""
-
-    image: ImageRef
-    label: Any
-    group: str
-
-
 def edit_labels(
-    listings: Mapping[str, Listing], settings: DataConfig, model_classes: Sequence[str] = ()
+    listings: Mapping[str, Listing], settings: DataConfig, model_classes: Sequence[str], inherited: Collection[str]
 ) -> tuple[dict[str, Listing], EditRecord]:
     """Return the edited listing of every split, and what was done.
 
-    Without a train split, a trained model is being scored. The edits may then be about images that are not here.
+    `inherited` names the settings that are those of a trained model's run. They may be about images that are not here.
     """
-    editor = _Editor(listings, settings, model_classes)
+    editor = _Editor(listings, settings, model_classes, inherited)
     editor.rename()
     editor.correct()
     editor.exclude()
@@ -84,72 +70,79 @@ def edit_labels(
 class _Editor:
     """Holds the listings while the edits replace them, one step after another."""
 
-    def __init__(self, listings: Mapping[str, Listing], settings: DataConfig, model_classes: Sequence[str]) -> None:
+    def __init__(
+        self,
+        listings: Mapping[str, Listing],
+        settings: DataConfig,
+        model_classes: Sequence[str],
+        inherited: Collection[str],
+    ) -> None:
         self.listings = dict(listings)
         self.settings = settings
         self.model_classes = model_classes
+        self.inherited = inherited
         self.record = EditRecord()
-        self.task = next(iter(listings.values())).task
-        self.has_train = "train" in listings
-        self._labels: dict[str, Any] = {}  # every listed image's label before the corrections
+        first = next(iter(listings.values()))
+        self.task = first.task
+        if not self.task.is_classification:  # the splits may spell or order their targets differently
+            targets = list_classes(first)
+            for split, listing in listings.items():
+                ordered = listing.with_columns(targets)
+                self.listings[split] = replace(ordered, columns=targets) if ordered else listing
         self._classes_before_corrections: list[str] = []
-        self.renames = settings.renames
-        # A correction may use either name of a class. After a swap, its name is taken as the new one.
-        self.old_names = {old: new for old, new in self.renames.items() if old not in self.renames.values()}
 
     def rename(self) -> None:
-        if not self.renames:
+        renames = self.settings.renames
+        if not renames:
             return
-        self.record.renamed = self._count_images("data.rename", list(self.renames))
-        self.listings = {split: rename_classes(listing, self.renames) for split, listing in self.listings.items()}
-        pairs = (f"{old} to {self.renames[old]} ({count:,})" for old, count in self.record.renamed.items())
+        self.record.renamed = self._count_images("rename", list(renames))
+        self.listings = {split: rename_classes(listing, renames) for split, listing in self.listings.items()}
+        pairs = (f"{old} to {renames[old]} ({count:,})" for old, count in self.record.renamed.items())
         note(f"data.rename: {join_names(pairs, 10)}.")
 
     def exclude(self) -> None:
         names = self.settings.excluded_classes
         if not names:
             return
-        self.record.excluded = self._count_images("data.exclude", names)
+        self.record.excluded = self._count_images("exclude", names)
         self.listings = {split: exclude_classes(listing, set(names)) for split, listing in self.listings.items()}
-        note(
-            f"data.exclude: {join_names((f'{name} ({count:,})' for name, count in self.record.excluded.items()), 10)}."
-        )
+        counts = (f"{name} ({count:,})" for name, count in self.record.excluded.items())
+        note(f"data.exclude: {join_names(counts, 10)}.")
 
     def correct(self) -> None:
         if self.settings.corrections is None:
             return
-        known_classes = self._classes_before_corrections = self._list_all_classes()
-        names = known_classes
+        self._classes_before_corrections = self._list_all_classes()
+        # A correction may use either name of a class. After a swap, its name is taken as the new one.
+        renames = self.settings.renames
+        old_names = {old: new for old, new in renames.items() if old not in renames.values()}
+        names = list_classes(next(iter(self.listings.values())))
         if self.task.is_classification:
-            names = [*known_classes, *self.model_classes, *self.old_names]
+            names = [*self._classes_before_corrections, *self.model_classes, *old_names]
+
         parser = LabelParser(self.task, names)
-        self._labels = {
-            str(image): label
-            for listing in self.listings.values()
-            for image, label in zip(listing.images, listing.labels, strict=True)
-        }
-        index = ImageIndex(self._labels)
-
-        changes: dict[str, _Change] = {}  # a later table overrides an earlier one
+        is_strict = "corrections" not in self.inherited
+        change_set = ChangeSet(self.listings, parser, old_names, self.settings.excluded_classes, is_strict)
         for source in list_sources(self.settings.corrections):
-            table = read_corrections(source, self.settings.table.encoding)
-            changes |= self._resolve_table(table, index, parser, changes)
+            change_set.add_table(read_corrections(source, self.settings.table.encoding))
         for split in self.listings:
-            self._apply(split, changes)
-        self._describe_corrections(known_classes)
-
-    # ---- Classes
+            listing = self._add_images(split, self._change_listed_images(split, change_set), change_set)
+            if listing.columns and self.task.is_classification:
+                listing.columns = [*listing.columns, *sorted(listing.class_counts.keys() - set(listing.columns))]
+            self.listings[split] = listing
+        self._describe_corrections(len(change_set.labels))
 
     def _list_all_classes(self) -> list[str]:
         return list(dict.fromkeys(name for listing in self.listings.values() for name in list_classes(listing)))
 
-    def _count_images(self, key: str, names: list[str]) -> Counter[str]:
+    def _count_images(self, setting: str, names: list[str]) -> Counter[str]:
         """Count the images of these classes, and refuse a name that is not one."""
         known = {*self._list_all_classes(), *self._classes_before_corrections}
         unknown = [name for name in names if name not in known]
-        if unknown and self.has_train:
+        if unknown and setting not in self.inherited:
+            problem = f"data.{setting}: {unknown[0]!r} is not one of the {self.task.output_noun}."
             suggestion = did_you_mean(unknown[0], known) or f"There are {join_names(sorted(known), 10)}."
-            raise InputError(f"{key}: {unknown[0]!r} is not one of the {self.task.output_noun}. {suggestion}".strip())
+            raise InputError(f"{problem} {suggestion.strip()}")
         counts: Counter[str] = Counter(dict.fromkeys(names, 0))
         for listing in self.listings.values():
             sizes = listing.class_counts
@@ -158,129 +151,56 @@ class _Editor:
             counts.update({name: sizes[name] for name in names})
         return counts
 
-    # ---- Corrections
-
-    def _resolve_table(
-        self, table: CorrectionsTable, index: ImageIndex, parser: LabelParser, earlier: Mapping[str, _Change]
-    ) -> dict[str, _Change]:
-        """Find the image and the label of each row that says something."""
-        rows = [row for row in table.rows if row.label or row.action == DROP]
-        if len(rows) < len(table.rows):
-            note(
-                f"data.corrections: {len(table.rows) - len(rows):,} rows of {table.name} have no label, and do nothing."
-            )
-        found = list(self._find_images(table, rows, index, earlier))
-        found.sort(key=lambda pair: not pair[0].is_new_class)  # one row is enough to declare a class
-
-        changes: dict[str, _Change] = {}
-        for row, image in found:
-            name = str(image)
-            try:
-                label = self._parse_label(row, parser)
-            except InputError as error:
-                raise table.make_error(row, str(error)) from error
-            if table.lists_label_issues and self._is_unedited(label, self._labels.get(name)):
-                continue
-            if name in changes and changes[name].label != label:
-                raise table.make_error(row, f"another line says something else about {name}. Keep one.")
-            changes[name] = _Change(image, label, row.group or (earlier[name].group if name in earlier else ""))
-        if table.lists_label_issues and not changes and self.has_train:
-            raise InputError(
-                f"data.corrections: {table.name} changes no label. Write the right labels in its given_label column.\n"
-                "To accept suggestions instead, keep only their rows, and rename the column suggested_label to label."
-            )
-        return changes
-
-    def _find_images(
-        self, table: CorrectionsTable, rows: list[Correction], index: ImageIndex, earlier: Mapping[str, _Change]
-    ) -> Iterator[tuple[Correction, ImageRef]]:
-        unlisted = []
-        for row in rows:
-            try:
-                name = index.find(row.path, table.folder)
-            except InputError as error:
-                raise table.make_error(row, str(error)) from error
-            if name:
-                yield row, name
-            else:
-                unlisted.append(row)
-        if not self.has_train:
-            return
-
-        for row, image in zip(
-            unlisted, find_unlisted_images([row.path for row in unlisted], table.folder), strict=True
-        ):
-            if image is None:
-                raise table.make_error(row, f"{row.path!r} matches no image. {index.suggest(row.path)}".strip())
-            if row.action in (KEEP, RELABEL) and str(image) not in earlier:
-                problem = f"{image} is in none of data.train, data.val and data.test."
-                raise table.make_error(row, f"{problem}\nGive its source, or write add in a column called action.")
-            yield row, image
-
-    def _parse_label(self, row: Correction, parser: LabelParser) -> Any:
-        if row.action == DROP:
-            return None
-        return rename_label(self.task, parser.parse(row.label, row.is_new_class), self.old_names)
-
-    def _is_unedited(self, label: Any, old_label: Any) -> bool:
-        """A spreadsheet may have turned the class 01 into the class 1, in a row that nobody touched."""
-        if label is None or old_label is None:
-            return False
-        return {*map(normalize, self.task.names_in(label))} == {*map(normalize, self.task.names_in(old_label))}
-
-    def _apply(self, split: str, changes: Mapping[str, _Change]) -> None:
+    def _change_listed_images(self, split: str, change_set: ChangeSet) -> Listing:
         listing = self.listings[split]
         labels = list(listing.labels)
         for position, image in enumerate(listing.images):
-            change = changes.get(str(image))
+            change = change_set.changes.get(str(image))
             if change is None:
                 continue
             old_label = labels[position]
             action = DROP
             if change.label is not None:
-                action = KEEP if change.label == rename_label(self.task, old_label, {}) else RELABEL
+                action = KEEP if change_set.is_same_label(change.label, old_label) else RELABEL
             labels[position] = change.label
             self.record.corrections.append(AppliedCorrection(str(image), action, change.label, old_label, split))
         kept = [position for position, label in enumerate(labels) if label is not None]
-        listing = replace(listing, labels=labels).only(kept)
-        if split == "train":
-            listing = self._add_images(
-                listing, [change for name, change in changes.items() if name not in self._labels]
-            )
-        if listing.columns and self.task.is_classification:
-            listing.columns = [*listing.columns, *sorted(listing.class_counts.keys() - set(listing.columns))]
-        self.listings[split] = listing
+        return replace(listing, labels=labels).only(kept)
 
-    def _add_images(self, listing: Listing, changes: list[_Change]) -> Listing:
-        for change in changes:
-            action = DROP if change.label is None else ADD
-            self.record.corrections.append(
-                AppliedCorrection(str(change.image), action, change.label, None, "", change.group)
-            )
-        added = sorted((change for change in changes if change.label is not None), key=lambda change: str(change.image))
-        groups = [change.group for change in added]
-        if listing.groups is not None and not all(groups):
+    def _add_images(self, split: str, listing: Listing, change_set: ChangeSet) -> Listing:
+        """An image that a source names without a label joins that source's split, and any other joins train."""
+        lacks_group = False
+        for name in sorted(change_set.changes.keys() - change_set.labels.keys()):
+            if change_set.unlabelled_splits.get(name, "train") != split:
+                continue
+            image, label, group = change_set.changes[name]
+            if label is None:
+                self.record.corrections.append(AppliedCorrection(name, DROP, None, None, ""))
+                continue
+            self.record.corrections.append(AppliedCorrection(name, ADD, label, None, split, group))
+            listing.add(image, label)
+            if listing.groups:
+                listing.groups.append(group)
+                lacks_group |= not group
+        if lacks_group:
             warn("data.corrections: added images have no group. To keep them with theirs, add a column called group.")
-        if listing.groups is not None or any(groups):
-            listing.groups = (listing.groups or [""] * len(listing.images)) + groups
-        for change in added:
-            listing.add(change.image, change.label)
 
-        # A source may have listed these without a label.
-        names = {str(change.image) for change in changes}
         skipped = listing.skipped.copy()
-        remaining = [entry for entry in skipped.pop("no_label", []) if entry[0] not in names]
+        remaining = [entry for entry in skipped.pop("no_label", []) if entry[0] not in change_set.changes]
         if remaining:
             skipped["no_label"] = remaining
         return replace(listing, skipped=skipped)
 
-    def _describe_corrections(self, known_classes: list[str]) -> None:
+    def _describe_corrections(self, image_count: int) -> None:
         record = self.record
         counts = record.count_corrections()
         parts = [f"{count:,} {word}" for word, count in counts.items() if count]
+        unlisted_count = len(record.corrections) - sum(counts.values())
+        if unlisted_count:
+            parts.append(f"{unlisted_count:,} to drop that the data does not have")
         note(f"data.corrections: {', '.join(parts) or 'no image here is corrected'}.")
-        record.new_classes = set(self._list_all_classes()) - set(known_classes)
-        if record.new_classes and self.has_train:
+        record.new_classes = set(self._list_all_classes()) - set(self._classes_before_corrections)
+        if record.new_classes and "train" in self.listings:
             note(f"data.corrections: new classes: {join_names(sorted(record.new_classes))}.")
-        if counts["relabelled"] > max(_FEW_IMAGES, len(self._labels) / 2):
+        if counts["relabelled"] > max(_FEW_IMAGES, image_count / 2):
             warn("data.corrections changes most of the labels. Check that its label column is the one that you mean.")

@@ -1,9 +1,11 @@
 """Finds the image that a path in a corrections table means."""
 
+import filecmp
 import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -27,29 +29,42 @@ class ImageIndex:
         if path in self.names:
             return path
         parts = _split(path)
-        candidates = self._by_file_name.get(parts[-1], []) if parts else []
+        candidates = self._list_candidates(path)
         file = _find_file(path, folder)
         if file:
-            real_path = os.path.realpath(file)
-            return next((name for name in candidates if os.path.realpath(name) == real_path), None)
+            return next((name for name in candidates if _is_same_file(name, file)), None)
         matches = [name for name in candidates if _split(name)[-len(parts) :] == parts]
         if len(matches) > 1:
             raise InputError(f"{path} may mean {join_names(matches, 2)}. Give more of its path.")
         return next(iter(matches), None)
 
+    def find_twin(self, path: str, file: str) -> str | None:
+        """Return a listed image that may be meant by a `path` that leads to the unlisted `file`, as in a backup."""
+        parts = _split(path)
+        for name in self._list_candidates(path):
+            if _split(name)[-len(parts) :] == parts:
+                return name
+            with suppress(OSError):
+                if filecmp.cmp(name, file, shallow=False):
+                    return name
+        return None
+
     def suggest(self, path: str) -> str:
         """Return a sentence that suggests a listed image for a path that matches none."""
-        file_name = next(reversed(_split(path)), "")
-        if file_name in self._by_file_name:
-            same_name = self._by_file_name[file_name]
+        same_name = self._list_candidates(path)
+        if same_name:
             return did_you_mean(path, same_name[:_MOST_COMPARED]) or f"Did you mean {same_name[0]!r}? "
-        return did_you_mean(file_name, islice(self._by_file_name, _MOST_COMPARED))
+        file_names = (_name_file(names[0]) for names in islice(self._by_file_name.values(), _MOST_COMPARED))
+        return did_you_mean(_name_file(path), file_names)
+
+    def _list_candidates(self, path: str) -> list[str]:
+        return self._by_file_name.get(_name_file(path).casefold(), [])
 
     @cached_property
     def _by_file_name(self) -> dict[str, list[str]]:
         names = defaultdict(list)
         for name in sorted(self.names):
-            names[_split(name)[-1]].append(name)
+            names[_name_file(name).casefold()].append(name)
         return dict(names)
 
 
@@ -66,6 +81,19 @@ def _find_file(path: str, folder: Path) -> str | None:
         if archives.is_file(file):
             return file
     return None
+
+
+def _is_same_file(path: str, other: str) -> bool:
+    """Links are followed, and letter case counts only where it does on the disk. A zip's member has only a name."""
+    try:
+        is_same_inode = Path(path).samefile(other)
+    except OSError:
+        return os.path.realpath(path) == os.path.realpath(other)
+    return is_same_inode and os.path.realpath(path).casefold() == os.path.realpath(other).casefold()
+
+
+def _name_file(path: str) -> str:
+    return next(reversed(_split(path)), "")
 
 
 def _split(path: str) -> list[str]:

@@ -73,8 +73,8 @@ async function perform(action, failure = "") {
   isBusy = true;
   document.body.ariaBusy = "true";
   try {
-    await action();
     byId("error").hidden = true;
+    await action();
   } catch (error) {
     showError(`${failure} ${error.message}`);
     if (error.status === 409) await reload().catch(() => {});
@@ -118,7 +118,10 @@ function decide(choose, images = listTargets()) {
 async function showSaved(text) {
   byId("status").textContent = text;
   // The decision is on the disk even if the next images cannot be loaded, so that is not shown as a failed save.
-  await loadPage().catch(() => (page = { total: 0, offset: 0, images: [] }));
+  await loadPage().catch((error) => {
+    page = { total: 0, offset: 0, images: [] };
+    showError(`${text}, but the next images could not be loaded. ${error.message}`);
+  });
 }
 
 function undo() {
@@ -141,7 +144,7 @@ function undo() {
 function chooseClass(name) {
   if (!state.multilabel) return decide(() => ({ labels: [name] }));
   openPicker();
-  pick(name);
+  if (byId("picker").open) pick(name);
 }
 
 // ---- Choosing classes
@@ -151,7 +154,7 @@ const isPicked = (name) => picker.added.has(name) || (picker.shared.includes(nam
 
 function openPicker() {
   const images = listTargets();
-  if (!images.length) return;
+  if (!images.length || isBusy) return;
   const labels = images.map((image) => currentLabels(image) ?? []);
   picker.shared = labels[0].filter((name) => labels.every((others) => others.includes(name)));
   picker.added = new Set();

@@ -122,6 +122,8 @@ def _detect_label_columns(
 
     if len(named_like_labels) == 1:
         return named_like_labels
+    if table.names == ["path", "label", "score"] and not any(table.columns[1]):  # `finetune suggest` wrote it
+        raise InputError("its label column is empty. Fill it in, or set data.table.label to another column.")
     if len(columns) == 1:
         return columns
     if not _is_regression(task):
