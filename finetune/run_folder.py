@@ -115,7 +115,8 @@ def listed_images(folder: Path, *splits: str) -> Iterator[dict[str, str]]:
         return
     # A file that was cut between two rows looks whole. Test images are listed only when a run ends.
     summary = read_summary(folder)
-    for split in ("train", "val", "test") if summary.get("status") == "finished" else ("train", "val"):
+    trained_splits = list_trained_splits(with_validation=True)
+    for split in [*trained_splits, "test"] if summary.get("status") == "finished" else trained_splits:
         expected = (summary.get(split) or {}).get("images", 0)
         if counts[split] < expected:
             raise damaged(folder / IMAGES, f"it lists {counts[split]:,} of the {expected:,} {split} images")
@@ -170,10 +171,14 @@ def was_refitted_on_validation(folder: Path) -> bool:
     return bool(validation.get("joined"))
 
 
+def list_trained_splits(with_validation: bool) -> list[str]:
+    """Name the splits of `images.csv` that a model was trained on. A teacher gave `unlabelled` its labels."""
+    return ["train", "unlabelled", "val"] if with_validation else ["train", "unlabelled"]
+
+
 def trained_on(folder: Path, with_validation: bool) -> set[str]:
     """Return the content digests of a run's training images, and if asked those of its validation images."""
-    splits = ("train", "val") if with_validation else ("train",)
-    return {row["digest"] for row in listed_images(folder, *splits)}
+    return {row["digest"] for row in listed_images(folder, *list_trained_splits(with_validation))}
 
 
 def learnt_from(folder: Path) -> set[str]:

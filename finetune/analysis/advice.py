@@ -146,11 +146,12 @@ class _Advisor:
         if is_frozen or self.settings.get("trainer.max_epochs") == 0:
             return
         if self._trains_backbone and self.summary["kept"] == run_folder.INITIAL_PROBE and self.summary["val"]:
+            probe_keys = [*_FEATURE_KEYS, "model.distill"] if self.summary.get("unlabelled") else _FEATURE_KEYS
             yield Step(
                 "Leave the backbone frozen",
                 f"Fine-tuning was not clearly better than the linear probe on {self.summary['val']['images']:,} "
                 "validation images, so the probe was saved. A frozen fit gives it sooner:",
-                self._build_command("fit", [*(f"data.{name}" for name in _DATA_KEYS), *_FEATURE_KEYS]),
+                self._build_command("fit", [*(f"data.{name}" for name in _DATA_KEYS), *probe_keys]),
             )
             return
         yield from self._check_interval()

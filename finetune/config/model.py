@@ -124,6 +124,19 @@ class DistillSettings:
     weight: float = option(1.0, help="The weight of the distillation loss.")
     temperature: float = option(2.0, help="Softens both models' probabilities.")
     trust_code: bool = option(False, help="Import the custom classes that the teacher names.")
+    # A resumed run may find the images elsewhere. That they are the same images is checked once they have been read.
+    unlabelled: list[str] | str | None = option(
+        None,
+        help="More images to train on, which the teacher labels: a folder, a zip, tar shards, a Parquet file or an "
+        "image, or a list of several.",
+        is_path=True,
+        may_change_on_resume=True,
+    )
+
+    @property
+    def needs_batch_images(self) -> bool:
+        """Whether the teacher runs in every step. With `unlabelled`, it predicts each image once instead."""
+        return bool(self.teacher) and not self.unlabelled
 
 
 @dataclass
@@ -320,6 +333,9 @@ class ModelConfig:
             yield "model.label_smoothing is for the default loss. With a model.loss of your own, set it to 0."
         if not self.distill.teacher and self.distill != DistillSettings():
             yield "model.distill needs a teacher: the folder of an earlier run."
+        unlabelled = self.distill.unlabelled
+        if unlabelled in ("", []) or (isinstance(unlabelled, list) and "" in unlabelled):
+            yield "model.distill.unlabelled is empty. Give a folder of images, or leave it out."
         if self.distill.temperature <= 0:
             yield "model.distill.temperature must be above 0."
 

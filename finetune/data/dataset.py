@@ -11,11 +11,12 @@ from finetune.data.descriptors import Descriptors
 from finetune.data.duplicates import joined
 from finetune.data.listing import SKIPPED_BECAUSE, Listing, Skipped, folded, shown_apart, spelt_alike
 from finetune.data.refs import ImageRef
-from finetune.data.splits import held_out
+from finetune.data.splits import held_out, held_out_as_before
 from finetune.errors import InputError, join_names
 from finetune.tasks import Task
 from finetune.utils.console import note, warn
 
+UNLABELLED_KEY = "model.distill.unlabelled"
 RARE = 2  # a class with no more images than this
 _MOST_NAMED = 10
 _TOLERATED_UNREADABLE = 10
@@ -31,19 +32,21 @@ class ImageDataset:
     """One list of images from one or more sources, with their encoded labels. It never changes once it is made.
 
     `train`, `val` and `test` are indices into `images`. They are empty until `split` returns a dataset with them.
+    So is `unlabelled`: the images that a teacher labels, which are trained on and never scored.
     """
 
     images: list[ImageRef]
     labels: np.ndarray
     classes: list[str]
     task: Task
-    sources: dict[str, range]  # the indices that came from data.train, data.val and data.test
+    sources: dict[str, range]  # the indices from data.train, data.val, data.test and the unlabelled images
     named_groups: list[str]  # each image's cell in a table's group column, or ""
     strata: np.ndarray  # every split gets its share of each stratum
     skipped: Skipped
     train: np.ndarray = field(default_factory=_no_indices)
     val: np.ndarray = field(default_factory=_no_indices)
     test: np.ndarray = field(default_factory=_no_indices)
+    unlabelled: np.ndarray = field(default_factory=_no_indices)
     groups: np.ndarray = field(default_factory=_no_indices)  # related images of one source have the same number
     leaked: int = 0  # images of a separate val source that have a copy, or a row of their group, in train
     is_split: bool = False
@@ -67,27 +70,75 @@ class ImageDataset:
         labels = np.concatenate(encoded)
         return cls(images, labels, classes, task, sources, named_groups, task.strata(labels), skipped)
 
+    def with_unlabelled(self, images: list[ImageRef]) -> Self:
+        """Return the dataset with these images at its end. Their labels and strata are 0 until a teacher sets them."""
+        start = len(self.images)
+        return replace(
+            self,
+            images=self.images + images,
+            labels=append_zeros(self.labels, len(images)),
+            sources=self.sources | {"unlabelled": range(start, start + len(images))},
+            named_groups=self.named_groups + [""] * len(images),
+            strata=append_zeros(self.strata, len(images)),
+        )
+
+    def without_unlabelled(self, reason: str, details: Mapping[int, str]) -> Self:
+        """Skip the unlabelled images whose indices are the keys of `details`, and say how many they are."""
+        if not details:
+            return self
+        note(f"Skipped {len(details):,}, {SKIPPED_BECAUSE[reason]}.")
+        skipped = self.skipped.copy()
+        entries = [(str(self.images[index]), detail) for index, detail in details.items()]
+        skipped[reason] = skipped[reason] + entries
+        return replace(self, skipped=skipped, unlabelled=np.setdiff1d(self.unlabelled, list(details)))
+
     def indices(self, split: str) -> np.ndarray:
-        """Return the indices of `train`, `val` or `test`."""
-        return {"train": self.train, "val": self.val, "test": self.test}[split]
+        """Return the indices of `train`, `val`, `test` or `unlabelled`."""
+        return {"train": self.train, "val": self.val, "test": self.test, "unlabelled": self.unlabelled}[split]
+
+    @property
+    def all_training(self) -> np.ndarray:
+        """The indices of the images that the epochs train on: `train`, and then `unlabelled`."""
+        return np.concatenate([self.train, self.unlabelled])
 
     def counts(self, indices: np.ndarray) -> np.ndarray:
         """Count the images of each class among `indices`."""
         return self.task.counts(self.labels[indices], len(self.classes))
 
-    def split(self, problems: Mapping[int, str], descriptors: Descriptors, fraction: float, seed: int) -> Self:
-        """Return the dataset without its unreadable images, and with a `fraction` of train held out as val."""
+    def split(
+        self,
+        problems: Mapping[int, str],
+        descriptors: Descriptors,
+        fraction: float,
+        seed: int,
+        earlier: Mapping[str, bool] | None = None,
+    ) -> Self:
+        """Return the dataset without its unreadable images, and with a `fraction` of train held out as val.
+
+        `earlier` is a result of `find_held_out`, which this split then follows as far as it can.
+        """
         dataset = self.without_unreadable(problems)
         dataset._report_skipped()
         dataset = dataset._with_groups(descriptors)
         if "train" in dataset.sources:
-            dataset = dataset._with_held_out(fraction, seed)
+            dataset = dataset._with_held_out(fraction, seed, earlier)
         for split in ("val", "test"):
             indices = dataset.indices(split)
             absent = dataset._classes_where(dataset.counts(indices) == 0)
             if len(indices) and absent:
                 note(f"No {split} images of {join_names(absent)}, so the {split} metrics say nothing of that.")
         return replace(dataset, is_split=True)
+
+    def find_held_out(
+        self, problems: Mapping[int, str], descriptors: Descriptors, fraction: float, seed: int
+    ) -> dict[str, bool]:
+        """Return, by name, whether `split` would hold each readable training image out."""
+        dataset = self.without_unreadable(problems)
+        train = dataset.train
+        if not len(train):
+            return {}
+        is_held_out = held_out(dataset._with_groups(descriptors).groups[train], self.strata[train], fraction, seed)
+        return dict(zip((str(self.images[index]) for index in train), is_held_out.tolist(), strict=True))
 
     def without_unreadable(self, problems: Mapping[int, str]) -> Self:
         """Return the dataset in which each source's readable images form its split. `problems` is by index."""
@@ -115,8 +166,9 @@ class ImageDataset:
             failed = len(source) - len(self.indices(split))
             tolerated = max(_TOLERATED_UNREADABLE, _TOLERATED_UNREADABLE_SHARE * len(source))
             if failed == len(source) or failed > tolerated:
+                key = UNLABELLED_KEY if split == "unlabelled" else f"data.{split}"
                 raise InputError(
-                    f"data.{split}: {failed:,} of {len(source):,} images cannot be read, which is too many to go on.\n"
+                    f"{key}: {failed:,} of {len(source):,} images cannot be read, which is too many to go on.\n"
                     "Fix or remove the files named above."
                 )
 
@@ -147,7 +199,7 @@ class ImageDataset:
             warn(f"{leaked:,} val images have a copy, or their group, in train. `finetune check` lists them.")
 
         groups = descriptors.ids.copy()
-        for split in self.sources:
+        for split in self.sources.keys() - {"unlabelled"}:  # those are never held out, so they need no groups
             indices = self.indices(split)
             # Those who name their groups know better than a guess from colours.
             if any(self.named_groups):
@@ -157,13 +209,19 @@ class ImageDataset:
             groups[indices] = joined(descriptors.ids[indices], duplicates[indices], related)
         return replace(self, groups=groups, leaked=leaked)
 
-    def _with_held_out(self, fraction: float, seed: int) -> Self:
+    def _with_held_out(self, fraction: float, seed: int, earlier: Mapping[str, bool] | None) -> Self:
         """Move a fraction of the training images to val, in whole groups."""
         self._check_class_sizes()
         train = self.train
         val = self.val
         if fraction:
-            is_held_out = held_out(self.groups[train], self.strata[train], fraction, seed)
+            arguments = (self.groups[train], self.strata[train], fraction, seed)
+            if earlier:
+                vote_of = {True: 1, False: -1, None: 0}
+                votes = np.array([vote_of[earlier.get(str(self.images[index]))] for index in train])
+                is_held_out = held_out_as_before(*arguments, votes)
+            else:
+                is_held_out = held_out(*arguments)
             val = train[is_held_out]
             train = train[~is_held_out]
             if not len(val):
@@ -185,6 +243,11 @@ class ImageDataset:
 
     def _classes_where(self, is_chosen: np.ndarray) -> list[str]:
         return [self.classes[index] for index in np.flatnonzero(is_chosen)]
+
+
+def append_zeros(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the array with `count` more rows, which are all 0."""
+    return np.concatenate([values, np.zeros((count, *values.shape[1:]), values.dtype)])
 
 
 def _with_known_classes(listing: Listing, split: str, classes: list[str], task: Task, skipped: Skipped) -> Listing:

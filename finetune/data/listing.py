@@ -18,6 +18,8 @@ SKIPPED_BECAUSE = {
     "no_label": "with no label",
     "empty_class_folder": "a class folder with no images",
     "unknown_class": "of a class that the model does not have",
+    "held_out": "unlabelled, and a duplicate of a validation or test image",
+    "already_labelled": "unlabelled, and a duplicate of a training image",
 }
 Skipped = defaultdict[str, list[tuple[str, str]]]  # maps a reason to pairs of a name and a detail
 

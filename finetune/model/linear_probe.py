@@ -10,7 +10,7 @@ embedding does better alone. So models on both are cross-validated, and the task
 import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import starmap
 
 import numpy as np
@@ -44,6 +44,7 @@ class ProbeData:
         groups: The group of every image. Cross-validation keeps a group within one fold.
         indices: The images to fit on.
         balanced: Treat all classes as equally probable, whatever their sizes.
+        teacher_labelled: More images, which every probe is fitted on and none is scored on.
     """
 
     features: FeatureReader
@@ -51,6 +52,7 @@ class ProbeData:
     groups: np.ndarray
     indices: np.ndarray
     balanced: bool = False
+    teacher_labelled: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
 
 
 @torch.no_grad()
@@ -60,13 +62,14 @@ def fit_standardization(head: Head, data: ProbeData) -> None:
     assert layer is not None
     total = torch.zeros(head.in_features, dtype=torch.float64)
     total_squares = torch.zeros_like(total)
-    for batch in batched(data.indices):
+    indices = np.concatenate([data.indices, data.teacher_labelled])
+    for batch in batched(indices):
         features = data.features(batch).to(layer.mean.device)
         features = layer.root(features).cpu().double()
         total += features.sum(0)
         total_squares += features.square().sum(0)
 
-    image_count = len(data.indices)
+    image_count = len(indices)
     mean = total / image_count
     variance = (total_squares / image_count - mean.square()).clamp(min=0)
     tap_variances = variance.split([tap.width for tap in head.taps])
@@ -236,11 +239,11 @@ class _ProbeFitter:
         return standardized
 
     def fit(self, indices: np.ndarray) -> ClosedForm:
-        """Fit the task's closed form on these images."""
+        """Fit the task's closed form on these images, and on those that a teacher labelled."""
         return self.head.task.fit_closed_form(
             self.read_features,
             self.targets,
-            indices,
+            np.concatenate([indices, self.data.teacher_labelled]),
             class_count=self.head.out_features,
             balanced=self.data.balanced,
         )
@@ -286,7 +289,8 @@ class _ProbeFitter:
     def score_members(self, form: ClosedForm, indices: np.ndarray) -> HeldOutScores:
         """Score held-out images with every candidate member."""
         head = self.head
-        members = head.task.list_probe_members(list_feature_ranges(head), len(self.data.indices), head.out_features)
+        image_count = len(self.data.indices) + len(self.data.teacher_labelled)
+        members = head.task.list_probe_members(list_feature_ranges(head), image_count, head.out_features)
         indices = indices[form.can_predict(self.targets[indices])]
         features = self.read_features(indices)
         by_member = {}

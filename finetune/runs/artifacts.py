@@ -59,9 +59,9 @@ class ScoredRow(NamedTuple):
     probabilities: str
 
 
-def list_image_rows(stage_data: StageData) -> Iterator[ImageRow]:
+def list_image_rows(stage_data: StageData, splits: Sequence[str] = SPLITS) -> Iterator[ImageRow]:
     dataset = stage_data.dataset
-    for split in SPLITS:
+    for split in splits:
         for index in dataset.indices(split):
             digest = hex_digest(stage_data.images.keys[index])
             label = _format_label(dataset, index)
@@ -71,7 +71,7 @@ def list_image_rows(stage_data: StageData) -> Iterator[ImageRow]:
 
 def write_image_lists(folder: Path, stages: Sequence[StageData]) -> dict[str, int]:
     """Record which image went into which split, and what was skipped. Return a count for each reason to skip."""
-    rows = (row for stage_data in stages for row in list_image_rows(stage_data))
+    rows = (row for stage_data in stages for row in list_image_rows(stage_data, (*SPLITS, "unlabelled")))
     files.write_csv(folder / run_folder.IMAGES, ImageRow._fields, rows)
 
     skipped = []
@@ -140,7 +140,7 @@ def copy_label_issues(folder: Path, earlier: Path) -> None:
 def draw_training_batch(data: ImageDataModule) -> Image.Image:
     """Draw a grid of training images as the model sees them in the first epoch."""
     stage_data = data.fit_data
-    order = np.random.default_rng(data.split_seed).permutation(stage_data.dataset.train)
+    order = np.random.default_rng(data.split_seed).permutation(stage_data.dataset.all_training)
     chosen = order[:_BATCH_IMAGES_SHOWN]
     draws = data.fit_plan.augmenter.draws(as_ids(stage_data.images.keys[chosen]), 0)
     images = data.fit_plan.augmenter(stage_data.images.pixels(chosen), draws, data.fit_plan.epochs.epoch(0).image_size)

@@ -82,7 +82,7 @@ def _find_obstacle(settings: ModelConfig, data: Any, engine: Engine) -> str | No
 def _continues_from_plain_view(settings: ModelConfig, data: ImageDataModule) -> bool:
     """Tell whether the fit will compute its features from the blocks before `last_blocks`. A wrong guess costs time."""
     changes_images = data.settings.augment not in ("none", None) or data.settings.progressive
-    needs_images = data.settings.mixes_images or settings.distill.teacher or not settings.cache
+    needs_images = data.settings.mixes_images or settings.distill.needs_batch_images or not settings.cache
     trains_more = settings.freeze.trainable or settings.lora.targets or settings.train_bn
     has_usual_head = settings.head == HeadSettings()
     return has_usual_head and not (changes_images or needs_images or trains_more)

@@ -38,6 +38,7 @@ from finetune.training import evaluation, lightning_compat
 from finetune.training.callbacks.monitor import NotFiniteError
 from finetune.training.datamodule import ImageDataModule, global_seed
 from finetune.training.module import TransferLearningModel
+from finetune.training.unlabelled import list_unlabelled
 from finetune.utils import distributed, launcher
 from finetune.utils.console import note
 from finetune.utils.signals import Stopped
@@ -45,6 +46,7 @@ from finetune.utils.units import parse_seconds
 
 # In pixels. On a CPU, torch's bf16 gives a wrong gradient for a strided convolution whose input has shrunk to 1 x 1.
 _SMALLEST_SIDE_FOR_BF16 = 48
+_ENOUGH_IMAGES_FOR_BF16 = 10_000  # a large job at any such size, so no more are listed to find that out
 
 
 def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: StopRequests, started: float) -> Run:
@@ -236,7 +238,8 @@ def _suits_bf16(model: TransferLearningModel, data: pl.LightningDataModule, resu
         smallest_scale *= settings.image_scale
     if min(size) * smallest_scale < _SMALLEST_SIDE_FOR_BF16:
         return False
-    return is_large_job(model, len(data.sources.listing("train").images), size)
+    unlabelled = list_unlabelled(model.settings.distill, limit=_ENOUGH_IMAGES_FOR_BF16)
+    return is_large_job(model, len(data.sources.listing("train").images) + len(unlabelled), size)
 
 
 def _has_test_images(data: pl.LightningDataModule) -> bool:

@@ -1,6 +1,6 @@
 """Warning of the settings that left no trace in the saved model, because that is the closed-form linear probe."""
 
-from finetune.config.model import DEFAULT_OPTIMIZER
+from finetune.config.model import DEFAULT_OPTIMIZER, DistillSettings
 from finetune.config.run import RunConfig, flatten
 from finetune.errors import join_names
 from finetune.runs.build import EPOCHS_AFTER_A_PROBE
@@ -42,12 +42,15 @@ def warn_of_idle_settings(config: RunConfig, model: TransferLearningModel, saved
 
 def _list_changed_losses(model: TransferLearningModel) -> list[str]:
     settings = model.settings
+    distill = settings.distill
     data = find_datamodule(model.trainer)
     given = {
         "model.loss": settings.loss,
         "model.label_smoothing": settings.label_smoothing,
         "model.extra_losses": settings.extra_losses,
-        "model.distill": settings.distill.teacher,
+        "model.distill": distill.teacher and not distill.unlabelled,  # the probe is fitted on the teacher's labels
+        "model.distill.weight": distill.unlabelled and distill.weight not in (0, DistillSettings().weight),
+        "model.distill.temperature": distill.unlabelled and distill.temperature != DistillSettings().temperature,
         "data.augment": data and (data.fit_plan.augmenter.is_random or data.settings.mixes_images),
     }
     return [key for key, value in given.items() if value]

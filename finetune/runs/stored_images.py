@@ -39,7 +39,7 @@ class Decoding(NamedTuple):
 
 def list_training_images(folder: Path, with_validation: bool, decoding: Decoding) -> ImageList:
     """List what a run was trained on, and warn of any kind of leak that cannot be looked for."""
-    images = _list_images(folder, ("train", "val") if with_validation else ("train",), decoding)
+    images = _list_images(folder, run_folder.list_trained_splits(with_validation), decoding)
     unreadable_count = len(images.paths) - len(images.described)
     if not images.paths:
         warn(f"{folder} does not list its training images, so leaks from them cannot be looked for.")

@@ -131,6 +131,8 @@ class Summary:
             # Only a head is fitted on a held-out fraction, so a new probe carries nothing of the earlier run's.
             has_new_probe = bool(initial and initial.tuning)
             inherited = model.list_inherited_images(with_validation=not has_new_probe)
+            if data.unlabelled:
+                inherited |= data.unlabelled.seen_by_teacher
             content.update(self._describe_data(data, saved, inherited))
         else:
             for split, scores in (("val", saved.scores), ("test", model.scores.get("test"))):
@@ -154,6 +156,8 @@ class Summary:
         label_edits = record_label_edits(self.folder, data.sources)
         if label_edits:
             content["label_edits"] = label_edits
+        if data.unlabelled:
+            content["unlabelled"] = {"images": len(fit_data.dataset.unlabelled), "found": len(data.unlabelled.images)}
         if data.fit_plan.epochs.batch_counts:
             content["batches_per_epoch"] = list(data.fit_plan.epochs.batch_counts)
 

@@ -250,12 +250,12 @@ class TimeBudget(lightning_compat.LateCallback):
     def _time_step(self, epoch: int, batch: Any) -> float:
         """Time a forward and a backward pass on a real batch, in a way that changes nothing."""
         model = self.model
-        inputs, labels = lightning_compat.move_to_device(batch, model.device)
+        inputs, *targets = lightning_compat.move_to_device(batch, model.device)
         inputs = self.data.finish_inputs(inputs)
 
         def step() -> None:
             with engine_of(model.trainer).context():
-                loss = model.objective.total(model.compute_losses((inputs, labels)))
+                loss = model.objective.total(model.compute_losses((inputs, *targets)))
             torch.autograd.grad(loss, parameters, allow_unused=True)
             loss.item()
 

@@ -67,6 +67,11 @@ def check_fit(
         yield from _find_averaging_problems(trainer, network, freeze_plan)
         if data:
             yield from _find_data_problems(trainer, network, settings, data.settings, loss)
+        if settings.distill.unlabelled and (data is None or data.overrides_train_dataloader):
+            yield (
+                "model.distill.unlabelled needs the training loader of an ImageDataModule, which adds those images to "
+                "its batches. Use that, or leave the setting out."
+            )
 
     raise_problems(find_problems())
     if freeze_plan.trains_backbone:

@@ -24,6 +24,7 @@ from finetune.cache.store import Store
 from finetune.config.data import DataConfig
 from finetune.config.options import takes_options_of
 from finetune.data.augment import Augmenter, mix
+from finetune.data.dataset import append_zeros
 from finetune.data.sources import Sources
 from finetune.model.network import Network
 from finetune.training import devices, lightning_compat, loaders
@@ -32,8 +33,9 @@ from finetune.training.fit_plan import AttachedModel, FitPlan
 from finetune.training.loaders import AugmentedBatches, ImagesToAugment, OnDeviceFeatures, OnDeviceRows, PlainBatches
 from finetune.training.preprocessing import choose_preprocessing
 from finetune.training.samplers import TrainBatchSampler, evaluation_batches
-from finetune.training.stage_data import StageData, list_images
+from finetune.training.stage_data import StageData, list_images, split_without_corrections
 from finetune.training.subclassing import BATCH_HOOKS, describe_override
+from finetune.training.unlabelled import UnlabelledImages
 from finetune.utils import distributed
 from finetune.utils.console import note
 
@@ -60,6 +62,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         self.test = self.sources.given["test"]
         self.has_time_budget = False  # if so, the number of batches in an epoch is not known beforehand
         self.choose_engine: Callable[[FeatureCache], None] | None = None  # it is called before a fit's frozen pass
+        self.unlabelled: UnlabelledImages | None = None  # a fit trains on these too, with a teacher's labels
 
         self._attached: AttachedModel | None = None
         self._stages: dict[str, StageData] = {}
@@ -110,6 +113,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         self._on_device.clear()
         if stage == "fit":
             self.choose_engine = None  # the last fit's
+            self.unlabelled = None
         distributed.use_process_group(self.trainer is not None and self.trainer.world_size > 1)
         if stage == "fit" and self.trainer:
             lightning_compat.reload_dataloaders_every_epoch(self.trainer)  # each has its own order and plan
@@ -174,6 +178,10 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         network = model.network if model else None
         classes = network.classes if network else self.classes
         dataset, batch_labels = list_images(stage, self.sources, classes, network)
+        unlabelled = self.unlabelled.images if self.unlabelled and stage == "fit" else []
+        if unlabelled:
+            dataset = dataset.with_unlabelled(unlabelled)
+            batch_labels = append_zeros(batch_labels, len(unlabelled))
         if network and stage == "fit":  # the module has chosen these in its `setup`
             size, pixel_range = network.architecture.image_size, network.architecture.pixel_range
             assert size is not None
@@ -189,7 +197,7 @@ class ImageDataModule(lightning_compat.LightningDataModule):
                 self.trainer,
                 override=self._override,
                 size=size,
-                image_count=len(dataset.sources["train"]),
+                image_count=len(dataset.sources["train"]) + len(unlabelled),
                 batch_size=self._fixed_batch_size,
                 has_time_budget=self.has_time_budget,
             )
@@ -219,8 +227,16 @@ class ImageDataModule(lightning_compat.LightningDataModule):
             return data
         if data.features:
             self._fill_cache(stage, data.features, needs_features)
-        self._stages[stage] = data.split(self.val_fraction, self.split_seed)
-        return self._stages[stage]
+        earlier = None
+        if self.settings.corrections is not None and self.val_fraction and "train" in data.dataset.sources:
+            store = data.features.store if data.features else None
+            earlier = split_without_corrections(self.sources, data.images, store, self.val_fraction, self.split_seed)
+        data = data.split(self.val_fraction, self.split_seed, earlier)
+        if self.unlabelled and stage == "fit":
+            test_images = self.sources.listing("test").images if self.sources.has("test") else []
+            data = self.unlabelled.label(data, test_images, data.feature_cache.store)
+        self._stages[stage] = data
+        return data
 
     def _fill_cache(self, stage: str, cache: FeatureCache, needs_features: bool) -> None:
         """Make the passes that are needed anyway. They find the unreadable files, so that no other pass has to."""
@@ -285,7 +301,11 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         else:
             view = plan.epochs.epoch(self._shuffle_epoch(epoch_number)).view
             assert view is not None
-            batches = self._cached_batches(data.features.extract_view(data.dataset.train, view, plan.augmenter), labels)
+            activations = data.features.extract_view(data.dataset.all_training, view, plan.augmenter)
+            batches = self._cached_batches(activations, labels)
+        # Mixing, or the user's code, may change what an image shows. The teacher must then see the batch itself.
+        if not self._override and not self.settings.mixes_images:
+            batches.teacher_outputs = data.teacher_outputs
         return batches, self.make_train_sampler(epoch_number)
 
     def make_train_sampler(self, epoch_number: int) -> TrainBatchSampler:
@@ -352,6 +372,10 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         if self.attached_model and self.attached_model.override:
             return self.attached_model.override
         return describe_override(type(self), ImageDataModule, (*BATCH_HOOKS, *_LOADER_HOOKS))
+
+    @property
+    def overrides_train_dataloader(self) -> bool:
+        return describe_override(type(self), ImageDataModule, ("train_dataloader",)) is not None
 
     def find_batch_hook(self, module: Any) -> str | None:
         """Name a hook of the user's, here or on the module, that can change the training batches."""

@@ -33,7 +33,7 @@ class AttachedModel:
     freeze_plan: FreezePlan
     cache_limit: int | None  # in bytes; None if `model.cache` is off
     override: str | None  # a subclass's method that must be given images, such as "Mine.forward"
-    has_teacher: bool
+    teacher_needs_images: bool
 
 
 class FitPlan:
@@ -115,9 +115,10 @@ class FitPlan:
     def make_sampler(self, dataset: ImageDataset, epoch_number: int, shuffle_epoch: int) -> TrainBatchSampler:
         """Return an epoch's batches of training images, in the order that belongs to `shuffle_epoch`."""
         epoch = self.epochs.epoch(epoch_number)
-        sampler = TrainBatchSampler(dataset.train, epoch.batch_size, self.seed, shuffle_epoch, epoch.batch_count)
+        indices = dataset.all_training
+        sampler = TrainBatchSampler(indices, epoch.batch_size, self.seed, shuffle_epoch, epoch.batch_count)
         if self.settings.balance == "sampling":
-            strata = dataset.strata[dataset.train]
+            strata = dataset.strata[indices]
             sampler.weights = 1 / np.bincount(strata)[strata]
         return sampler
 
@@ -125,7 +126,7 @@ class FitPlan:
         """Say why the training batches must be images, however much of the backbone is frozen."""
         if self.override:
             return f"{self.override} is overridden, so it gets the images"
-        if self.model and self.model.has_teacher:
+        if self.model and self.model.teacher_needs_images:
             return "the teacher needs the images"
         if self.settings.mixes_images:
             return "mixup and cutmix make new images at every step"

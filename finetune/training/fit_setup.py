@@ -13,6 +13,7 @@ from finetune.training.datamodule import find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.training.losses import WeightedLoss
 from finetune.training.preprocessing import choose_preprocessing
+from finetune.training.unlabelled import UnlabelledImages
 from finetune.utils.console import warn
 
 
@@ -44,6 +45,9 @@ def set_up_fit(
         warn("init_from: a bare checkpoint does not list its training images. Keep those out of validation and test.")
     if settings.distill.teacher:
         loss.add_teacher(settings.distill, network)
+    if settings.distill.unlabelled:
+        assert data is not None and loss.teacher is not None  # anything else has been refused
+        data.unlabelled = UnlabelledImages(settings.distill, loss.teacher, network)
 
     if lightning_compat.find_callback(trainer, FreezeSchedule) is None:
         warn(

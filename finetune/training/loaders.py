@@ -17,6 +17,7 @@ from finetune.data.augment import Augmenter
 from finetune.data.decoding import Size
 from finetune.model.network import CachedBatch
 from finetune.training import devices
+from finetune.training.losses import TeacherOutputs
 from finetune.training.samplers import IndexBatch
 from finetune.training.workers import WorkerLoader, workers_pay_off
 from finetune.utils.batching import batched
@@ -81,12 +82,13 @@ class PlainBatches(Dataset[Any]):
     labels: np.ndarray
     row_bytes: int = 0  # 0 stands for rows that are too small to be worth a worker
     needs_decoding: bool = False
+    teacher_outputs: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, batch: IndexBatch) -> tuple[Any, Tensor]:
-        return self.fetch(batch.indices), torch.from_numpy(self.labels[batch.indices])
+    def __getitem__(self, batch: IndexBatch) -> tuple[Any, ...]:
+        return self.fetch(batch.indices), *_gather_targets(self, batch.indices)
 
 
 @dataclass
@@ -99,6 +101,7 @@ class AugmentedBatches(Dataset[Any]):
     size: Size
     view_count: int | None
     on_device: bool
+    teacher_outputs: np.ndarray | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -112,15 +115,23 @@ class AugmentedBatches(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, batch: IndexBatch) -> tuple[Any, Tensor]:
+    def __getitem__(self, batch: IndexBatch) -> tuple[Any, ...]:
         # Each view number gives other random draws. Without a fixed count, no number comes twice.
         view = batch.epoch % self.view_count if self.view_count else batch.epoch + (batch.repeat << 32)
         pixels = self.images.pixels(batch.indices)
-        labels = torch.from_numpy(self.labels[batch.indices])
+        targets = _gather_targets(self, batch.indices)
         draws = self.augmenter.draws(as_ids(self.images.keys[batch.indices]), view)
         if self.on_device and self.augmenter.transforms is None:
-            return ImagesToAugment(pixels, draws, self.size), labels
-        return self.augmenter(pixels, draws, self.size), labels
+            return ImagesToAugment(pixels, draws, self.size), *targets
+        return self.augmenter(pixels, draws, self.size), *targets
+
+
+def _gather_targets(batches: PlainBatches | AugmentedBatches, indices: np.ndarray) -> tuple[Any, ...]:
+    """Return what follows a batch's inputs: the labels, and the teacher's outputs if those are stored."""
+    labels = torch.from_numpy(batches.labels[indices])
+    if batches.teacher_outputs is None:
+        return (labels,)
+    return labels, TeacherOutputs(torch.from_numpy(batches.teacher_outputs[indices]))
 
 
 class _FinalSampler(DistributedSampler[IndexBatch], SequentialSampler):

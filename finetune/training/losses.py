@@ -1,7 +1,7 @@
 """The loss: a weighted sum of named terms, one of which may come from a teacher."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,12 @@ from finetune.model.network import Network
 from finetune.training import target_offsets
 
 MAIN_TERM = "labels"  # the name of `model.loss` among the terms
+
+
+class TeacherOutputs(NamedTuple):
+    """The teacher's stored outputs for a batch's images. They follow the labels in the batch."""
+
+    outputs: Tensor
 
 
 class WeightedLoss(nn.Module):
@@ -108,13 +114,17 @@ class Teacher:
                 images = pixels.round().clamp(0, 255).to(torch.uint8)
             if self.model.normalize.mean.device != images.device:
                 self.model.to(images.device)
-            teacher_logits = self.model(resize(images, self.model.image_size))[:, self.columns]
-        teacher_logits = self._to_students_offsets(teacher_logits, student)
+            outputs = self.model(resize(images, self.model.image_size))
+        return self.divergence(logits, self.for_student(outputs, student), student)
+
+    def divergence(self, logits: Tensor, teacher_logits: Tensor, student: Network) -> Tensor:
+        """Compare the student's outputs with the teacher's, which have been through `for_student`."""
         to_standard_units = student.fc.in_standard_units
         return student.task.divergence(to_standard_units(logits), to_standard_units(teacher_logits), self.temperature)
 
-    def _to_students_offsets(self, outputs: Tensor, student: Network) -> Tensor:
-        """Make a regression teacher's outputs relative to the student's offsets instead of its own."""
+    def for_student(self, outputs: Tensor, student: Network) -> Tensor:
+        """Take the student's columns of the teacher's outputs. A regression's become relative to its offsets."""
+        outputs = outputs[:, self.columns]
         offsets = self.model.architecture.target_offsets
         if offsets:
             offsets = [offsets[column] for column in self.columns]

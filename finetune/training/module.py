@@ -48,7 +48,7 @@ from finetune.training.fit_plan import AttachedModel
 from finetune.training.fit_setup import set_up_fit
 from finetune.training.history import TrainingHistory
 from finetune.training.loaders import count_unpadded
-from finetune.training.losses import MAIN_TERM, WeightedLoss
+from finetune.training.losses import MAIN_TERM, TeacherOutputs, WeightedLoss
 from finetune.training.subclassing import BATCH_HOOKS, describe_override, essential, keep_essential_hooks
 from finetune.utils import distributed
 from finetune.utils.console import warn
@@ -148,8 +148,11 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
         inputs, labels, mixed = evaluation.unpack_batch(self, batch)
         logits = self(inputs)
         losses: dict[str, Tensor] = self.objective(logits, labels, mixed)
-        if self.objective.teacher and isinstance(inputs, Tensor):
-            losses["distill"] = self.objective.teacher.loss(logits, inputs, self)
+        teacher = self.objective.teacher
+        if teacher and isinstance(batch[-1], TeacherOutputs):
+            losses["distill"] = teacher.divergence(logits, batch[-1].outputs, self)
+        elif teacher and isinstance(inputs, Tensor):
+            losses["distill"] = teacher.loss(logits, inputs, self)
         return losses
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -335,7 +338,7 @@ class TransferLearningModel(RecordsArguments, Network, lightning_compat.Lightnin
             freeze_plan=self.freeze_plan,
             cache_limit=cache_limit if self.settings.cache else None,
             override=self._find_override(_METHODS_WITH_IMAGES),
-            has_teacher=bool(self.settings.distill.teacher),
+            teacher_needs_images=self.settings.distill.needs_batch_images,
         )
 
     def _adopt_classes(self, classes: Any) -> None:

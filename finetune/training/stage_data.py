@@ -1,6 +1,7 @@
 """One stage's images, as the DataModule prepares them for its loaders, the callbacks and the run."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,10 @@ from torch import Tensor
 from finetune.cache.features import FeatureCache
 from finetune.cache.images import ImageCache
 from finetune.cache.keys import digest, hex_digest
+from finetune.cache.store import Store
 from finetune.data.dataset import ImageDataset
 from finetune.data.descriptors import Descriptors
+from finetune.data.edits.classes import list_classes
 from finetune.data.sources import Sources
 from finetune.model.linear_probe import ProbeData
 from finetune.model.network import Network
@@ -27,6 +30,9 @@ class StageData:
     features: FeatureCache | None  # None unless the model is a TransferLearningModel
     batch_labels: np.ndarray  # the dataset's labels; a regression's are float32, and relative to the model's offsets
     descriptors: Descriptors | None = None  # None until the data is split
+    # These are set once a teacher has labelled the dataset's unlabelled images.
+    teacher_outputs: np.ndarray | None = None  # for the unaugmented training images, in the student's columns
+    unlabelled_digest: str | None = None  # of those images and of the teacher
 
     @property
     def feature_cache(self) -> FeatureCache:
@@ -36,10 +42,10 @@ class StageData:
     def labels(self, indices: np.ndarray) -> Tensor:
         return torch.from_numpy(self.batch_labels[indices])
 
-    def split(self, val_fraction: float, seed: int) -> "StageData":
+    def split(self, val_fraction: float, seed: int, earlier: Mapping[str, bool] | None = None) -> "StageData":
         """Return this data without its unreadable images, and with `val_fraction` of the training images held out."""
         descriptors = self.images.descriptors()  # this finds the problems
-        dataset = self.dataset.split(self.images.problems, descriptors, val_fraction, seed)
+        dataset = self.dataset.split(self.images.problems, descriptors, val_fraction, seed, earlier)
         return replace(self, dataset=dataset, descriptors=descriptors)
 
     def split_digest(self) -> str:
@@ -58,7 +64,28 @@ class StageData:
     def probe_data(self, indices: np.ndarray, balanced: bool) -> ProbeData:
         """Gather what a linear probe is fitted on. Features that the cache lacks are computed now."""
         features = self.feature_cache.extract_features()
-        return ProbeData(features.pooled, self.batch_labels, self.dataset.groups, indices, balanced)
+        dataset = self.dataset
+        return ProbeData(features.pooled, self.batch_labels, dataset.groups, indices, balanced, dataset.unlabelled)
+
+
+def split_without_corrections(
+    sources: Sources, images: ImageCache, store: Store | None, fraction: float, seed: int
+) -> dict[str, bool]:
+    """Return which training images would be held out without `data.corrections`. `images` is the stage's own cache.
+
+    A split is stratified, so one changed label can shift many images. The corrected data follows this split instead.
+    """
+    listing = sources.list_uncorrected()
+    if not listing.images:
+        return {}
+    task = listing.task
+    dataset = ImageDataset.from_listings({"train": listing}, list_classes(listing), task)
+    dataset = replace(
+        dataset, strata=task.strata(task.subtract_offsets(dataset.labels, task.choose_offsets(dataset.labels)))
+    )
+    cache = ImageCache(dataset.images, images.size, images.pixel_range, store)
+    descriptors = cache.descriptors()
+    return dataset.find_held_out(cache.problems, descriptors, fraction, seed)
 
 
 def list_splits(stage: str, sources: Sources) -> list[str]:

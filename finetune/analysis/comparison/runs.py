@@ -81,7 +81,8 @@ class ComparedRun:
         if not leaks:
             return {}
         held_out = {row["path"]: row["digest"] for row in run_folder.listed_images(self.folder, "val", "test")}
-        training = {row["path"]: row["digest"] for row in run_folder.listed_images(self.run, "train", "val")}
+        splits = run_folder.list_trained_splits(with_validation=True)
+        training = {row["path"]: row["digest"] for row in run_folder.listed_images(self.run, *splits)}
         return {held_out.get(leak["path"], ""): training.get(leak["training_path"], "") for leak in leaks}
 
     @property

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 
 from finetune.cache.features import FeatureCache
+from finetune.errors import InputError
 from finetune.training.datamodule import ImageDataModule, find_datamodule
 from finetune.training.history import TrainingHistory
 from finetune.training.losses import WeightedLoss
@@ -42,10 +43,18 @@ class PrepareData(pl.Callback):
                 warn(f"model.engine: {self.engine_setting} is not used, as it needs an ImageDataModule.")
             return
         will_fit_probe = self.uses_probe and self.history.head_origin != "trained"
-        dataset = data.prepare("fit", needs_features=will_fit_probe).dataset
+        fit_data = data.prepare("fit", needs_features=will_fit_probe)
+        if trainer.ckpt_path and fit_data.unlabelled_digest != self.history.unlabelled_digest:
+            raise InputError(
+                "model.distill.unlabelled: the run was trained with other unlabelled images, or another teacher. "
+                "Copies of test images are left out, so another data.test can cause this too.\n"
+                "Put them back, or start a new run."
+            )
+        self.history.unlabelled_digest = fit_data.unlabelled_digest
         if data.settings.balance == "weights":
             loss = self.get_loss()
-            loss.weigh_classes(torch.from_numpy(dataset.counts(dataset.train)), len(dataset.train))
+            indices = fit_data.dataset.all_training
+            loss.weigh_classes(torch.from_numpy(fit_data.dataset.counts(indices)), len(indices))
             loss.to(pl_module.device)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -88,4 +88,4 @@ def count_images_to_recenter(data: ImageDataModule, batch_size: int) -> int:
         return 0
     if model.override or data.find_batch_hook(model.network):  # the user's code may change the images
         return 0
-    return min(_SAMPLE_SIZE, len(data.fit_data.dataset.train))
+    return min(_SAMPLE_SIZE, len(data.fit_data.dataset.all_training))
