@@ -47,6 +47,9 @@ def parse_resumed_config(folder: Path, arguments: Arguments) -> tuple[RunConfig,
         named = {to_plain(cls) for cls in arguments.classes.values()}
         class_paths = [stored[section].get("class_path") for section in CLASS_SECTIONS]
         require_trust([path for path in class_paths if path and path not in named], folder)
+    applied = folder.absolute() / run_folder.APPLIED_CORRECTIONS
+    if stored["data"].get("corrections") and applied.is_file():  # a review may have added to the table since
+        stored["data"]["corrections"] = str(applied)
     object_keys = _remove_objects(stored, arguments)
     arguments.add_base_config(stored)
 

@@ -43,7 +43,12 @@ def list_cautions(summary: Summary, history: History, class_counts: Mapping[str,
 
 def list_scoring_cautions(summary: Summary) -> list[Caution]:
     """Run the checks that are about held-out images alone."""
-    return [*_check_held_out_size(summary), *_check_leakage(summary), *_check_skipped_files(summary)]
+    return [
+        *_check_held_out_size(summary),
+        *_check_leakage(summary),
+        *_check_corrected_labels(summary),
+        *_check_skipped_files(summary),
+    ]
 
 
 def _check_status(summary: Summary) -> Iterator[Caution]:
@@ -80,7 +85,7 @@ def _check_corrected_labels(summary: Summary) -> Iterator[Caution]:
     held_out = summary.get("label_edits", {}).get("held_out", {})
     sentences = []
     for split in list_scored_splits(summary):
-        counts = [f"{count:,} {action}" for action, count in held_out.get(split, {}).items() if count]
+        counts = [f"{count:,} {action.replace('_', ' ')}" for action, count in held_out.get(split, {}).items() if count]
         if counts:
             sentences.append(f"{_SPLIT_NAMES[split].capitalize()} images: {', '.join(counts)}.")
     if sentences:
