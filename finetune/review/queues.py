@@ -4,12 +4,11 @@ from collections import Counter
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from finetune.analysis.selection import choose_images
 from finetune.model.network import Network
 from finetune.review.images import ReviewImages
-from finetune.review.quick_probe import ProbeFit
+from finetune.review.quick_probe import ProbeFit, measure_doubts
 from finetune.utils.batching import batched
 
 NONE = -1  # stands for no class in a multi-label confusion: a label that was missed, or one that was not given
@@ -21,7 +20,7 @@ class Queues:
 
     Attributes:
         labelled: The readable images that had a label. `labels` has an encoded row for every image.
-        issue_scores: How much more probable the probe finds another label than the given one.
+        issue_scores: The result of `measure_doubts` for every image.
     """
 
     def __init__(
@@ -42,8 +41,7 @@ class Queues:
         self._unlabelled = unlabelled
         self.issue_scores = np.full(len(labels), -np.inf)
         for batch in batched(labelled):
-            scores = task.score_label_issues(fit.logits[batch] - fit.log_priors, torch.from_numpy(labels[batch]))
-            self.issue_scores[batch] = scores.amax(dim=1).numpy()
+            self.issue_scores[batch] = measure_doubts(task, fit.evidence[batch], labels[batch])
         self.label_issues = labelled[np.argsort(-self.issue_scores[labelled], kind="stable")]
 
     @cached_property
@@ -80,7 +78,7 @@ class Queues:
     @cached_property
     def _confusion_entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         ids = self.label_issues
-        logits = self.fit.logits[ids] - self.fit.log_priors
+        logits = self.fit.evidence[ids]
         if self.task.is_single_label:
             return ids, self.labels[ids], logits.argmax(dim=1).numpy()
         is_given = self.labels[ids] > 0.5

@@ -5,8 +5,9 @@ thousands of columns for each fold. Labels change and features do not, so those 
 components once, and held in memory.
 """
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ FOLD_COUNT = 5
 _EMBEDDING_WIDTH = 384
 _OTHER_WIDTH = 512
 _PROJECTION_IMAGES = 4096
-_RETUNED_UP_TO = 1500  # images; with more, the hyperparameters are kept while the classes stay the same
+_FEW_IMAGES = 1500  # with more, the hyperparameters are kept while the classes stay the same
+_DOUBTED_FRACTION = 0.1
 
 
 class CompactFeatures:
@@ -93,15 +95,15 @@ class ProbeFit:
 
     Attributes:
         head: It was fitted on all the training images.
-        logits: A row for every image, from a probe that was not fitted on it.
-        log_priors: What the logits owe to the sizes of the classes.
+        logits: A row for every image, from a probe that was not fitted on it. They are for the metric.
+        evidence: Such logits for judging the labels, with all classes equally probable.
     """
 
     classes: list[str]
     head: Head
     hyperparameters: ProbeHyperparameters
     logits: Tensor
-    log_priors: Tensor
+    evidence: Tensor
 
 
 @torch.no_grad()
@@ -121,21 +123,54 @@ def fit_quick_probe(
     """
     head = Head(HeadSettings(), features.taps, len(classes), True, task).eval()
     data = ProbeData(features.read, labels, folds, train, balanced)
-    hyperparameters = None
-    if len(train) <= _RETUNED_UP_TO:
+    is_small = len(train) <= _FEW_IMAGES
+    hyperparameters = earlier.hyperparameters if earlier and earlier.classes == list(classes) else None
+    hyperparameters, logits = _fit_and_predict(head, data, hyperparameters)
+    evidence = logits - _compute_log_priors(task, data, len(classes))
+
+    if is_small:
+        # Among few images, the wrong labels blur the probe that judges the others. So the most doubtful are left out.
+        doubts = measure_doubts(task, evidence[train], labels[train])
+        most_doubtful = np.argsort(-doubts, kind="stable")[: int(_DOUBTED_FRACTION * len(train))]
+        trusted = replace(data, indices=np.delete(train, most_doubtful[doubts[most_doubtful] > 0]))
+        if len(trusted.indices) < len(train):
+            evidence = _fit_and_predict(copy.deepcopy(head), trusted, None)[1]
+            evidence -= _compute_log_priors(task, trusted, len(classes))
+    return ProbeFit(list(classes), head, hyperparameters, logits, evidence)
+
+
+def measure_doubts(task: Task, logits: Tensor, labels: np.ndarray) -> np.ndarray:
+    """Return the log odds of the most probable change to each label. Above 0, it is more probable than the label.
+
+    Unlike a difference of probabilities, this also finds a label that is impossible when no other is certain.
+    """
+    given = torch.from_numpy(labels)
+    if not task.is_single_label:
+        return (logits * (1 - 2 * given)).amax(dim=1).numpy()
+    best_other = logits.scatter(1, given[:, None], -torch.inf).amax(dim=1)
+    return (best_other - logits.gather(1, given[:, None])[:, 0]).numpy()
+
+
+def _fit_and_predict(
+    head: Head, data: ProbeData, hyperparameters: ProbeHyperparameters | None
+) -> tuple[ProbeHyperparameters, Tensor]:
+    """Fit the head, and return its hyperparameters and every image's logits, which are out of fold for `data`'s own."""
+    if len(data.indices) <= _FEW_IMAGES:
         hyperparameters, batches = linear_probe.tune_and_predict_out_of_fold(head, data, 0, FOLD_COUNT)
-    elif earlier and earlier.classes == list(classes):
-        hyperparameters = earlier.hyperparameters
-    hyperparameters = linear_probe.fit_probe(head, data, 0, hyperparameters)
-    if len(train) > _RETUNED_UP_TO:
+        linear_probe.fit_probe(head, data, 0, hyperparameters)
+    else:
+        hyperparameters = linear_probe.fit_probe(head, data, 0, hyperparameters)
         batches = list(linear_probe.predict_out_of_fold(head, data, 0, hyperparameters, fold_count=FOLD_COUNT))
 
-    logits = torch.zeros(len(labels), len(classes))
-    for indices in batched(np.setdiff1d(np.arange(len(labels)), train)):
-        logits[indices] = head(features.read(indices))
+    logits = torch.zeros(len(data.labels), head.out_features)
+    for indices in batched(np.setdiff1d(np.arange(len(logits)), data.indices)):
+        logits[indices] = head(data.features(indices))
     for indices, outputs in batches:
         logits[indices] = outputs
-    log_priors = torch.zeros(len(classes))
-    if task.is_single_label and not balanced:
-        log_priors = torch.from_numpy(task.counts(labels[train], len(classes))).clamp(min=1).log()
-    return ProbeFit(list(classes), head, hyperparameters, logits, log_priors)
+    return hyperparameters, logits
+
+
+def _compute_log_priors(task: Task, data: ProbeData, class_count: int) -> Tensor:
+    if not task.is_single_label or data.balanced:
+        return torch.zeros(class_count)
+    return torch.from_numpy(task.counts(data.labels[data.indices], class_count)).clamp(min=1).log()

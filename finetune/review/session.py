@@ -240,7 +240,7 @@ class Review:
         """Describe each image with its label, the probe's prediction, and any decision."""
         fit = self.queues.fit
         descriptions = []
-        probabilities = self.task.activate(fit.logits[ids] - fit.log_priors)
+        probabilities = self.task.activate(fit.evidence[ids])
         for index, row in zip(ids.tolist(), probabilities, strict=True):
             name = self.names[index]
             predicted, _ = self.task.predict_label(row.tolist(), fit.classes, None)
