@@ -4,7 +4,7 @@ The teacher is the default fit on those 200 labels. Each student is fitted on th
 and with the task's other training images as `model.distill.unlabelled`. No run is given the labels of those others.
 
     frozen    a linear probe on the frozen ResNet-18
-    distill   configs/distill.yaml, which has the teacher also when it is fitted on the 200 alone
+    student   configs/student.yaml, which has the teacher also when it is fitted on the 200 alone
 """
 
 import tempfile
@@ -15,7 +15,7 @@ from harness import FINETUNE, RESNET, TASKS, draw_subset, fit, parser, timed, wr
 
 from finetune.run_folder import read_summary
 
-STUDENTS = ("frozen", "distill")
+STUDENTS = ("frozen", "student")
 
 
 def score(train: Path, test: Path, out: Path, *flags: object) -> float:
@@ -35,7 +35,7 @@ def measure(task: Path, student: str, label_count: int, seed: int, folder: Path)
     teacher_accuracy = score(table, test, folder / "teacher", seeded)
 
     teacher = f"--model.distill.teacher={folder / 'teacher'}"
-    settings = [RESNET] if student == "frozen" else ["--config=distill", teacher]
+    settings = [RESNET] if student == "frozen" else ["--config=student", teacher]
     alone = score(table, test, folder / f"{student}-alone", *settings, seeded)
     # The run itself leaves out the labelled images of this folder, and any duplicates of test images.
     unlabelled = f"--model.distill.unlabelled={task / 'train'}"

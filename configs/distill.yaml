@@ -1,13 +1,8 @@
 # Distils a stronger run into a small, fast ResNet-18. Set `teacher` to that run's folder.
-# If you have images without labels, add `unlabelled: <their folder>` beside it.
-# The epochs train on smaller images. The linear probes before and after them are fitted at full size.
 data:
+  image_scale: 0.64
   batch_size: 16
   augment: light
-  progressive:
-    - {epoch: 0, scale: 0.57}
-    - {epoch: 0.34, scale: 0.64}
-    - {epoch: 0.67, scale: 0.78}
 model:
   backbone: resnet18.a1_in1k
   freeze: {last_blocks: 0.5}
@@ -16,4 +11,3 @@ model:
   rates: {warmup: 0.15}
 trainer:
   max_epochs: 3
-  limit_val_batches: 0  # validate only before the first epoch and after the last

@@ -35,13 +35,14 @@ PER_CLASS = "per_class.csv"
 MISTAKES = "mistakes.csv"
 LABEL_ISSUES = "suspect_labels.csv"
 APPLIED_CORRECTIONS = "applied_corrections.csv"
+EXCLUDED = "excluded.csv"
 CORRECTIONS = "corrections.csv"  # the decisions of a review; a fit neither reads nor writes it
 BATCH = "training_batch.jpg"
 REPORT = "report.html"
 FOLDS = ".folds"  # the start of the name of a folder that holds the runs of an unfinished cross-validation
 OWN_NAMES = (
     *(CONFIG, SUMMARY, METRICS, CHECKPOINTS, IMAGES, SKIPPED, DESCRIPTION, WEIGHTS),
-    *(SCORED, OUT_OF_FOLD, LEAKS, MISTAKES, LABEL_ISSUES, APPLIED_CORRECTIONS, BATCH, REPORT),
+    *(SCORED, OUT_OF_FOLD, LEAKS, MISTAKES, LABEL_ISSUES, APPLIED_CORRECTIONS, EXCLUDED, BATCH, REPORT),
 )
 INITIAL_PROBE = "the linear probe"  # the summary's `kept`, if the probe from before the first epoch was saved
 LABEL_ISSUE_COLUMNS = ["path", "given_label", "suggested_label", "score"]
@@ -135,6 +136,11 @@ def has_edited_label_issues(folder: Path) -> bool:
     except (csv.Error, ValueError):
         return True
     return False
+
+
+def list_edited_images(folder: Path) -> set[str]:
+    """Name the images that the run's corrections or exclusions were about."""
+    return {row["path"] for name in (APPLIED_CORRECTIONS, EXCLUDED) for row in rows(folder, name)}
 
 
 def label_issues(folder: Path) -> Iterator[dict[str, str]]:

@@ -10,6 +10,7 @@ from finetune import run_folder
 from finetune.analysis.selection import MAX_LABELLED, choose_images, list_new_images
 from finetune.cache.keys import hex_digest
 from finetune.data.descriptors import Descriptors
+from finetune.data.edits.corrections_table import read_corrections
 from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
 from finetune.errors import InputError
@@ -113,8 +114,10 @@ def _read_labelled_images(run: Path, model: Classifier) -> _LabelledImages:
     fitted_digests = {row["digest"] for row in rows if row["split"] != "test"}
     # The run did not use these images, but a person has already decided about them.
     left_out = [row["path"] for row in run_folder.rows(run, run_folder.SKIPPED) if row["reason"] == "unknown_class"]
-    corrected = run_folder.rows(run, run_folder.APPLIED_CORRECTIONS)
-    left_out += sorted({row["path"] for row in corrected} - {row["path"] for row in rows})
+    decided = run_folder.list_edited_images(run)
+    if (run / run_folder.CORRECTIONS).is_file():
+        decided.update(row.path for row in read_corrections(run / run_folder.CORRECTIONS).rows)
+    left_out += sorted(decided - {row["path"] for row in rows})
     try:
         images = images_named([row["path"] for row in rows] + left_out)
     except InputError:  # a shard is gone

@@ -87,6 +87,9 @@ def _build_parser() -> PlainParser:
 
 def _split_off_run(arguments: list[str]) -> tuple[Path | None, list[str]]:
     """Return the run, if the first argument is one, and the paths of the images."""
+    for later in arguments[1:]:
+        if _is_run(Path(later)):
+            raise InputError(f"{later} is a run. Give one run, before the images.")
     first = run_folder.run_folder_of(arguments[0])
     if not _is_run(first):
         # Their reports hold pictures, so a folder of runs would pass for a folder of images.
@@ -158,12 +161,13 @@ def _describe_left_out(suggestions: "Suggestions", image_count: int, count: int)
 
 def _describe_next_step(run: Path | None, output: Path) -> str:
     if run is None:
-        return (
-            f"Fill in the label column, then run:\n  finetune fit {shlex.quote(str(output))} --data.table.label label"
-        )
+        return f"Fill in the label column, then run:\n  finetune fit {shlex.quote(str(output))}"
     # A new fit needs the labels of the earlier rounds too.
     data = run_folder.read_config(run_folder.run_behind(run)).get("data") or {}
     earlier = [table for table in list_sources(data.get("corrections")) if isinstance(table, str)]
+    reviewed = run_folder.run_behind(run) / run_folder.CORRECTIONS
+    if reviewed.is_file():
+        earlier.append(str(reviewed))
     tables = json.dumps([*earlier, str(output)], ensure_ascii=False) if earlier else str(output)
     return (
         "The labels are the model's predictions. Correct them, and delete the rows that you have not checked.\n"

@@ -19,6 +19,8 @@ SKIPPED_BECAUSE = {
     "empty_class_folder": "a class folder with no images",
     "unknown_class": "of a class that the model does not have",
     "held_out": "unlabelled, and a duplicate of a validation or test image",
+    "teacher_class": "unlabelled, and to the teacher of a class that the model does not have",
+    "removed": "unlabelled, and a duplicate of an excluded or dropped image",
     "already_labelled": "unlabelled, and a duplicate of a training image",
 }
 Skipped = defaultdict[str, list[tuple[str, str]]]  # maps a reason to pairs of a name and a detail

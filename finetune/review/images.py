@@ -65,7 +65,7 @@ def load_images(
     rows = list({row["path"]: row for row in run_folder.listed_images(run, "train", "val")}.values())
     refs = {str(image): image for image in images_named([*given_labels, *decided])}
     listed_count = len(refs)
-    decided_earlier = {row["path"] for row in run_folder.rows(run, run_folder.APPLIED_CORRECTIONS)}
+    decided_earlier = run_folder.list_edited_images(run)
     for image in _list_unlabelled(unlabelled):
         if str(image) not in decided_earlier:
             refs.setdefault(str(image), image)

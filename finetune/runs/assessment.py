@@ -15,12 +15,14 @@ from finetune.runs.cross_validation import CrossValidation
 from finetune.runs.finalize import CrossValidated
 from finetune.runs.held_out import HeldOut, describe_leaks, describe_uncertainty, list_for_leaks, predict_held_out
 from finetune.runs.model_selection import Candidate, ModelSelection
+from finetune.runs.stored_images import Decoding, describe_inherited_leak
 from finetune.runs.summary import Summary
 from finetune.training import evaluation
 from finetune.training.datamodule import find_datamodule
 from finetune.training.evaluation import Predictions
 from finetune.training.module import TransferLearningModel
 from finetune.utils import distributed
+from finetune.utils.console import warn
 
 _NOTHING_TO_GAIN = 0.99  # from this score on, no learning curve is measured
 
@@ -42,6 +44,7 @@ class Assessment:
         if self.data and validation:
             self.held_out["val"] = HeldOut(self.data.fit_data, self.data.fit_data.dataset.val, validation.outputs)
         self._cv: tuple[CrossValidation, HeldOut] | None = None  # if it is to be reported
+        self._teacher_leak: str | None = None
 
     def cross_validate(self, selection: ModelSelection) -> CrossValidated | None:
         """Cross-validate the initial linear probe. Return the result if that probe is the model to save.
@@ -61,10 +64,26 @@ class Assessment:
             return CrossValidated(out_of_fold.predictions, cross_validation.hyperparameters)
         return None
 
+    def find_teacher_leak(self) -> str | None:
+        """Say why a teacher's labels may have made the validation images easy. Calibrating on them would mislead."""
+        if not (self.data and self.data.unlabelled and "val" in self.held_out):
+            return None
+        decoding = Decoding.of_model(self.model.architecture, self.model.settings)
+        self._teacher_leak = distributed.on_rank_zero(lambda: describe_inherited_leak(self.folder, ["val"], decoding))
+        if self._teacher_leak:
+            warn(
+                f"{self._teacher_leak}, and a teacher's labels pass on what it has seen. So the validation metrics "
+                "can be far too good, and the model is not calibrated.\n"
+                "Go by data.test, or give the teacher and the student the same separate data.val."
+            )
+        return self._teacher_leak
+
     def record_validation(self, saved: Candidate) -> None:
         """Record the validation interval and the out-of-fold metrics, once the model is calibrated and saved."""
         if "val" in self.held_out:
             self.summary.details["val"] = describe_uncertainty(self.model, self.metric, self.held_out["val"])
+            if self._teacher_leak:
+                self.summary.details["val"]["inherited_leak"] = self._teacher_leak
         if self._cv:
             cross_validation, out_of_fold = self._cv
             self.summary.details["cv"] = cross_validation.describe(out_of_fold, self.metric, saved)

@@ -38,6 +38,9 @@ def record_label_edits(folder: Path, sources: Sources) -> dict[str, Any] | None:
     if rows:
         files.write_csv(folder / run_folder.APPLIED_CORRECTIONS, _COLUMNS, rows)
 
+    if record.excluded_images:
+        files.write_csv(folder / run_folder.EXCLUDED, ["path", "label"], record.excluded_images.items())
+
     renames = sources.settings.renames
     counts_by_split = {
         split: {"relabelled": counts[RELABEL], "added": counts[ADD], "dropped": counts[DROP]}

@@ -40,8 +40,6 @@ def finalize_model(
     """
     data = find_datamodule(model.trainer)
     architecture = model.architecture
-    if data and data.unlabelled and data.fit_data.count_among("val", data.unlabelled.seen_by_teacher):
-        validation = None  # the teacher's labels make these look easy, which would make the model overconfident
     out_of_fold = probe.predictions if probe else None
     has_separate_validation = bool(validation) and not has_held_out_fraction(data)
     if model.task.is_classification:

@@ -148,7 +148,7 @@ def fit(config: RunConfig, device: torch.device, changed: Sequence[str], stops: 
         open_loaders.close()
         assessment = Assessment(model, recorder.summary, validation)
         cross_validated = assessment.cross_validate(selection)
-        finalize.finalize_model(model, best, validation, cross_validated)
+        finalize.finalize_model(model, best, None if assessment.find_teacher_leak() else validation, cross_validated)
         if config.report and isinstance(data, ImageDataModule):  # `report: false` also leaves out `predict --unknown`
             model.ood_detector = finalize.fit_ood_detector(model, data)
 

@@ -27,6 +27,7 @@ _WRITTEN = (
     run_folder.PER_CLASS,
     run_folder.LEAKS,
     run_folder.APPLIED_CORRECTIONS,
+    run_folder.EXCLUDED,
     run_folder.REPORT,
 )
 

@@ -230,11 +230,10 @@ class ImageDataModule(lightning_compat.LightningDataModule):
         earlier = None
         if self.settings.corrections is not None and self.val_fraction and "train" in data.dataset.sources:
             store = data.features.store if data.features else None
-            earlier = split_without_corrections(self.sources, data.images, store, self.val_fraction, self.split_seed)
+            earlier = split_without_corrections(self.sources, data, store, self.val_fraction, self.split_seed)
         data = data.split(self.val_fraction, self.split_seed, earlier)
         if self.unlabelled and stage == "fit":
-            test_images = self.sources.listing("test").images if self.sources.has("test") else []
-            data = self.unlabelled.label(data, test_images, data.feature_cache.store)
+            data = self.unlabelled.label(data, self.sources, data.feature_cache.store)
         self._stages[stage] = data
         return data
 

@@ -69,9 +69,9 @@ class StageData:
 
 
 def split_without_corrections(
-    sources: Sources, images: ImageCache, store: Store | None, fraction: float, seed: int
+    sources: Sources, data: StageData, store: Store | None, fraction: float, seed: int
 ) -> dict[str, bool]:
-    """Return which training images would be held out without `data.corrections`. `images` is the stage's own cache.
+    """Return which training images would be held out without `data.corrections`. `data` is the corrected data.
 
     A split is stratified, so one changed label can shift many images. The corrected data follows this split instead.
     """
@@ -79,11 +79,14 @@ def split_without_corrections(
     if not listing.images:
         return {}
     task = listing.task
-    dataset = ImageDataset.from_listings({"train": listing}, list_classes(listing), task)
+    classes = list_classes(listing)
+    if set(classes) <= set(data.dataset.classes):  # the split depends on their order, which a model may have its own of
+        classes = [name for name in data.dataset.classes if name in classes]
+    dataset = ImageDataset.from_listings({"train": listing}, classes, task)
     dataset = replace(
         dataset, strata=task.strata(task.subtract_offsets(dataset.labels, task.choose_offsets(dataset.labels)))
     )
-    cache = ImageCache(dataset.images, images.size, images.pixel_range, store)
+    cache = ImageCache(dataset.images, data.images.size, data.images.pixel_range, store)
     descriptors = cache.descriptors()
     return dataset.find_held_out(cache.problems, descriptors, fraction, seed)
 

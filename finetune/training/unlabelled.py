@@ -16,7 +16,7 @@ from torch import Tensor
 
 from finetune import run_folder
 from finetune.cache.images import ImageCache
-from finetune.cache.keys import digest
+from finetune.cache.keys import digest, tensor_digest
 from finetune.cache.store import Store
 from finetune.config.data import list_sources
 from finetune.config.model import DistillSettings
@@ -24,7 +24,9 @@ from finetune.data import archives
 from finetune.data.dataset import UNLABELLED_KEY
 from finetune.data.readers.filesystem import to_absolute
 from finetune.data.readers.shards import names_shards
+from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
+from finetune.data.sources import Sources
 from finetune.errors import InputError
 from finetune.inference.cached_features import load_features
 from finetune.inference.classifier import each_image
@@ -41,7 +43,8 @@ _BATCH_SIZE = 16
 def list_unlabelled(settings: DistillSettings, limit: int | None = None) -> list[ImageRef]:
     """List the images of `model.distill.unlabelled`, or only the first `limit` of them."""
     sources = list_sources(settings.unlabelled) if settings.unlabelled else []
-    return list(islice((image for source in sources for image in _list_source(source)), limit))
+    images = (image for source in sources for image in _list_source(source))
+    return list(dict.fromkeys(islice(images, limit)))
 
 
 def _list_source(source: str) -> Iterator[ImageRef]:
@@ -73,9 +76,9 @@ class UnlabelledImages:
         self.teacher_folder = run_folder.run_behind(settings.teacher)
         self.seen_by_teacher = distributed.on_rank_zero(partial(run_folder.learnt_from, self.teacher_folder))
 
-    def label(self, data: StageData, test_images: list[ImageRef], store: Store | None) -> StageData:
+    def label(self, data: StageData, sources: Sources, store: Store | None) -> StageData:
         """Return a fit's split data with the teacher's labels and outputs. All ranks call this together."""
-        data = _without_copies(data, test_images, store)
+        data = _without_copies(data, sources, store)
         dataset = data.dataset
         _check_some_are_left(data)
         indices = dataset.all_training
@@ -93,7 +96,7 @@ class UnlabelledImages:
         self._announce(data)
         # The labels are left out of the digest, as another CPU may round a close decision the other way.
         keys = data.images.keys[data.dataset.unlabelled].tobytes().hex()
-        checksum = run_folder.read_weights_checksum(self.teacher_folder)
+        checksum = tensor_digest(self.teacher.model.state_dict().values())
         return replace(data, teacher_outputs=teacher_outputs, unlabelled_digest=digest([keys, checksum]).hex())
 
     def _predict(self, images: list[ImageRef], store: Store | None) -> Tensor:
@@ -137,7 +140,7 @@ class UnlabelledImages:
                 labels.append(label)
             else:
                 unknown[index] = f"the teacher says {label}"
-        data = replace(data, dataset=dataset.without_unlabelled("unknown_class", unknown))
+        data = replace(data, dataset=dataset.without_unlabelled("teacher_class", unknown))
         _check_some_are_left(data)
         encoded = task.encode(labels, dataset.classes)
         return _with_labels(data, encoded, encoded)
@@ -152,29 +155,34 @@ class UnlabelledImages:
         seen = data.count_among("val", self.seen_by_teacher)
         if seen:
             warn(
-                f"The teacher was trained on {seen:,} of the {len(dataset.val):,} validation images, and its labels "
-                "pass that on. So the validation metrics can be far too good, and the model is not calibrated.\n"
-                "Go by data.test, or give the teacher and the student the same separate data.val."
+                f"The teacher was trained on {seen:,} of the {len(dataset.val):,} validation images, so the validation "
+                "metrics can be far too good. To avoid that, give both runs the same separate data.val."
             )
 
 
-def _without_copies(data: StageData, test_images: list[ImageRef], store: Store | None) -> StageData:
-    """Leave out each unlabelled image that is a copy or a near-duplicate of a validation, test or training image."""
+def _without_copies(data: StageData, sources: Sources, store: Store | None) -> StageData:
+    """Leave out each unlabelled image that is a copy or a near-duplicate of a labelled image, or of a removed one."""
     dataset = data.dataset
     descriptors = data.descriptors
     assert descriptors is not None
     images = dataset.images
-    test = np.empty(0, dtype=np.int64)
-    if test_images:
-        test_cache = ImageCache(test_images, data.images.size, data.images.pixel_range, store)
-        descriptors = descriptors.followed_by(test_cache.descriptors())
-        test = len(images) + np.setdiff1d(np.arange(len(test_images)), list(test_cache.problems)).astype(np.int64)
-        images = images + test_images
+    test_images = sources.listing("test").images if sources.has("test") else []
+    removed_images = images_named(sources.edit_record.list_removed()) if sources.edit_record else []
+    others = test_images + removed_images
+    readable = np.empty(0, dtype=np.int64)
+    if others:
+        cache = ImageCache(others, data.images.size, data.images.pixel_range, store)
+        descriptors = descriptors.followed_by(cache.descriptors())
+        readable = np.setdiff1d(np.arange(len(others)), list(cache.problems)).astype(np.int64)
+    test = len(images) + readable[readable < len(test_images)]
+    removed = len(images) + readable[readable >= len(test_images)]
+    images = images + others
 
-    compared = np.concatenate([dataset.train, dataset.val, test, dataset.unlabelled])
+    compared = np.concatenate([dataset.train, dataset.val, test, removed, dataset.unlabelled])
     duplicate_ids = np.zeros_like(descriptors.ids)
     duplicate_ids[compared] = descriptors.duplicates(compared)
-    for reason, labelled in (("held_out", np.concatenate([dataset.val, test])), ("already_labelled", dataset.train)):
+    by_reason = {"held_out": np.concatenate([dataset.val, test]), "already_labelled": dataset.train, "removed": removed}
+    for reason, labelled in by_reason.items():
         original_by_id = dict(zip(duplicate_ids[labelled].tolist(), labelled.tolist(), strict=True))
         copies = {}
         for index in dataset.unlabelled.tolist():

@@ -217,3 +217,12 @@ def test_mistakes_are_explained(run, cli, photos, pool):
         assert done.status == 2
         assert words in done.err
     assert not Path("next.csv").exists()
+
+
+def test_excluded_and_reviewed_images_are_not_suggested(fit, cli, photos, pool):
+    assert fit("--data.exclude=[blue]", *QUICK).status == 0
+    Path("run/corrections.csv").write_text(f"path,label\n{pool / 'red/7-0.png'},red")
+    done = cli("suggest", "run", photos, pool / "red", "--output=next.csv")
+    assert names() == [f"7-{number}.png" for number in range(1, 6)]
+    assert "run/corrections.csv" in done.err
+    assert "Give one run, before the images" in cli("suggest", pool, "run", "--output=other.csv").err

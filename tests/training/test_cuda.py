@@ -109,6 +109,7 @@ def test_a_recipe_trains_scores_reports_and_predicts(recipe, library, backbone, 
     # Images are large enough that no strided convolution gets one pixel, where a CPU's bf16 gradient can be wrong.
     adapted = {
         "distill": ["--model.distill.teacher", run.path],
+        "student": ["--model.distill.teacher", run.path],
         "lora": ["--model.lora.targets", [last]],
         "stages": ["--model.freeze.trainable", [last], "--model.freeze.stages", stages],
     }

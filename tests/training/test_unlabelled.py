@@ -106,7 +106,25 @@ def test_images_of_a_class_that_the_student_lacks_are_left_out(run, pool):
     distill(labelled, run.path, pool)
 
     assert listed("unlabelled") == {str(path): path.parent.name for path in pool.glob("[gr]*/*")}
-    assert summary()["skipped"] == {"unknown_class": 6}
+    assert summary()["skipped"] == {"teacher_class": 6}
+
+
+def test_excluded_and_dropped_images_do_not_come_back_and_none_counts_twice(run, other_photos, pool):
+    Path("fix.csv").write_text("path,label,action\nred/1-0.png,,drop")
+    data = {"exclude": ["blue"], "corrections": "fix.csv"}
+    distill(other_photos, run.path, [other_photos, pool / "red", pool / "red"], data=data)
+    assert summary()["skipped"]["removed"] == 6
+    assert summary()["unlabelled"]["images"] == 6
+
+
+def test_a_teacher_that_lists_no_images_may_have_seen_the_validation_ones(run, photos, pool):
+    Path("bare").mkdir()
+    for name in ("model.json", "model.safetensors"):
+        shutil.copy(run.path / name, "bare")
+    distill(photos, "bare", pool, report=True)
+    assert "does not say which images" in summary()["val"]["inherited_leak"]
+    assert summary()["temperature"] == 1
+    assert "The teacher may know the validation images" in Path("run/report.html").read_text()
 
 
 def test_duplicates_of_labelled_images_are_left_out_and_the_split_stays(cli, capsys):

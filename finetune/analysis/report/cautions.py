@@ -70,14 +70,20 @@ def _check_held_out_size(summary: Summary) -> Iterator[Caution]:
 
 
 def _check_leakage(summary: Summary) -> Iterator[Caution]:
+    inherited_leak = (summary.get("val") or {}).get("inherited_leak")
+    if inherited_leak:
+        yield Caution(
+            "The teacher may know the validation images",
+            f"{inherited_leak}, so the validation metrics can be far too good.",
+        )
     for split, split_name in _SPLIT_NAMES.items():
         scores = summary.get(split) or {}
         leaked_count = max(scores.get("seen", 0), scores.get("leaked", 0))
         if leaked_count:
             yield Caution(
                 "Data leakage",
-                f"{leaked_count:,} {split_name} images have a duplicate or a member of their group in the training "
-                f"set, so the {split_name} metrics are too optimistic.",
+                f"The training set has a duplicate or a member of the same group for {leaked_count:,} of the "
+                f"{split_name} images, so the {split_name} metrics are too optimistic.",
             )
 
 

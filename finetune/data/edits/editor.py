@@ -41,9 +41,14 @@ class EditRecord:
     """What the edits did. `excluded` and `renamed` count the images of each class, over all splits."""
 
     excluded: Counter[str] = field(default_factory=Counter)
+    excluded_images: dict[str, str] = field(default_factory=dict)  # each one's class, by name
     renamed: Counter[str] = field(default_factory=Counter)
     corrections: list[AppliedCorrection] = field(default_factory=list)
     new_classes: set[str] = field(default_factory=set)
+
+    def list_removed(self) -> list[str]:
+        """Name the images that were excluded or dropped."""
+        return [*self.excluded_images, *(entry.path for entry in self.corrections if entry.action == DROP)]
 
     def count_corrections(self) -> dict[str, int]:
         counts = Counter(correction.action for correction in self.corrections if correction.source)
@@ -105,6 +110,9 @@ class _Editor:
         if not names:
             return
         self.record.excluded = self._count_images("exclude", names)
+        for listing in self.listings.values():
+            examples = zip(listing.images, listing.labels, strict=True)
+            self.record.excluded_images |= {str(image): label for image, label in examples if label in names}
         self.listings = {split: exclude_classes(listing, set(names)) for split, listing in self.listings.items()}
         counts = (f"{name} ({count:,})" for name, count in self.record.excluded.items())
         note(f"data.exclude: {join_names(counts, 10)}.")
