@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,18 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     made.add_argument("yardstick", type=Path, help="a folder that holds tasks/<name>/{train,test}/<class>/")
     return made
+
+
+def run_measures(description: str | None, measures: Mapping[str, Callable[[Path, Path], None]]) -> None:
+    """Run the measures that the command line names. Each gets the folder of the tasks, and one for its runs."""
+    options = parser(description)
+    options.add_argument("measures", nargs="+", choices=measures)
+    options.add_argument("--keep", type=Path, help="keep the run folders here")
+    args = options.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.measures:
+            measures[name](args.yardstick.resolve() / "tasks", args.keep or Path(scratch))
+            sys.stdout.flush()
 
 
 def timed(*command: object) -> Timed:

@@ -5,14 +5,13 @@ python benchmarks/review.py ../shared recovery moves refit large
 
 import math
 import random
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import TASKS, draw_subset, parser, write_table
+from harness import TASKS, draw_subset, run_measures, write_table
 from PIL import Image
 
 import finetune
@@ -146,15 +145,6 @@ def _write_crops(source: Path, folder: Path, count: int) -> Path:
 MEASURES = {measure.__name__: measure for measure in (recovery, moves, refit, large)}
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("measures", nargs="+", choices=MEASURES)
-    args = options.parse_args()
-    silence()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.measures:
-            MEASURES[name](args.yardstick.resolve() / "tasks", Path(scratch))
-
-
 if __name__ == "__main__":
-    main()
+    silence()
+    run_measures(__doc__, MEASURES)

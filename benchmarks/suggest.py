@@ -7,7 +7,6 @@ every round, and scored on the test images. The seed draws the pool from the tra
 """
 
 import csv
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import TASKS, fit, parser
+from harness import TASKS, fit, run_measures
 from torch import Tensor
 
 import finetune
@@ -166,15 +165,5 @@ def speed(tasks: Path, runs: Path) -> None:
 MEASURES: dict[str, Callable[[Path, Path], None]] = {"accuracy": accuracy, "other_tasks": other_tasks, "speed": speed}
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("measures", nargs="+", choices=MEASURES)
-    options.add_argument("--keep", type=Path, help="keep the default runs here, or take them from here")
-    args = options.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.measures:
-            MEASURES[name](args.yardstick / "tasks", args.keep or Path(scratch))
-
-
 if __name__ == "__main__":
-    main()
+    run_measures(__doc__, MEASURES)

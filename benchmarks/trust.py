@@ -7,15 +7,13 @@ import csv
 import json
 import random
 import shutil
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import selection_bias
 import simulation
-from harness import FINETUNE, RESNET, TASKS, accuracy, draw_subset, fit, parser, timed, write_table
+from harness import FINETUNE, RESNET, TASKS, accuracy, draw_subset, fit, run_measures, timed, write_table
 
 _TRIALS = 600
 
@@ -157,16 +155,5 @@ _ABOUT_METRICS = (spread, bias, backbone_bias, coverage, false_alarms, compare, 
 MEASURES = {measure.__name__: measure for measure in (*_ABOUT_METRICS, calibration, suspects, unknown, report, rank)}
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("measures", nargs="+", choices=MEASURES)
-    options.add_argument("--keep", type=Path, help="keep the run folders here")
-    args = options.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.measures:
-            MEASURES[name](args.yardstick / "tasks", args.keep or Path(scratch))
-            sys.stdout.flush()
-
-
 if __name__ == "__main__":
-    main()
+    run_measures(__doc__, MEASURES)

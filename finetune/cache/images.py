@@ -64,6 +64,11 @@ class ImageCache:
         return self._stored_pixels is not None
 
     @property
+    def readable(self) -> np.ndarray:
+        """The indices of the images that have shown no problem so far."""
+        return np.setdiff1d(np.arange(len(self.images)), list(self.problems)).astype(np.int64)
+
+    @property
     def row_bytes(self) -> int:
         """The size of one decoded image."""
         height, width = self.size

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from finetune.data.listing import Listing
+from finetune.data.listing import Listing, list_classes
 from finetune.errors import InputError, join_names
 from finetune.utils.console import warn
 
@@ -72,7 +72,7 @@ def _join_columns(listings: list[Listing], names: list[str]) -> list[str] | None
         return None
     columns: dict[str, None] = {}
     for listing in listings:
-        columns.update(dict.fromkeys(listing.columns or sorted(listing.class_counts)))
+        columns.update(dict.fromkeys(list_classes(listing)))
     for listing, name in zip(listings, names, strict=True):
         lacking = [column for column in columns if listing.columns and column not in listing.columns]
         if lacking:

@@ -122,6 +122,11 @@ class Listing:
         return counts
 
 
+def list_classes(listing: Listing) -> list[str]:
+    """Return the names of a listing's classes or targets, in the order of a model's outputs."""
+    return listing.columns or sorted(listing.class_counts)
+
+
 def folded(text: str) -> str:
     """Normalize text for comparison, so that letter case, Unicode form and whitespace make no difference."""
     if not text.isascii():

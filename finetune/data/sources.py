@@ -8,10 +8,10 @@ from typing import Any
 from finetune.config import instantiate
 from finetune.config.data import DataConfig, list_sources
 from finetune.data.classes import check_classes, describe_classes
-from finetune.data.edits.classes import exclude_classes, list_classes, rename_classes
+from finetune.data.edits.classes import exclude_classes, rename_classes
 from finetune.data.edits.editor import EditRecord, edit_labels
 from finetune.data.joining import join_listings, unify_numbers
-from finetune.data.listing import Listing
+from finetune.data.listing import Listing, list_classes
 from finetune.data.readers.base import NoImagesError, Reader, ReadRequest
 from finetune.data.readers.choice import ReaderChoice, name_source
 from finetune.data.readers.filesystem import is_path, to_absolute

@@ -42,7 +42,7 @@ class ImageFeatures:
     @property
     def readable(self) -> np.ndarray:
         """The indices of the images that have features."""
-        return np.setdiff1d(np.arange(len(self.images.keys)), list(self.images.problems)).astype(np.int64)
+        return self.images.readable
 
     def pooled(self, indices: np.ndarray) -> Tensor:
         """Return what the model's head takes for these images."""

@@ -55,7 +55,7 @@ def read_given_labels(run: Path, task: Task) -> dict[str, Any]:
     labels = {row["path"]: task.parse_label(row["label"]) for row in run_folder.listed_images(run, "train", "val")}
     if not labels:
         raise InputError(f"{run} does not list its images. Give the folder of a run that `finetune fit` wrote.")
-    return {name: tuple(label) if isinstance(label, list) else label for name, label in labels.items()}
+    return labels
 
 
 def load_images(
@@ -121,8 +121,7 @@ def _select_new(run: Path, model: Classifier, loaded: ImageFeatures, listed_coun
     if len(candidates) and test_names:
         test_images = open_images(run, model, images_named(test_names))
         descriptors = descriptors.followed_by(test_images.descriptors())
-        readable = np.setdiff1d(np.arange(len(test_names)), list(test_images.problems)).astype(np.int64)
-        known = np.concatenate([known, len(loaded.descriptors.ids) + readable])
+        known = np.concatenate([known, len(loaded.descriptors.ids) + test_images.readable])
     return list_new_images(descriptors, candidates, known)
 
 

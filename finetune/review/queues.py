@@ -56,11 +56,8 @@ class Queues:
     @cached_property
     def to_label(self) -> np.ndarray:
         """The unlabelled images that are most worth labelling."""
-        if not len(self._unlabelled):
-            return self._unlabelled
-        count = min(_SUGGESTED_COUNT, len(self._unlabelled))
         chosen = choose_images(
-            self.model, self.images.features.read, self._unlabelled, self.labelled, count, head=self.fit.head
+            self.model, self.images.features.read, self._unlabelled, self.labelled, _SUGGESTED_COUNT, head=self.fit.head
         )
         return np.array([index for index, _ in chosen], dtype=np.int64)
 

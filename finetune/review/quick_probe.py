@@ -63,14 +63,12 @@ class CompactFeatures:
     def read(self, indices: np.ndarray) -> Tensor:
         return self._rows[indices].float()
 
-    def find_nearest(self, indices: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
-        """Return, for each image, the others in `among` whose embeddings have the greatest cosine similarity to it."""
+    def find_nearest(self, index: int, among: np.ndarray, count: int) -> np.ndarray:
+        """Return the other images in `among` whose embeddings have the greatest cosine similarity to this one's."""
         embeddings = self._rows[:, -self.taps[-1].width :]
-        queries = embeddings[indices].float()
-        similarities = torch.cat(
-            [queries @ functional.normalize(embeddings[part].float()).T for part in batched(among)], 1
-        )
-        similarities[torch.from_numpy(indices[:, None] == among)] = -torch.inf
+        query = embeddings[index].float()
+        similarities = torch.cat([functional.normalize(embeddings[part].float()) @ query for part in batched(among)])
+        similarities[torch.from_numpy(among == index)] = -torch.inf
         return among[similarities.topk(min(count, len(among) - 1)).indices.numpy()]
 
 

@@ -265,7 +265,7 @@ class Review:
         """Describe the labelled images that are most like this one."""
         if not 0 <= index < len(self.names):
             raise InputError(f"There is no image {index}.")
-        nearest = self.images.features.find_nearest(np.array([index]), self.queues.labelled, _NEIGHBOUR_COUNT)[0]
+        nearest = self.images.features.find_nearest(index, self.queues.labelled, _NEIGHBOUR_COUNT)
         duplicates = self.images.duplicates
         return [
             {

@@ -335,8 +335,7 @@ def _list_held_out_images(trained: _TrainedModel) -> Listing:
     listing = Listing(task=task, columns=trained.model.classes)
     rows = list(run_folder.listed_images(trained.folder, "val"))
     for image, row in zip(images_named(row["path"] for row in rows), rows, strict=True):
-        label = task.parse_label(row["label"])
-        listing.add(image, tuple(label) if isinstance(label, list) else label)
+        listing.add(image, task.parse_label(row["label"]))
     listing.groups = [row.get("group_name", "") for row in rows]
     return listing
 

@@ -200,6 +200,5 @@ def _select_images(listing: Listing, rows: Sequence[dict[str, str]], classes: li
         raise InputError(f"folds: the run's data no longer has {join_names(gone, 3)}. Put it back, or fit again.")
     selected = Listing(task=listing.task, columns=classes, groups=[row["group"] for row in rows])
     for row in rows:
-        label = listing.task.parse_label(row["label"])
-        selected.add(image_by_path[row["path"]], tuple(label) if isinstance(label, list) else label)
+        selected.add(image_by_path[row["path"]], listing.task.parse_label(row["label"]))
     return selected

@@ -75,7 +75,7 @@ class Task(ABC):
 
     def parse_label(self, text: str) -> Any:
         """Read a raw label from a cell of one of a run's CSV files."""
-        return json.loads(text)
+        return tuple(json.loads(text))
 
     @abstractmethod
     def format_label(self, label: Any, among: np.ndarray | None = None) -> str:

@@ -14,7 +14,7 @@ from finetune.cache.keys import digest, hex_digest
 from finetune.cache.store import Store
 from finetune.data.dataset import ImageDataset
 from finetune.data.descriptors import Descriptors
-from finetune.data.edits.classes import list_classes
+from finetune.data.listing import list_classes
 from finetune.data.sources import Sources
 from finetune.model.linear_probe import ProbeData
 from finetune.model.network import Network
@@ -83,9 +83,8 @@ def split_without_corrections(
     if set(classes) <= set(data.dataset.classes):  # the split depends on their order, which a model may have its own of
         classes = [name for name in data.dataset.classes if name in classes]
     dataset = ImageDataset.from_listings({"train": listing}, classes, task)
-    dataset = replace(
-        dataset, strata=task.strata(task.subtract_offsets(dataset.labels, task.choose_offsets(dataset.labels)))
-    )
+    batch_labels = task.subtract_offsets(dataset.labels, task.choose_offsets(dataset.labels))
+    dataset = replace(dataset, strata=task.strata(batch_labels))
     cache = ImageCache(dataset.images, data.images.size, data.images.pixel_range, store)
     descriptors = cache.descriptors()
     return dataset.find_held_out(cache.problems, descriptors, fraction, seed)

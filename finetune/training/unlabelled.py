@@ -173,7 +173,7 @@ def _without_copies(data: StageData, sources: Sources, store: Store | None) -> S
     if others:
         cache = ImageCache(others, data.images.size, data.images.pixel_range, store)
         descriptors = descriptors.followed_by(cache.descriptors())
-        readable = np.setdiff1d(np.arange(len(others)), list(cache.problems)).astype(np.int64)
+        readable = cache.readable
     test = len(images) + readable[readable < len(test_images)]
     removed = len(images) + readable[readable >= len(test_images)]
     images = images + others

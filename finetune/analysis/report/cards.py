@@ -84,7 +84,7 @@ def build_mistake_cards(predictions: Predictions, network: Network, find_images:
 def build_label_issue_cards(folder: Path, network: Network, find_images: ImageFinder) -> list[Card]:
     """Return the cards of the first rows of `suspect_labels.csv` whose suggestion beats the given label."""
     task = network.task
-    top_rows = islice(run_folder.label_issues(folder), _LABEL_ISSUE_COUNT)
+    top_rows = islice(run_folder.rows(folder, run_folder.LABEL_ISSUES), _LABEL_ISSUE_COUNT)
     rows = [row for row in top_rows if float(row["score"]) > 0]
     thumbnails = render_thumbnails([row["path"] for row in rows], *_get_decoding(network), find_images)
 

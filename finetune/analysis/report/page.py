@@ -48,7 +48,8 @@ def write_report(folder: Path, network: Network, find: cards.ImageFinder = image
     metric = summary["metric"]
     values = _describe_held_out_images(folder, summary, network, find)
     history = _read_history(folder, summary)
-    label_issues = cards.build_label_issue_cards(folder, network, find)
+    has_label_issues = next(run_folder.label_issues(folder), None) is not None
+    label_issues = cards.build_label_issue_cards(folder, network, find) if has_label_issues else []
     cards.restore_missing_pictures(values["mistakes"] + label_issues, report_path)
 
     page = render(
@@ -56,7 +57,7 @@ def write_report(folder: Path, network: Network, find: cards.ImageFinder = image
         cautions=list_cautions(summary, history, _count_training_classes(folder, network), metric),
         next_steps=list_next_steps(folder.resolve(), summary, network.task, network.classes),
         label_issues=label_issues,
-        has_label_issues_file=next(run_folder.label_issues(folder), None) is not None,
+        has_label_issues_file=has_label_issues,
         learning_curves=_build_training_curves(history, summary, metric) + _build_learning_curve(summary, metric),
         training_batch=_read_training_batch(folder),
         config=_read_shareable_config(folder),

@@ -9,11 +9,6 @@ from finetune.errors import InputError, join_names
 from finetune.tasks import Task
 
 
-def list_classes(listing: Listing) -> list[str]:
-    """Return the names of a listing's classes or targets, in the order of a model's outputs."""
-    return listing.columns or sorted(listing.class_counts)
-
-
 def rename_label(task: Task, label: Any, rename: Mapping[str, str]) -> Any:
     if not task.is_classification:
         return label

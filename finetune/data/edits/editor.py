@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from finetune.config.data import DataConfig, list_sources
 from finetune.data.edits.changes import ChangeSet
-from finetune.data.edits.classes import exclude_classes, list_classes, rename_classes
+from finetune.data.edits.classes import exclude_classes, rename_classes
 from finetune.data.edits.corrections_table import ADD, DROP, KEEP, RELABEL, read_corrections
 from finetune.data.edits.label_cells import LabelParser
-from finetune.data.listing import Listing
+from finetune.data.listing import Listing, list_classes
 from finetune.errors import InputError, did_you_mean, join_names
 from finetune.utils.console import note, warn
 
