@@ -19,7 +19,8 @@ if TYPE_CHECKING:
         Stage,
     )
     from finetune.errors import InputError, TrainingError
-    from finetune.inference.classifier import Classifier, Embedding, Prediction, load
+    from finetune.inference.classifier import Classifier, Embedding, load
+    from finetune.inference.predictor import Prediction
     from finetune.model.freezing import freeze, frozen, unfreeze
     from finetune.run_folder import Run
     from finetune.training.datamodule import ImageDataModule
@@ -57,7 +58,8 @@ _HOMES = {
     "api": ["fit"],
     "errors": ["InputError", "TrainingError"],
     "config.data": ["SizeStep", "TableSettings"],
-    "inference.classifier": ["Classifier", "Embedding", "Prediction", "load"],
+    "inference.classifier": ["Classifier", "Embedding", "load"],
+    "inference.predictor": ["Prediction"],
     "model.freezing": ["freeze", "frozen", "unfreeze"],
     "run_folder": ["Run"],
     "training.datamodule": ["ImageDataModule"],

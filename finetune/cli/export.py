@@ -28,8 +28,9 @@ def export(args: list[str]) -> None:
     options = parser.parse_args(args)
     output = checked_output(options.output, [f".{options.format}"] if options.format else [".onnx", ".pt2"])
 
-    from finetune.inference.classifier import each_image, load
-    from finetune.inference.export import export_checked
+    from finetune.exporting.graph import export_checked
+    from finetune.inference.classifier import load
+    from finetune.inference.image_inputs import each_image
 
     classifier = load(options.run, trust_code=options.trust_code)
     source = run_folder_of(options.run)
@@ -54,7 +55,7 @@ def _find_images_to_check(source: Path, size: tuple[int, int]) -> tuple[list[Any
     """Return the run's own images and what they are. A model that lists none is checked on the demo's."""
     from finetune.data.decoding import decode
     from finetune.data.readers.stored_names import images_named
-    from finetune.inference.classifier import each_image
+    from finetune.inference.image_inputs import each_image
     from finetune.utils.batching import subsample
 
     for split, kind in (("val", "validation"), ("train", "training")):

@@ -24,7 +24,7 @@ def check_paths_exist(paths: list[str]) -> None:
 def count_images(paths: list[str]) -> int | None:
     """Count the images for the progress bar. Return None for shards, which would have to be read to be counted."""
     from finetune.data.readers.shards import names_shards
-    from finetune.inference.classifier import each_image
+    from finetune.inference.image_inputs import each_image
 
     if next(each_image(paths), None) is None:
         raise InputError(f"There are no images in {', '.join(paths)}.")

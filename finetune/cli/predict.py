@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from finetune.cli.image_paths import PATHS_HELP, check_paths_exist, count_images
-from finetune.cli.options import PlainParser, add_device_option, chosen_device
-from finetune.config.options import add_trust_option
+from finetune.cli.options import PlainParser
+from finetune.cli.prediction_options import MODEL_HELP, add_prediction_options, load_predictor
 from finetune.errors import InputError
 from finetune.outputs import checked_output
 from finetune.run_folder import run_folder_of
@@ -18,13 +18,10 @@ from finetune.utils.console import Progress, format_table, note, printable, warn
 from finetune.utils.system import pausing_garbage_collection
 
 if TYPE_CHECKING:
-    from finetune.inference.classifier import Classifier, Prediction
+    from finetune.inference.prediction_table import PredictionTable, Row
+    from finetune.inference.predictor import Prediction
 
-_LEADING_COLUMNS = ("path", "label", "confidence", "status")
-_ERROR_COLUMN = "error"
 _ROWS_PER_PAGE = 10_000
-
-_Row = list[Any]
 
 
 def predict(args: list[str]) -> None:
@@ -34,14 +31,13 @@ def predict(args: list[str]) -> None:
 
     # These import torch, which --help and a mistyped option should not wait for.
     with pausing_garbage_collection():
-        from finetune.inference.classifier import load
+        from finetune.inference.prediction_table import PredictionTable
         from finetune.inference.shared_stream import joining_any_ranks, shared_stream
         from finetune.utils import launcher
 
     check_paths_exist(options.paths)
-    device = chosen_device(options.device)
-    classifier = load(options.run, device=device, trust_code=options.trust_code)
-    table = _PredictionTable(classifier, options.top_k)
+    classifier = load_predictor(options)
+    table = PredictionTable(classifier, options.top_k)
     image_count = count_images(options.paths)
 
     with joining_any_ranks():
@@ -64,23 +60,10 @@ def predict(args: list[str]) -> None:
 
 def _build_parser() -> PlainParser:
     parser = PlainParser(prog="finetune predict", description="Label images with a run's model.")
-    parser.add_argument("run", help="The run folder, or a Lightning checkpoint.")
+    parser.add_argument("run", help=MODEL_HELP)
     parser.add_argument("paths", nargs="+", help=PATHS_HELP)
     parser.add_argument("--output", type=str | None, help="A .csv or .jsonl file. By default a table on screen.")
-    parser.add_argument("--batch_size", type=int, default=16, help="The number of images in each forward pass.")
-    parser.add_argument("--top_k", type=int, default=1, help="Also list this many of the most probable classes.")
-    parser.add_argument("--tta", action="store_true", help="Test-time augmentation: average over up to four views.")
-    parser.add_argument("--min_confidence", type=float, default=0.0, help="Below this, the status is unsure.")
-    parser.add_argument("--unknown", action="store_true", help="Mark out-of-distribution images as unknown.")
-    parser.add_argument(
-        "--engine",
-        type=Literal["auto", "fp32"],
-        default="auto",
-        help="auto lets a CPU run many images in bf16 or int8, and runs close decisions again in fp32. "
-        "fp32 gives exact probabilities.",
-    )
-    add_device_option(parser)
-    add_trust_option(parser)
+    add_prediction_options(parser)
     return parser
 
 
@@ -95,69 +78,16 @@ def _require_readable_image(predictions: Iterator["Prediction"]) -> Iterator["Pr
         raise InputError("No image could be read, for the reasons above, so there are no predictions.")
 
 
-class _PredictionTable:
-    """Turns predictions into rows: the leading columns, the top-k classes, the task's own columns, and the error."""
-
-    def __init__(self, classifier: "Classifier", top_k: int) -> None:
-        task = classifier.task
-        if top_k < 1 or (top_k > 1 and not task.supports_top_k):
-            raise InputError(
-                "--top_k must be at least 1, and is for multiclass: other tasks show every class or target."
-            )
-        self.top_k = 0  # the top class alone is in the leading columns already
-        if top_k > 1:
-            self.top_k = min(top_k, len(classifier.classes))
-        self.output_names = task.prediction_columns(classifier.classes)
-        offsets = classifier.architecture.target_offsets or []
-        # A target with an offset has more digits than float32, so it is not rounded.
-        self.precise_names = {name for name, offset in zip(classifier.classes, offsets, strict=False) if offset}
-        self.precise_columns: set[int] = set()
-
-        self.columns = list(_LEADING_COLUMNS)
-        for rank in range(1, self.top_k + 1):
-            self.columns += [f"label_{rank}", f"confidence_{rank}"]
-        for name in self.output_names:
-            if name in self.precise_names:
-                self.precise_columns.add(len(self.columns))
-            while name in self.columns or name == _ERROR_COLUMN:  # a class may be called "label"
-                name += "_"
-            self.columns.append(name)
-        self.columns.append(_ERROR_COLUMN)
-
-    def make_row(self, prediction: "Prediction") -> _Row:
-        """Return one cell for each column, with None where the prediction has no value."""
-        outputs = prediction.values or prediction.probabilities
-        row: _Row = [prediction.path, prediction.label, _round(prediction.confidence), prediction.status]
-        if self.top_k:
-            ranked = sorted(outputs, key=outputs.__getitem__, reverse=True)
-            for name in ranked[: self.top_k]:
-                row += [name, _round(outputs[name])]
-        for name in self.output_names:
-            value = outputs.get(name)
-            row.append(value if name in self.precise_names else _round(value))
-        missing_count = len(self.columns) - len(row) - 1  # an unreadable image has no top classes
-        row += [None] * missing_count
-        row.append(prediction.error)
-        return row
-
-
-def _round(value: float | None) -> float | None:
-    """Round to the seven significant digits that float32 has."""
-    if value is None:
-        return None
-    return float(f"{value:.7g}")
-
-
 def _write_predictions(
     predictions: Iterator["Prediction"],
-    table: _PredictionTable,
+    table: "PredictionTable",
     image_count: int | None,
     output: Path | None,
 ) -> None:
     """Stream the predictions to a file or the screen, then say how many have a status other than ok."""
     status_counts: Counter[str] = Counter()
 
-    def generate_rows() -> Iterator[_Row]:
+    def generate_rows() -> Iterator["Row"]:
         with Progress("Predicting", image_count) as progress:
             for prediction in predictions:
                 status_counts[prediction.status] += 1
@@ -182,20 +112,20 @@ def _write_predictions(
             note(f"{count:,} of {total:,} images are {status}.")
 
 
-def _write_json_lines(path: Path, columns: list[str], rows: Iterator[_Row]) -> None:
+def _write_json_lines(path: Path, columns: list[str], rows: Iterator["Row"]) -> None:
     with files.atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         for row in rows:
             record = dict(zip(columns, row, strict=True))
             file.write(json.dumps(record) + "\n")
 
 
-def _print_table(table: _PredictionTable, rows: Iterator[_Row]) -> None:
+def _print_table(table: "PredictionTable", rows: Iterator["Row"]) -> None:
     """Print the rows a page at a time, so that memory does not grow with their number."""
     while page := list(islice(rows, _ROWS_PER_PAGE)):
         _print_page(table, page)
 
 
-def _print_page(table: _PredictionTable, rows: list[_Row]) -> None:
+def _print_page(table: "PredictionTable", rows: list["Row"]) -> None:
     """Print rows with numbers aligned to the right, and without the error column if it is empty."""
     columns = table.columns
     has_errors = any(row[-1] for row in rows)

@@ -114,7 +114,7 @@ def _is_run(path: Path) -> bool:
 def _list_images(paths: list[str]) -> list["ImageRef"]:
     """List each image once, under an absolute name, so that the table can be read from any folder."""
     from finetune.data.readers.filesystem import to_absolute
-    from finetune.inference.classifier import each_image
+    from finetune.inference.image_inputs import each_image
 
     check_paths_exist(paths)
     images: list[ImageRef] = []

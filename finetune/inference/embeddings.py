@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from finetune.inference.classifier import Classifier, Embedding, each_image
+from finetune.inference.classifier import Classifier, Embedding
+from finetune.inference.image_inputs import each_image
 from finetune.outputs import EMBEDDING_COLUMNS, EMBEDDING_METADATA
 from finetune.utils import distributed, files
 

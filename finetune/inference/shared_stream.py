@@ -8,7 +8,8 @@ from typing import Any
 from torch import distributed as dist
 
 from finetune.errors import InputError, first_line
-from finetune.inference.classifier import Classifier, Prediction, each_image
+from finetune.inference.image_inputs import each_image
+from finetune.inference.predictor import Prediction, Predictor
 from finetune.utils import distributed, launcher
 
 _BATCHES_PER_GATHER = 16  # how many batches a rank predicts before the ranks exchange their results
@@ -29,7 +30,7 @@ def joining_any_ranks() -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def shared_stream(classifier: Classifier, images: Any, batch_size: int, **options: Any) -> Iterator[Prediction]:
+def shared_stream(classifier: Predictor, images: Any, batch_size: int, **options: Any) -> Iterator[Prediction]:
     """Yield the predictions for all images on every rank, while the ranks divide the work between them."""
     world_size = distributed.world_size()
     if world_size == 1:

@@ -18,7 +18,8 @@ from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
 from finetune.errors import InputError, join_names
 from finetune.inference.cached_features import ImageFeatures, load_features, open_images
-from finetune.inference.classifier import Classifier, each_image
+from finetune.inference.classifier import Classifier
+from finetune.inference.image_inputs import each_image
 from finetune.model.backbones.loading import load_backbone
 from finetune.review.quick_probe import FOLD_COUNT, CompactFeatures
 from finetune.tasks import Task

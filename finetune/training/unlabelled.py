@@ -29,7 +29,7 @@ from finetune.data.refs import ImageRef
 from finetune.data.sources import Sources
 from finetune.errors import InputError
 from finetune.inference.cached_features import load_features
-from finetune.inference.classifier import each_image
+from finetune.inference.image_inputs import each_image
 from finetune.model.network import Network
 from finetune.training.losses import Teacher
 from finetune.training.stage_data import StageData

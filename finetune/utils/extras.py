@@ -10,6 +10,7 @@ EXTRAS = {
     "mlflow": {"mlflow-skinny": "mlflow", "sqlalchemy": "sqlalchemy", "alembic": "alembic"},
     "onnx": {"onnx": "onnx", "onnxscript": "onnxscript", "onnxruntime": "onnxruntime"},
     "review": {"fastapi": "fastapi", "uvicorn": "uvicorn"},
+    "serve": {"fastapi": "fastapi", "uvicorn": "uvicorn", "python-multipart": "python_multipart"},
     "tensorboard": {"tensorboard": "tensorboard"},
 }
 

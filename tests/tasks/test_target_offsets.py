@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import finetune
-from finetune.inference.export import export_checked
+from finetune.exporting.graph import export_checked
 from finetune.tasks import REGRESSION
 
 EPOCH = 1_700_000_000

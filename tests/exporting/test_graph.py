@@ -13,7 +13,7 @@ from kit import COLOURS, make_table, tiny_transformers_folder
 from PIL import Image
 
 import finetune
-from finetune.inference import export
+from finetune.exporting import graph as export
 from finetune.inference.classifier import Classifier
 
 onnxruntime = pytest.importorskip("onnxruntime")
