@@ -36,6 +36,7 @@ def hide_gpus():
 def pytest_configure():
     torch.set_num_threads(1)  # miniature models are quicker so
     os.environ["OMP_NUM_THREADS"] = "1"  # child processes would otherwise fight over the cores
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would otherwise report to its makers
 
 
 @pytest.fixture(scope="session", autouse=True)
