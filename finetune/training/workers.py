@@ -3,22 +3,27 @@
 On macOS and Windows, and on Linux from Python 3.14, a worker is a new interpreter and not a fork. It imports the user's
 script again, so a script that trains at its top level would start training in each worker. Such a script is hidden
 while workers start, and what they need of it, such as a Dataset class or a transform, is sent by cloudpickle.
+
+A terminal or a scheduler sends its signal to every process of a run. A worker that died of it would keep the run from
+saving, so workers never receive SIGINT or SIGTERM, and the run ends them itself.
 """
 
 import ast
 import copy
 import inspect
 import multiprocessing
-import os
 import signal
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.context import BaseContext, SpawnProcess
+from multiprocessing.process import BaseProcess
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 from PIL import ImageFile
@@ -26,7 +31,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from finetune.errors import first_line
 from finetune.utils.console import warn
-from finetune.utils.signals import deferring_stops
+from finetune.utils.signals import STOPS, blocking_stops, deferring_stops
 from finetune.utils.system import usable_cores
 
 # With fewer batches, starting the workers takes longer than they save. One that is not forked must import torch.
@@ -55,6 +60,7 @@ class WorkerLoader(DataLoader[Any]):
                 return super()._get_iterator()
 
     def _iterator_with_workers(self) -> Any:
+        self.multiprocessing_context = _make_context(self.multiprocessing_context)
         if _forks_workers() or _script_is_guarded():
             return super()._get_iterator()
         loader = copy.copy(self)
@@ -66,6 +72,62 @@ class WorkerLoader(DataLoader[Any]):
         """Replace torch's own warning, which is long and comes twice in each epoch."""
         if self.num_workers > usable_cores():
             warn(f"data.num_workers: {self.num_workers} workers on {usable_cores()} cores may be slow.", once=True)
+
+
+class _Worker(BaseProcess):
+    """A process that SIGINT and SIGTERM cannot reach, from its first instruction on."""
+
+    def start(self) -> None:
+        # The worker inherits the signal mask, and so does each of its threads. A handler would not do: torch sets its
+        # own, which ends the worker, before it calls `worker_init_fn`.
+        with blocking_stops():
+            super().start()
+        # `terminate` would send a SIGTERM. It is replaced on the handle, which multiprocessing calls directly at exit.
+        handle = self._popen  # type: ignore[attr-defined]
+        handle.terminate = partial(_kill_worker, weakref.proxy(handle))
+
+
+class _SpawnedWorker(_Worker, SpawnProcess):
+    """A worker that starts as a new interpreter."""
+
+
+if sys.platform != "win32":
+
+    class _ForkedWorker(_Worker, multiprocessing.context.ForkProcess):
+        """A worker that starts as a fork of the run."""
+
+
+def _make_context(chosen: BaseContext | None) -> BaseContext:
+    """Return a multiprocessing context whose processes are `_Worker`s. `chosen` is the loader's own, if it has one.
+
+    Spawning stands in for a fork server. The server would either die of a SIGTERM, or pass the blocked signals on to
+    every process that the user's program starts later.
+    """
+    forks = chosen.get_start_method() == "fork" if chosen else _forks_workers()
+    context: Any = copy.copy(multiprocessing.get_context("fork" if forks else "spawn"))
+    context.Process = _ForkedWorker if forks else _SpawnedWorker
+    return cast(BaseContext, context)
+
+
+def _kill_worker(handle: Any) -> None:
+    with _ignoring_dead_children():
+        handle.kill()
+        handle.wait()
+
+
+@contextmanager
+def _ignoring_dead_children() -> Iterator[None]:
+    """Suspend torch's SIGCHLD handler, which raises an error if it finds a killed worker that is not yet joined."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    if not is_main_thread or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
 
 
 class _SentByValue:
@@ -116,20 +178,5 @@ def _script_hidden() -> Iterator[None]:
 
 def _set_up_worker(loads_truncated_images: bool, _worker: int) -> None:
     ImageFile.LOAD_TRUNCATED_IMAGES = loads_truncated_images  # scripts often set this, and a hidden one is not run
-    _leave_signals_to_the_run()
-
-
-def _leave_signals_to_the_run() -> None:
-    """A terminal or a scheduler signals every process. A worker that died of it would keep the run from saving."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    run = multiprocessing.parent_process()  # under forkserver, this is not the worker's parent in the system's sense
-    if run is None or not hasattr(signal, "sigwaitinfo"):
-        return
-
-    def wait() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != run.pid:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=wait, daemon=True).start()
+    for number in STOPS:  # Windows cannot block signals, and elsewhere a library may unblock them
+        signal.signal(number, signal.SIG_IGN)

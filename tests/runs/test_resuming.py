@@ -247,7 +247,7 @@ def test_a_signal_that_lands_where_python_drops_exceptions_still_stops(signalled
 
 @pytest.mark.filterwarnings("error")
 def test_a_signal_while_workers_start_ends_them_quietly(photos, monkeypatch):
-    process = torch.multiprocessing.Process
+    process = multiprocessing.process.BaseProcess
     start = process.start
     monkeypatch.setattr(process, "start", lambda worker: (start(worker), signal.raise_signal(signal.SIGTERM)))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
