@@ -63,11 +63,13 @@ def _make_parser() -> PlainParser:
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
+    from finetune.utils.web import listen
+
     if host not in (_LOOPBACK, "0.0.0.0"):
         raise InputError(f"--host must be {_LOOPBACK}, or inside Docker 0.0.0.0. From elsewhere, use an SSH tunnel.")
+    if port is not None:
+        return listen(host, port)
     try:
-        return socket.create_server((host, _DEFAULT_PORT if port is None else port))
-    except (OSError, OverflowError) as error:
-        if port is None:
-            return _listen(host, 0)
-        raise InputError(f"--port: cannot listen on {host}:{port}: {error}. Choose another.") from error
+        return listen(host, _DEFAULT_PORT)
+    except InputError:
+        return listen(host, 0)

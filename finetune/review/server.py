@@ -1,14 +1,12 @@
 """The review's web server. It answers only its own page, and serves only the review's images, by id."""
 
 import io
-import json
 import secrets
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query, Request, Response
-from fastapi.responses import JSONResponse
 from PIL import Image
 from pydantic import BaseModel
 
@@ -19,15 +17,10 @@ from finetune.review.decisions import Decision
 from finetune.review.queues import NONE
 from finetune.review.saving import RunSaver
 from finetune.review.session import Change, ConflictError, Review
+from finetune.utils import web
 
 _STATIC = Path(__file__).with_name("static")
-_MEDIA_TYPES = {"app.js": "text/javascript", "style.css": "text/css"}
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-}
 _LARGEST_PAGE = 200
 _LARGEST_SIDE = 2048
 
@@ -42,27 +35,20 @@ class _ChangeBody(BaseModel):
     expected: _DecisionBody | None = None
 
 
-class _AsciiResponse(JSONResponse):
-    """A file name that is not UTF-8 can be sent only with escapes."""
-
-    def render(self, content: Any) -> bytes:
-        return json.dumps(content).encode()
-
-
 def create_app(review: Review, saver: RunSaver, token: str) -> FastAPI:
     """Return the application. Every request needs `token` in its query."""
-    app = FastAPI(openapi_url=None, default_response_class=_AsciiResponse)
+    app = FastAPI(openapi_url=None, default_response_class=web.AsciiResponse)
 
     @app.middleware("http")
     async def guard(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
         refusal = _find_refusal(request, token)
         response = Response(refusal, 403, media_type="text/plain") if refusal else await call_next(request)
-        response.headers.update(_HEADERS)
+        response.headers.update(web.PAGE_HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
         return response
 
     for error_type, status in ((ConflictError, 409), (InputError, 400), (UnreadableError, 404), (TrainingError, 500)):
-        app.add_exception_handler(error_type, _answer_with(status))
+        app.add_exception_handler(error_type, web.answer_with(status, "detail"))
 
     @app.get("/")
     def page() -> Response:
@@ -71,9 +57,7 @@ def create_app(review: Review, saver: RunSaver, token: str) -> FastAPI:
 
     @app.get("/static/{name}")
     def static(name: str) -> Response:
-        if name not in _MEDIA_TYPES:
-            return Response(status_code=404)
-        return Response((_STATIC / name).read_bytes(), media_type=_MEDIA_TYPES[name])
+        return web.read_static_file(_STATIC, name)
 
     @app.get("/images/{index}")
     def image(index: int, side: Annotated[int, Query(ge=16, le=_LARGEST_SIDE)] = 1024) -> Response:
@@ -125,18 +109,13 @@ def create_app(review: Review, saver: RunSaver, token: str) -> FastAPI:
 def _find_refusal(request: Request, token: str) -> str | None:
     """The port is not checked, as a tunnel or Docker may have changed it. Another site's page has another name."""
     host = request.headers.get("host", "")
-    name, _, port = host.rpartition(":")
-    if (name if port.isdigit() else host).lower() not in _LOOPBACK_NAMES:
+    if web.strip_port(host) not in _LOOPBACK_NAMES:
         return "This page is served only as localhost or 127.0.0.1. From another machine, use an SSH tunnel."
     if request.headers.get("origin", f"http://{host}") != f"http://{host}":
         return "Requests from other pages are refused."
     if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
         return "The token is missing or out of date. Open the address that `finetune review` printed."
     return None
-
-
-def _answer_with(status: int) -> Callable[[Request, Exception], Response]:
-    return lambda _request, error: _AsciiResponse({"detail": str(error)}, status)
 
 
 def _render_jpeg(review: Review, index: int, side: int) -> bytes:
