@@ -36,6 +36,7 @@ COMMANDS = {
     "rank": Command("rank", "DATA [--backbones A B ...]", "compare backbones on this data"),
     "report": Command("report", "RUN", "write report.html again"),
     "export": Command("export", "RUN [--format onnx|pt2]", "write the model as one file, and check it"),
+    "serve": Command("serve", "RUN [--port N]", "answer predictions over HTTP"),
     "layers": Command("layers", "BACKBONE", "list the names that prefixes can match"),
 }
 

@@ -61,6 +61,10 @@ class UnreadableError(Exception):
     """One image cannot be used. The message says why."""
 
 
+class TooManyPixelsError(UnreadableError):
+    """An image is over the limit on pixels."""
+
+
 def decode(source: Any, size: Size | None, pixel_range: PixelRange | None = None) -> Tensor:
     """Decode a whole image to an upright uint8 tensor of shape 3 x height x width.
 
@@ -104,6 +108,22 @@ def upright_size(source: Any) -> Size | None:
             return height, width
     except Exception:
         return None
+
+
+def count_pixels(data: bytes) -> int:
+    """Return how many pixels decoding a file would hold in memory, from its header alone.
+
+    Every four bands of a TIFF count as a pixel, and so do the parts of a tile that lie outside the image.
+
+    Raises:
+        UnreadableError: The header cannot be read, or the image is over `limits.IMAGE_PIXELS`.
+    """
+    with _guard_decoding(), _open_image(data) as image:
+        pixel_count = math.prod(image.size)
+        if isinstance(image, tiff.TiffImage):
+            value_count = max(math.prod(image._page.shaped), math.prod(image._page.chunks))
+            return max(pixel_count, value_count // tiff._BANDS_IN_A_PIXEL)
+        return pixel_count
 
 
 def read_high_depth_values(source: Any) -> np.ndarray | None:
@@ -185,7 +205,7 @@ def _patch_pillow_size_check() -> None:
         if is_stricter or not _is_decoding.get():
             pillow_check(size, **options)
         elif math.prod(size) > limits.IMAGE_PIXELS:
-            raise UnreadableError(f"it has more than {limits.IMAGE_PIXELS // 10**6} megapixels; scale it down")
+            raise TooManyPixelsError(f"it has more than {limits.IMAGE_PIXELS // 10**6} megapixels; scale it down")
 
     Image._decompression_bomb_check = check_size
 

@@ -21,6 +21,7 @@ from finetune.model.engine import (
 from finetune.model.network import Network
 
 _CHECKED_IMAGES = 16
+_MIN_DISTINCT_IMAGES = 8  # among those, since a server's clients may send the same image again and again
 _EXPECTED_GROWTH = 4  # a stream of unknown length is taken to be this many times as long as it has been so far
 _SAFE_MARGIN = 3  # in units of the engine's typical error
 _MAX_REPEATED_FRACTION = 0.3  # with more close decisions than this, the engine would save no time
@@ -53,7 +54,10 @@ class FastPass:
     def _is_worth_choosing(self, images: Tensor) -> bool:
         expected_count = _EXPECTED_GROWTH * self._image_count
         size = (images.shape[2], images.shape[3])
-        return len(self._recent) == _CHECKED_IMAGES and is_large_job(self.network, expected_count, size)
+        if len(self._recent) < _CHECKED_IMAGES or not is_large_job(self.network, expected_count, size):
+            return False
+        distinct_images = {image.numpy().tobytes() for image, _ in self._recent}
+        return len(distinct_images) >= _MIN_DISTINCT_IMAGES
 
     def _choose_engine(self) -> Engine:
         network = self.network
