@@ -19,7 +19,7 @@ from finetune.model.backbones.weights_file import WeightsFile
 HUB_PREFIX = "hf-hub:"
 PREFIX = HUB_PREFIX  # timm's own names need none, as it is the default library
 # The arguments that let timm's transformers accept any image size.
-_DYNAMIC_SIZE_ARGUMENTS = {"dynamic_img_size": True, "strict_img_size": False}
+DYNAMIC_SIZE_ARGUMENTS = {"dynamic_img_size": True, "strict_img_size": False}
 
 
 def is_model(name: str) -> bool:
@@ -61,11 +61,11 @@ def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, Backbone
     return module, info
 
 
-def rebuild(name: str, arguments: dict[str, Any]) -> nn.Module:
-    """Build the model with random weights, from what `load` recorded."""
+def rebuild(name: str, arguments: dict[str, Any], class_count: int = 0) -> nn.Module:
+    """Build the model with random weights, from what `load` recorded. A `class_count` adds timm's classifier."""
     import timm
 
-    options: dict[str, Any] = arguments | {"num_classes": 0}
+    options: dict[str, Any] = arguments | {"num_classes": class_count}
     architecture = options.pop("architecture", name)
     _check_name(architecture, needs_weights=False)
     module: nn.Module = timm.create_model(architecture, pretrained=False, **options)
@@ -144,4 +144,4 @@ def _find_dynamic_size_arguments(name: str) -> dict[str, Any]:
     with torch.device("meta"):  # only the class is needed, so no weights are allocated
         model_class = type(timm.create_model(name))
     accepted = instantiate.arguments_of(model_class)
-    return {key: value for key, value in _DYNAMIC_SIZE_ARGUMENTS.items() if key in accepted}
+    return {key: value for key, value in DYNAMIC_SIZE_ARGUMENTS.items() if key in accepted}

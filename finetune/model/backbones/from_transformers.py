@@ -33,7 +33,7 @@ _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, BackboneInfo]:
     """Build the model without its classifier, and describe it."""
     source = name.removeprefix(PREFIX)
-    with _silence_transformers():
+    with silence_transformers():
         full_config = _fetch_config(name)
         config = getattr(full_config, "vision_config", full_config)  # the image tower of models like CLIP
         if config.model_type == "vit_mae":
@@ -71,7 +71,7 @@ def load(name: str, pretrained: weights.Pretrained) -> tuple[nn.Module, Backbone
 
 def rebuild(name: str, arguments: dict[str, Any]) -> nn.Module:
     """Build the model with random weights, from what `load` recorded."""
-    config = _restore_config(name, arguments)
+    config = restore_config(name, arguments)
     model_class = _find_model_class(name, config)
     module: nn.Module = model_class(config, **_no_pooler_arguments(model_class))
     _add_backbone_hooks(module, arguments)
@@ -91,7 +91,7 @@ def published_state(module: Any, state: StateDict) -> StateDict:
     cpu_state = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
     published: StateDict = {}
     try:
-        with _silence_transformers(), tempfile.TemporaryDirectory() as folder:
+        with silence_transformers(), tempfile.TemporaryDirectory() as folder:
             module.save_pretrained(folder, state_dict=cpu_state)
             del cpu_state  # so that two copies of the weights are never in memory at once
             for shard in Path(folder).glob("*.safetensors"):
@@ -107,7 +107,7 @@ def published_state(module: Any, state: StateDict) -> StateDict:
 
 def from_published_state(name: str, arguments: dict[str, Any], state: StateDict) -> nn.Module:
     """Build the model with weights that came from `published_state`."""
-    with _silence_transformers():
+    with silence_transformers():
         return _build_with_weights(name, arguments, state)
 
 
@@ -126,7 +126,7 @@ def _fetch_config(name: str) -> Any:
         raise weights.explain_download_error(name, error) from error
 
 
-def _restore_config(name: str, arguments: dict[str, Any]) -> Any:
+def restore_config(name: str, arguments: dict[str, Any]) -> Any:
     """Build the stored config, without the settings by which a config can ask for kernels from the Hub."""
     from transformers import AutoConfig
 
@@ -188,7 +188,7 @@ def _build_with_weights(name: str, arguments: dict[str, Any], state: StateDict |
 
 def _load_model(name: str, arguments: dict[str, Any], state: StateDict | None) -> tuple[nn.Module, list[str]]:
     """Have transformers load all of the model's weights. Return the model, and the names that it did not use."""
-    config = _restore_config(name, arguments)
+    config = restore_config(name, arguments)
     model_class = _find_model_class(name, config)
     options = {
         "config": config,
@@ -274,7 +274,7 @@ def _pooler_output(_module: nn.Module, _args: Any, output: Any) -> Any:
 
 
 @contextmanager
-def _silence_transformers() -> Iterator[None]:
+def silence_transformers() -> Iterator[None]:
     """Hide the progress bars of transformers, and its report of the classifier weights that are left out on purpose."""
     with pausing_garbage_collection():  # transformers imports most of itself on first use
         from transformers.utils import logging

@@ -1,0 +1,84 @@
+"""Scores an exported folder, and compares it with the run's model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune import run_folder
+from finetune.errors import InputError
+from finetune.exporting.accuracy import AccuracyChange, find_agreements, measure_change
+from finetune.exporting.hub.check import run_on_images
+from finetune.exporting.hub.plain_decoding import PlainDecoder
+from finetune.exporting.hub.refit import HeldOutPair
+from finetune.exporting.hub.run_data import is_balanced
+from finetune.exporting.hub.stock import LoadedFolder
+from finetune.exporting.run_images import LabelledImages
+from finetune.inference.cached_features import load_features
+from finetune.inference.classifier import Classifier
+from finetune.utils.batching import batched
+
+_DEFAULT_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What an export scores.
+
+    Attributes:
+        change: The run's headline metric before and after.
+        metrics: The export's metrics by name.
+        is_estimate: The scores are those of probes that left these images out, and not of the folder itself.
+    """
+
+    change: AccuracyChange
+    metrics: dict[str, float]
+    is_estimate: bool
+
+
+@torch.no_grad()
+def score_folder(
+    run: Path, model: Classifier, images: LabelledImages, loaded: LoadedFolder, decoder: PlainDecoder
+) -> HeldOutPair:
+    """Predict held-out images with the run's model, as the run itself did, and with the other library."""
+    readable, exported = run_on_images(loaded, decoder, images.refs)
+    if not len(readable):
+        raise InputError(f"None of the {images.kind} images of {run} can be decoded any more. Restore them.")
+    images = images.select(readable)
+    features = load_features(run, model, images.refs)
+    original = torch.cat([model.fc(features.pooled(indices)) for indices in batched(np.arange(len(images)))])
+    return HeldOutPair(images, original / model.architecture.temperature, exported, is_out_of_fold=False)
+
+
+def summarise(
+    run: Path, model: Classifier, pair: HeldOutPair, thresholds: list[float] | None, is_estimate: bool
+) -> Scores:
+    """Compute the metrics from the outputs. `thresholds` are the export's."""
+    task = model.task
+    metric = run_folder.read_summary(run).get("metric")
+    if metric not in (task.main_metric, task.balanced_metric):
+        metric = task.balanced_metric if is_balanced(run) else task.main_metric
+    change = measure_change(model, metric, pair.images, pair.original, pair.exported, pair.is_out_of_fold)
+    metrics = task.metrics(task.per_image_rows(pair.exported, torch.from_numpy(pair.images.labels)), thresholds)
+    if thresholds and pair.images.kind != "test":
+        # The thresholds may have been tuned on these images, which flatters the metrics that depend on them.
+        metrics = {name: metrics[name] for name in (metric, "log_loss")}
+    return Scores(change, metrics, is_estimate)
+
+
+def count_agreements(
+    model: Classifier, sources: list[Any], loaded: LoadedFolder, decoder: PlainDecoder, thresholds: list[float] | None
+) -> tuple[int, int]:
+    """Return on how many unlabelled images the folder predicts what `predict` does, and how many were readable."""
+    readable, outputs = run_on_images(loaded, decoder, sources)
+    predictions = model.predict([sources[index] for index in readable], engine="fp32")
+    expected = np.array([list((prediction.probabilities or prediction.values).values()) for prediction in predictions])
+    actual: Tensor = model.task.activate(outputs)
+    if model.task.has_thresholds:
+        # Each model decides by its own thresholds, so the export's probabilities are shifted to suit the run's.
+        own_thresholds = torch.tensor(model.architecture.thresholds or _DEFAULT_THRESHOLD)
+        actual = actual - torch.tensor(thresholds or _DEFAULT_THRESHOLD) + own_thresholds
+    return int(find_agreements(model, expected, actual.numpy()).sum()), len(readable)
