@@ -21,6 +21,21 @@ def test_the_temperature_undoes_overconfidence():
     assert calibration_error(np.array([0.9] * 10 + [0.5] * 10), np.arange(20) % 2 == 0) == pytest.approx(0.2)
 
 
+@pytest.mark.parametrize("task", [MULTICLASS, MULTILABEL])
+def test_a_few_images_without_a_mistake_do_not_ask_for_certainty(task):
+    margins = torch.cat([torch.linspace(2, 4, 30), torch.tensor([0.2])])
+    logits = torch.stack([margins, -margins], dim=1)
+    labels = torch.zeros(31, dtype=torch.long) if task is MULTICLASS else (logits > 0).float()
+    temperature = best_temperature(task, logits, labels)
+    confidence = task.activate(logits / temperature)[:, 0]
+    assert temperature > 0.3
+    assert 0.95 < confidence.mean() < 0.99
+
+
+def test_logits_that_are_too_large_for_any_temperature_get_the_highest():
+    assert best_temperature(MULTICLASS, 1000 * torch.eye(4), torch.arange(4)) == 10
+
+
 @pytest.mark.parametrize("flags", [[], ["--model.head.solve=false", "--model.head.features=all", "--data.val=0.4"]])
 def test_a_saved_model_is_as_sure_as_it_is_right(flags, fit, tmp_path):
     near = {"a": (120, 120, 120), "b": (135, 120, 120), "c": (120, 135, 120)}
