@@ -5,9 +5,10 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,21 @@ def has_edited_label_issues(folder: Path) -> bool:
     """Tell whether a user has edited `suspect_labels.csv` where it is. It is theirs from then on."""
     if not (folder / LABEL_ISSUES).is_file():
         return False
+    versions = (_get_file_version(folder / LABEL_ISSUES), _get_file_version(folder / IMAGES))
+    return _find_edit_in_label_issues(folder, versions)
+
+
+def _get_file_version(path: Path) -> tuple[int, ...] | None:
+    """Return numbers that change when a file is written or replaced, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(maxsize=8)
+def _find_edit_in_label_issues(folder: Path, _versions: Hashable) -> bool:
+    """Check `suspect_labels.csv` against `images.csv`. That is slow, so it is done once for each version of the two."""
     labels = {row["path"]: row["label"] for row in rows(folder, IMAGES)}
     try:
         for row in files.read_csv(folder / LABEL_ISSUES):
