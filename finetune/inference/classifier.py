@@ -30,6 +30,7 @@ from finetune.model.engine import FP32, MAX_DEVIATION, Engine, list_fast_engines
 from finetune.model.freezing import eval_mode
 from finetune.model.network import Architecture, CachedBatch, Network, require_trust
 from finetune.model.pooling import Tap
+from finetune.utils.console import note
 
 _IMAGES_TO_CHECK_ENGINE = 16
 
@@ -70,25 +71,29 @@ class Classifier(Network, Predictor):
             images: As for `predict`.
             batch_size: Images in each forward pass.
             features: last is the backbone's pooled output. all is everything that the head takes, which ends with that.
-            engine: auto lets a CPU run in bf16 or int8, if that comes close to fp32 on the first images.
+            engine: auto lets a CPU run in bf16 or int8, if that comes close to fp32 on the first images. The
+                engine that was chosen is logged.
         """
         check_engine(engine)
         check_batch_size(batch_size)
         if features not in ("last", "all"):
             raise InputError(f"features must be last or all, not {features!r}.")
         taps = self.fc.taps if features == "all" else self.fc.taps[-1:]
-        may_convert = engine == "auto" and self.architecture.allows_fast_engines and not self.architecture.subclass
-        return self._embed_all(each_image(images), batch_size, taps, may_convert)
+        return self._embed_all(each_image(images), batch_size, taps, may_speed_up=engine == "auto")
 
     def _embed_all(
-        self, sources: Iterator[Any], batch_size: int, taps: list[Tap], may_convert: bool
+        self, sources: Iterator[Any], batch_size: int, taps: list[Tap], may_speed_up: bool
     ) -> Iterator[Embedding]:
         engine = FP32
-        if may_convert:
+        if may_speed_up and self.architecture.allows_fast_engines and not self.architecture.subclass:
             # Vectors are compared with one another, so the engine is chosen first and then computes all of them.
             first_sources = list(islice(sources, _IMAGES_TO_CHECK_ENGINE))
             sources = chain(first_sources, sources)
             engine = self._choose_embedding_engine(first_sources, taps)
+        if may_speed_up and engine is FP32:
+            note("engine: fp32, as no faster one suits this model, device and images.")
+        elif may_speed_up:
+            note(f"engine: {engine.name}. Set it to fp32 for exact embeddings.")
 
         for batch in decode_batches(self, sources, batch_size):
             readable = [decoded for _, decoded in batch if isinstance(decoded, Tensor)]

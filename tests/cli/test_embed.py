@@ -152,7 +152,7 @@ def test_rows_reach_the_file_while_later_ones_are_computed(tmp_path):
 
 
 @pytest.mark.parametrize(("gain", "is_used"), [(1.0001, True), (5.0, False)])
-def test_a_fast_engine_computes_all_vectors_or_none(gain, is_used, classifier, photos, monkeypatch):
+def test_a_fast_engine_computes_all_vectors_or_none(gain, is_used, classifier, photos, monkeypatch, capsys):
     class Scaled(Engine):
         def run(self, *args):
             batch = super().run(*args)
@@ -160,7 +160,9 @@ def test_a_fast_engine_computes_all_vectors_or_none(gain, is_used, classifier, p
 
     monkeypatch.setattr(classifier_module, "list_fast_engines", lambda _: [Scaled("scaled", nullcontext)])
     exact = stack(classifier.embed(photos))
+    assert "engine" not in capsys.readouterr().err
     np.testing.assert_allclose(stack(classifier.embed(photos, engine="auto")), exact * gain if is_used else exact, 1e-6)
+    assert ("engine: scaled" if is_used else "engine: fp32") in capsys.readouterr().err
 
 
 def test_ranks_give_the_order_of_one_process(classifier, other_photos, monkeypatch):
