@@ -114,7 +114,7 @@ def test_a_stored_reports_pictures_outlast_its_images(stored, cli):
 
 def test_digests_that_were_stored_without_their_last_zero_byte_still_match(stored, cli):
     assert sum(len(row["digest"]) < 32 for row in rows("lora/images.csv")) >= 6
-    assert "36 were also learnt from" in cli("test", "lora", "--data.test=stripes").out
+    assert "36 were also trained on" in cli("test", "lora", "--data.test=stripes").out
 
 
 def test_new_runs_store_whole_digests(stored, fit):

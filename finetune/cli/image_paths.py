@@ -1,9 +1,7 @@
-"""Checking the image paths that `predict`, `embed` and `suggest` take.
+"""Checking the image paths that `predict` and `embed` take.
 
 Heavy modules are imported inside the functions that use them, so that `--help` stays quick.
 """
-
-import os
 
 from finetune.errors import InputError
 
@@ -12,13 +10,10 @@ PATHS_HELP = "Image files, folders to search at any depth, or tar shards."
 
 def check_paths_exist(paths: list[str]) -> None:
     """Raise an `InputError` for the first path that is no file, folder, member of a zip or pattern of shards."""
-    from finetune.data import archives
-    from finetune.data.readers.shards import names_shards
+    from finetune.inference.image_inputs import check_path_exists
 
     for path in paths:
-        is_in_archive = archives.is_dir(path) or archives.is_file(path)
-        if not os.path.lexists(path) and not is_in_archive and not names_shards(path):
-            raise InputError(f"{path} does not exist. Give image files, or folders of them.")
+        check_path_exists(path)
 
 
 def count_images(paths: list[str]) -> int | None:

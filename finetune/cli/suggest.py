@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jsonargparse import Namespace
 
 from finetune import run_folder
-from finetune.cli.image_paths import PATHS_HELP, check_paths_exist
+from finetune.cli.image_paths import PATHS_HELP
 from finetune.cli.options import PlainParser, add_device_option, chosen_device
 from finetune.config.data import list_sources
 from finetune.config.options import add_trust_option
@@ -44,8 +44,9 @@ def suggest(args: list[str]) -> None:
     with pausing_garbage_collection():
         from finetune.analysis.suggestions import suggest_images
         from finetune.inference.classifier import load
+        from finetune.inference.image_inputs import list_unlabelled
 
-    images = _list_images(paths)
+    images = list_unlabelled(paths)
     if run:
         model = load(run, device=chosen_device(options.device), trust_code=options.trust_code)
         suggestions = suggest_images(run_folder.run_behind(run), model, images, options.count, options.seed)
@@ -63,14 +64,14 @@ def suggest(args: list[str]) -> None:
 def _build_parser() -> PlainParser:
     parser = PlainParser(
         prog="finetune suggest",
-        usage="finetune suggest [RUN] PATH... --count N --output FILE.csv [options]",
+        usage="finetune suggest [RUN] PATH... --output FILE.csv [--count N] [options]",
         description="List the images that are most worth labelling next. Without a run, pick a varied first batch.",
     )
     parser.add_argument(
         "paths",
         metavar="[RUN] PATH",
         nargs="+",
-        help=f"The run folder or a Lightning checkpoint, if there is one yet. Then the images: {PATHS_HELP.lower()}",
+        help=f"The run folder or a Lightning checkpoint, if there is one yet. Then the images. {PATHS_HELP}",
     )
     parser.add_argument("--count", type=int, default=100, help="How many images to list.")
     parser.add_argument("--output", required=True, help="A .csv file, with the columns path, label and score.")
@@ -109,21 +110,6 @@ def _is_run(path: Path) -> bool:
         return True
     config = path / run_folder.CONFIG
     return config.is_file() and b"format_version:" in config.read_bytes()
-
-
-def _list_images(paths: list[str]) -> list["ImageRef"]:
-    """List each image once, under an absolute name, so that the table can be read from any folder."""
-    from finetune.data.readers.filesystem import to_absolute
-    from finetune.inference.image_inputs import each_image
-
-    check_paths_exist(paths)
-    images: list[ImageRef] = []
-    for path in paths:
-        found = list(each_image(path if "://" in path else str(to_absolute(path))))
-        if not found:
-            raise InputError(f"There are no images in {path}.")
-        images += found
-    return list(dict.fromkeys(images))
 
 
 def _suggest_first_batch(images: list["ImageRef"], options: Namespace) -> "Suggestions":

@@ -1,9 +1,10 @@
-"""Turns whatever a caller hands to `predict` into single images."""
+"""Turns the paths and objects that a caller hands to `predict` and its relatives into single images."""
 
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from finetune.data import archives
-from finetune.data.readers.filesystem import files_under, is_path, looks_like_image
+from finetune.data.readers.filesystem import files_under, is_path, looks_like_image, to_absolute
 from finetune.data.readers.huggingface import ParquetReader, list_embedded_images
 from finetune.data.readers.shards import names_shards, samples, shard_urls
-from finetune.data.refs import ParquetItem, ShardItem
+from finetune.data.refs import ImageRef, ParquetItem, ShardItem
+from finetune.errors import InputError
 
 
 def path_of(source: Any) -> str | None:
@@ -38,6 +40,47 @@ def each_image(images: Any) -> Iterator[Any]:
         if is_shards:
             for url in shard_urls(source):
                 yield from (image for _, image, _ in samples(url) if image)
+
+
+def check_path_exists(path: str, setting: str | None = None) -> None:
+    """Refuse a path that is no file, folder, member of a zip or pattern of shards. The error names the `setting`."""
+    is_in_archive = archives.is_dir(path) or archives.is_file(path)
+    if not os.path.lexists(path) and not is_in_archive and not names_shards(path):
+        raise _make_path_error(f"{path} does not exist", setting)
+
+
+def list_unlabelled(paths: Sequence[str], setting: str | None = None, limit: int | None = None) -> list[ImageRef]:
+    """List each image at these paths once, under an absolute name, so that the name can be stored in a table.
+
+    Args:
+        paths: Image files, folders, zips, tar shards or Parquet files. Each must hold an image.
+        setting: The option or config key that gave the paths, for error messages.
+        limit: Stop after this many images.
+    """
+    images = (image for path in paths for image in _iterate_images_at(path, setting))
+    return list(dict.fromkeys(islice(images, limit)))
+
+
+def _iterate_images_at(path: str, setting: str | None) -> Iterator[ImageRef]:
+    check_path_exists(os.path.expanduser(path), setting)  # noqa: PTH111 (Path's own raises on an unknown ~name)
+    images = each_image(path if "://" in path else _to_plain_absolute(path))
+    first = next(images, None)
+    if first is None:
+        raise _make_path_error(f"{path} holds no images", setting)
+    yield first
+    yield from images
+
+
+def _to_plain_absolute(path: str) -> str:
+    """Make a path absolute, and drop its `..` parts unless one of them follows a link."""
+    absolute = os.fspath(to_absolute(path))
+    plain = os.path.normpath(absolute)
+    return plain if os.path.realpath(plain) == os.path.realpath(absolute) else absolute
+
+
+def _make_path_error(problem: str, setting: str | None) -> InputError:
+    prefix = f"{setting}: " if setting else ""
+    return InputError(f"{prefix}{problem}. Give image files, or folders of them.")
 
 
 def _is_one_image(images: Any) -> bool:

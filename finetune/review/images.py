@@ -1,6 +1,5 @@
 """The images of a review: a run's training and validation images, and unlabelled ones. An index is an image's id."""
 
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,13 +12,12 @@ from finetune import run_folder
 from finetune.analysis.selection import list_new_images
 from finetune.cache.keys import as_ids, hex_digest
 from finetune.data import splits
-from finetune.data.readers.filesystem import to_absolute
 from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
 from finetune.errors import InputError, join_names
 from finetune.inference.cached_features import ImageFeatures, load_features, open_images
 from finetune.inference.classifier import Classifier
-from finetune.inference.image_inputs import each_image
+from finetune.inference.image_inputs import list_unlabelled
 from finetune.model.backbones.loading import load_backbone
 from finetune.review.quick_probe import FOLD_COUNT, CompactFeatures
 from finetune.tasks import Task
@@ -67,7 +65,7 @@ def load_images(
     refs = {str(image): image for image in images_named([*given_labels, *decided])}
     listed_count = len(refs)
     decided_earlier = run_folder.list_edited_images(run)
-    for image in _list_unlabelled(unlabelled):
+    for image in list_unlabelled(unlabelled, "--unlabelled"):
         if str(image) not in decided_earlier:
             refs.setdefault(str(image), image)
     count = len(refs)
@@ -124,18 +122,6 @@ def _select_new(run: Path, model: Classifier, loaded: ImageFeatures, listed_coun
         descriptors = descriptors.followed_by(test_images.descriptors())
         known = np.concatenate([known, len(loaded.descriptors.ids) + test_images.readable])
     return list_new_images(descriptors, candidates, known)
-
-
-def _list_unlabelled(paths: Sequence[str]) -> list[ImageRef]:
-    images = []
-    for path in paths:
-        is_local = "://" not in path
-        source = os.path.normpath(to_absolute(path)) if is_local else path
-        found = list(each_image([source]))
-        if not found or (found == [source] and not Path(source).exists()):
-            raise InputError(f"--unlabelled: there are no images in {path}.")
-        images += found
-    return images
 
 
 def _report_unreadable(problems: dict[int, str], names: list[str], own_count: int) -> None:

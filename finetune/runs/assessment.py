@@ -21,8 +21,8 @@ from finetune.training import evaluation
 from finetune.training.datamodule import find_datamodule
 from finetune.training.evaluation import Predictions
 from finetune.training.module import TransferLearningModel
+from finetune.training.unlabelled import warn_of_teacher_leak
 from finetune.utils import distributed
-from finetune.utils.console import warn
 
 _NOTHING_TO_GAIN = 0.99  # from this score on, no learning curve is measured
 
@@ -70,12 +70,9 @@ class Assessment:
             return None
         decoding = Decoding.of_model(self.model.architecture, self.model.settings)
         self._teacher_leak = distributed.on_rank_zero(lambda: describe_inherited_leak(self.folder, ["val"], decoding))
-        if self._teacher_leak:
-            warn(
-                f"{self._teacher_leak}, and a teacher's labels pass on what it has seen. So the validation metrics "
-                "can be far too good, and the model is not calibrated.\n"
-                "Go by data.test, or give the teacher and the student the same separate data.val."
-            )
+        was_announced = self.data.unlabelled.seen_validation_count > 0
+        if self._teacher_leak and not was_announced:
+            warn_of_teacher_leak(self._teacher_leak)
         return self._teacher_leak
 
     def record_validation(self, saved: Candidate) -> None:

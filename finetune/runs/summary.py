@@ -166,7 +166,9 @@ class Summary:
             if data.sources.has("val"):
                 method = SEPARATE
             seen = fit_data.count_among("val", run_folder.trained_on(self.folder, with_validation=False) | inherited)
-            content["val"] = describe_split("validation", saved.scores, method, seen) | {"joined": was_refitted}
+            was_announced = data.unlabelled is not None and seen == data.unlabelled.seen_validation_count
+            content["val"] = describe_split("validation", saved.scores, method, seen, warns=not was_announced)
+            content["val"]["joined"] = was_refitted
             if fit_data.dataset.leaked:
                 content["val"]["leaked"] = fit_data.dataset.leaked
         if test_data and "test" in self.model.scores:
@@ -181,12 +183,13 @@ def choose_headline(summary: Mapping[str, Any], has_fraction: bool) -> str | Non
     return next((split for split in order if summary.get(split)), None)
 
 
-def describe_split(split: str, scores: dict[str, float], method: str, seen: int) -> dict[str, Any]:
+def describe_split(split: str, scores: dict[str, float], method: str, seen: int, warns: bool = True) -> dict[str, Any]:
     """Make one split's entry. `seen` counts its images that the model, or one that it started from, was trained on."""
     entry = {"images": scores["images"], "method": method, **scores}
+    if seen and warns:
+        warn(f"{seen:,} of the {split} images were also trained on, so the {split} metrics are too good.")
     if seen:
-        warn(f"{seen:,} of the {split} images were also learnt from, so the {split} metrics are too good.")
-        entry["method"] = f"{method.removesuffix(', never trained on')}, of which {seen:,} were also learnt from"
+        entry["method"] = f"{method.removesuffix(', never trained on')}, of which {seen:,} were also trained on"
         entry["seen"] = seen
     return entry
 

@@ -4,11 +4,8 @@ The images join a fit in two steps. The DataModule first adds their paths, so th
 along with the labelled ones. Once those are split, `label` leaves out what must not be trained on, and labels the rest.
 """
 
-import os
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import numpy as np
 import torch
@@ -20,16 +17,13 @@ from finetune.cache.keys import digest, tensor_digest
 from finetune.cache.store import Store
 from finetune.config.data import list_sources
 from finetune.config.model import DistillSettings
-from finetune.data import archives
 from finetune.data.dataset import UNLABELLED_KEY
-from finetune.data.readers.filesystem import to_absolute
-from finetune.data.readers.shards import names_shards
 from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
 from finetune.data.sources import Sources
 from finetune.errors import InputError
+from finetune.inference import image_inputs
 from finetune.inference.cached_features import load_features
-from finetune.inference.image_inputs import each_image
 from finetune.model.network import Network
 from finetune.training.losses import Teacher
 from finetune.training.stage_data import StageData
@@ -43,21 +37,7 @@ _BATCH_SIZE = 16
 def list_unlabelled(settings: DistillSettings, limit: int | None = None) -> list[ImageRef]:
     """List the images of `model.distill.unlabelled`, or only the first `limit` of them."""
     sources = list_sources(settings.unlabelled) if settings.unlabelled else []
-    images = (image for source in sources for image in _list_source(source))
-    return list(dict.fromkeys(islice(images, limit)))
-
-
-def _list_source(source: str) -> Iterator[ImageRef]:
-    path = source if "://" in source else os.fspath(to_absolute(source))
-    exists = os.path.lexists(path) or archives.is_dir(path) or archives.is_file(path)
-    if not exists and not names_shards(path):
-        raise InputError(f"{UNLABELLED_KEY}: {source} does not exist. Give image files, or folders of them.")
-    images = each_image(path)
-    first = next(images, None)
-    if first is None:
-        raise InputError(f"{UNLABELLED_KEY}: there are no images in {source}. Give image files, or folders of them.")
-    yield first
-    yield from images
+    return image_inputs.list_unlabelled(sources, UNLABELLED_KEY, limit)
 
 
 class UnlabelledImages:
@@ -66,6 +46,7 @@ class UnlabelledImages:
     Attributes:
         seen_by_teacher: The digests of the images that the teacher was trained on. It passes their labels on to the
             unlabelled images that look like them, so they are not new to the student either.
+        seen_validation_count: How many of those are validation images of this fit. `label` warns of them.
     """
 
     def __init__(self, settings: DistillSettings, teacher: Teacher, student: Network) -> None:
@@ -75,6 +56,7 @@ class UnlabelledImages:
         self.student = student
         self.teacher_folder = run_folder.run_behind(settings.teacher)
         self.seen_by_teacher = distributed.on_rank_zero(partial(run_folder.learnt_from, self.teacher_folder))
+        self.seen_validation_count = 0
 
     def label(self, data: StageData, sources: Sources, store: Store | None) -> StageData:
         """Return a fit's split data with the teacher's labels and outputs. All ranks call this together."""
@@ -153,11 +135,18 @@ class UnlabelledImages:
         dataset = data.dataset
         note(f"{UNLABELLED_KEY}: the teacher labelled {len(dataset.unlabelled):,} of {len(self.images):,} images.")
         seen = data.count_among("val", self.seen_by_teacher)
+        self.seen_validation_count = seen
         if seen:
-            warn(
-                f"The teacher was trained on {seen:,} of the {len(dataset.val):,} validation images, so the validation "
-                "metrics can be far too good. To avoid that, give both runs the same separate data.val."
-            )
+            warn_of_teacher_leak(f"The teacher was trained on {seen:,} of the {len(dataset.val):,} validation images")
+
+
+def warn_of_teacher_leak(reason: str) -> None:
+    """Warn that the teacher may know the validation images. `reason` is a clause that says why."""
+    warn(
+        f"{reason}, and a teacher's labels pass on what it has seen. So the validation metrics can be far too good, "
+        "and the model is not calibrated.\n"
+        "Go by data.test, or give the teacher and the student the same separate data.val."
+    )
 
 
 def _without_copies(data: StageData, sources: Sources, store: Store | None) -> StageData:

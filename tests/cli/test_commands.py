@@ -230,7 +230,7 @@ def test_validate_does_not_score_images_that_the_model_has_seen(run, cli, other_
 
 
 def test_test_images_that_were_learnt_from_are_reported(run, cli, photos):
-    assert "42 were also learnt from" in cli("test", run.path, "--data.test", photos).out
+    assert "42 were also trained on" in cli("test", run.path, "--data.test", photos).out
 
 
 def test_neither_val_nor_test_images_shape_a_solved_head(fit, other_photos, tmp_path):

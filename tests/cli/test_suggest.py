@@ -207,7 +207,7 @@ def test_mistakes_are_explained(run, cli, photos, pool):
         "Give the unlabelled images after it": [run.path],
         "runs/pest does not exist": ["runs/pest", pool],
         "is not a run, but holds runs": [run.path.parent, pool],
-        "There are no images in empty": ["empty", pool],
+        "empty holds no images": ["empty", pool],
         "no new image to suggest": [run.path, photos],
         "--count must be at least 1": [run.path, pool, "--count=0"],
         "--model.backbone is for a first batch": [run.path, pool, "--model.backbone=resnet18"],

@@ -62,7 +62,7 @@ def test_a_bare_checkpoint_starts_a_run_but_has_no_report(photos, cli, fit):
     # A run's own checkpoint is known to have seen these images.
     again = fit("--model.init_from=run/checkpoints/last.ckpt", "--data.test", photos, "--out=again")
     assert "does not list" not in again.err
-    assert "also learnt from" in again.err
+    assert "also trained on" in again.err
 
 
 def plain_cli(photos, monkeypatch, *flags):

@@ -140,7 +140,8 @@ def test_duplicates_of_labelled_images_are_left_out_and_the_split_stays(cli, cap
     (images / "broken.png").write_bytes(b"no image")
     distill(train, teacher, images, data={"test": test, "val": 0.2})
 
-    assert f"The teacher was trained on {len(listed('val'))} of the" in capsys.readouterr().err
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "too good" in line]
+    assert f"The teacher was trained on {len(listed('val'))} of the" in warning
     assert summary()["unlabelled"] == {"images": 6, "found": 11}
     assert summary()["skipped"] == {"unreadable": 1, "held_out": 3, "already_labelled": 1}
     assert {"path": str(images / "like-val.jpg"), "reason": "held_out", "detail": held_out} in rows("run/skipped.csv")
@@ -301,7 +302,7 @@ def test_sources_are_those_that_predict_takes(pool):
     ("given", "message"),
     [
         ("nowhere", "nowhere does not exist"),
-        ("empty", "there are no images in empty"),
+        ("empty", "empty holds no images"),
         ([], "is empty"),
         ("broken", "1 of 1 images cannot be read"),
         ("labelled", "every image was left out"),
