@@ -33,9 +33,9 @@ def export(run, model=None, images=None, max_drop=None):
     return "\n".join(export_hub(model or finetune.load(run), Path(run), HUB, images=images, max_drop=max_drop))
 
 
-def quick_fit(train, out="run", model=TINY, epochs=0, **data):
+def quick_fit(train, out="run", model=TINY, epochs=0, keep="auto", **data):
     arguments = {"data": {"image_size": 32, **data}, "trainer": {"max_epochs": epochs}, "report": False}
-    return finetune.fit(train, model=model, out=out, **arguments).path
+    return finetune.fit(train, model=model, out=out, keep=keep, **arguments).path
 
 
 def run_example(image):
@@ -121,6 +121,7 @@ def test_cached_features_are_not_computed_again(run, monkeypatch):
     assert "to 100.0%" in export(run.path)
 
 
+@pytest.mark.slow
 def test_computed_features_give_the_same_probe_as_cached_ones(run, other_photos, monkeypatch):
     paths = sorted(other_photos.glob("*/*.png"))
     export(run.path)
@@ -186,6 +187,26 @@ def test_a_sample_of_a_large_run_has_every_class(run, monkeypatch):
     sample = run_data.find_fit_images(run.path, finetune.load(run.path), most=1)
     assert np.bincount(sample.images.labels).tolist() == [2, 2, 2]
     assert sample.is_sample
+
+
+@pytest.mark.slow
+def test_a_student_is_fitted_on_what_its_teacher_labelled_too(run):
+    train = make_photos(Path("few"), each=4, seed=3)
+    pool = make_photos(Path("pool"), each=6, seed=2)
+    student = quick_fit(train, model={**TINY, "distill": {"teacher": run.path, "unlabelled": pool}}, val=0)
+    printed = export(student)
+    assert "its features of 30 images" in printed
+    assert "On 12 training images, out of fold" in printed
+    assert "| Labelled by a teacher | 18 |" in (HUB / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_fine_tuned_timm_backbone_carries_over(photos, other_photos):
+    run = quick_fit(photos, model={**TINY, "freeze": {"trainable": "all"}}, epochs=2, keep="last", val=other_photos)
+    assert "On 15 validation images" in export(run)
+    exported = load_file(HUB / "model.safetensors")
+    trained = finetune.load(run).backbone_state()
+    torch.testing.assert_close({name: exported[name] for name in trained}, dict(trained), atol=0, rtol=0)
 
 
 def test_a_multilabel_card_applies_the_thresholds(capsys):

@@ -16,7 +16,7 @@ from finetune.exporting.hub.scoring import Scores
 from finetune.exporting.hub.stock import StockModel
 from finetune.utils.units import format_metric, name_metric
 
-_SPLITS = {"train": "Training", "val": "Validation", "test": "Test"}
+_SPLITS = {"train": "Training", "unlabelled": "Labelled by a teacher", "val": "Validation", "test": "Test"}
 _MOST_LISTED_CLASSES = 200
 _MARKDOWN_ESCAPES = str.maketrans({"\n": " ", "\r": " "} | {mark: f"\\{mark}" for mark in string.punctuation})
 

@@ -77,7 +77,7 @@ class Refit:
 
         width = features(self._readable[:1]).shape[1]
         self._probe = self._fit([self._describe_features(width, columns)], features)
-        self.fitted_count = len(self._select(self.fit_images.is_fitted))
+        self.fitted_count = len(self._select(self.fit_images.is_fitted | self.fit_images.is_teacher_labelled))
         self.is_calibrated = len(self._probe.held_out) > 0
         self.head = LinearHead(self._probe.head, slice(None), self._probe.temperature, self._tune_thresholds())
 
@@ -88,10 +88,7 @@ class Refit:
         features, _ = self._read_cached_features(slice(None))
         original = self._fit(self._model.fc.taps, features)
         images = self.fit_images.images.select(self._probe.held_out)
-        if self._may_cross_validate:
-            images = replace(images, kind="training")
-        else:
-            images = replace(images, kind="validation")
+        images = replace(images, kind="training" if self._may_cross_validate else "validation")
         return HeldOutPair(images, original.outputs, self._probe.outputs, self._may_cross_validate)
 
     def _read_cached_features(self, columns: slice) -> tuple[FeatureReader, np.ndarray]:
@@ -115,7 +112,8 @@ class Refit:
         images = self.fit_images.images
         labels = torch.from_numpy(images.labels)
         fitted = self._select(self.fit_images.is_fitted)
-        data = ProbeData(features, images.labels, images.groups, fitted, balanced=is_balanced(self._run))
+        teacher_labelled = self._select(self.fit_images.is_teacher_labelled)
+        data = ProbeData(features, images.labels, images.groups, fitted, is_balanced(self._run), teacher_labelled)
         head = Head(HeadSettings(), taps, len(self._model.classes), standardized=True, task=task).eval()
         if head.scale:
             head.scale.fit(labels[fitted])

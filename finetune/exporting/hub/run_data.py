@@ -1,14 +1,16 @@
 """Chooses the images of a run that an export is fitted on, calibrated on and scored on."""
 
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from finetune import run_folder
+from finetune.data.readers.stored_names import images_named
 from finetune.errors import InputError
-from finetune.exporting.run_images import LabelledImages, list_held_out_images, list_images
+from finetune.exporting.run_images import LabelledImages, encode_labels, list_held_out_images, list_images
 from finetune.inference.cached_features import open_images
 from finetune.inference.classifier import Classifier
 from finetune.utils.console import warn
@@ -27,6 +29,7 @@ class FitImages:
         is_training: The image is in the training split.
         is_fitted: The run's head was fitted on the image, so the new one is too.
         is_unseen: The backbone was not trained on the image, in this run or in one that it started from.
+        is_teacher_labelled: A teacher gave the image its label. The other masks leave such images out.
         is_sample: The run has more images than these.
     """
 
@@ -34,6 +37,7 @@ class FitImages:
     is_training: np.ndarray
     is_fitted: np.ndarray
     is_unseen: np.ndarray
+    is_teacher_labelled: np.ndarray
     is_sample: bool
 
 
@@ -51,15 +55,18 @@ def find_fit_images(run: Path, model: Classifier, most: int) -> FitImages:
     if images is None:
         raise InputError(f"{need} {problem}.\nPut them back where {run_folder.IMAGES} says, {instead}")
 
+    labelled_count = len(images)
+    images = _add_teacher_labelled(run, model, images, most)
+    is_labelled = np.arange(len(images)) < labelled_count
     names = [str(ref) for ref in images.refs]
     validation_names = {row["path"] for row in run_folder.listed_images(run, "val")}
-    is_training = np.array([name not in validation_names for name in names])
+    is_training = is_labelled & np.array([name not in validation_names for name in names])
     inherited_names = _list_inherited_names(run)
-    is_unseen = np.array([name not in inherited_names for name in names])
+    is_unseen = is_labelled & np.array([name not in inherited_names for name in names])
     if _trained_backbone(run):
         is_unseen &= ~is_training
-    is_fitted = is_training | run_folder.was_refitted_on_validation(run)
-    return FitImages(images, is_training, is_fitted, is_unseen, is_sample=len(sample) < len(listed))
+    is_fitted = is_labelled if run_folder.was_refitted_on_validation(run) else is_training
+    return FitImages(images, is_training, is_fitted, is_unseen, ~is_labelled, is_sample=len(sample) < len(listed))
 
 
 def find_scored_images(run: Path, model: Classifier) -> LabelledImages | None:
@@ -89,6 +96,7 @@ def is_balanced(run: Path) -> bool:
 
 
 def _limit_rows(model: Classifier) -> int:
+    """Return for how many images a table with a column for each class fits in memory."""
     return _MOST_OUTPUTS // len(model.classes)
 
 
@@ -101,6 +109,27 @@ def _sample_every_class(model: Classifier, images: LabelledImages, most: int) ->
     sorted_strata = strata[order]
     position_in_stratum = np.arange(len(order)) - np.searchsorted(sorted_strata, sorted_strata)
     return images.select(np.union1d(np.arange(most), order[position_in_stratum < _FEWEST_PER_CLASS]))
+
+
+def _add_teacher_labelled(run: Path, model: Classifier, images: LabelledImages, most: int) -> LabelledImages:
+    """Append the images that a distilled run's teacher labelled, until there are `most` in all."""
+    room = max(0, min(most, _limit_rows(model)) - len(images))
+    rows = list(islice(run_folder.listed_images(run, "unlabelled"), room))
+    if not rows:
+        return images
+    labels = encode_labels(model, [model.task.parse_label(row["label"]) for row in rows])
+    groups = np.zeros(len(rows), np.int64)  # they are never split into folds
+    listed = LabelledImages(images_named(row["path"] for row in rows), labels, groups, "teacher-labelled")
+    added, problem = _drop_missing(run, model, listed)
+    if added is None:
+        warn(f"The images that the teacher labelled are left out, as {problem}.")
+        return images
+    return LabelledImages(
+        refs=images.refs + added.refs,
+        labels=np.concatenate([images.labels, added.labels]),
+        groups=np.concatenate([images.groups, added.groups]),
+        kind=images.kind,
+    )
 
 
 def _drop_missing(run: Path, model: Classifier, images: LabelledImages) -> tuple[LabelledImages | None, str]:
