@@ -1,6 +1,7 @@
 """The `finetune serve` command, which answers predictions over HTTP."""
 
 import ipaddress
+import logging
 import os
 import re
 import socket
@@ -52,8 +53,11 @@ def serve(args: list[str]) -> None:
         note("POST images to /predict, or open the address in a browser. Press Ctrl-C to stop.")
         print(f"Serving at {_format_address(listener)}", flush=True)
         config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS)
+        server = uvicorn.Server(config)
+        # A second Ctrl-C cancels the requests, and uvicorn would print a traceback for each.
+        logging.getLogger("uvicorn.error").addFilter(lambda _record: not server.force_exit)
         with suppress(KeyboardInterrupt):  # uvicorn raises a signal again once it has finished the requests under way
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
 
 
 def _build_parser() -> PlainParser:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_DRAIN_SECONDS = 5
+_DRAIN_SECONDS = 30
+_STALLED_SECONDS = 5
 
 
 class DrainBody:
@@ -38,7 +39,7 @@ class DrainBody:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_DRAIN_SECONDS):
                         while is_sending:
-                            await receive_and_track()
+                            await asyncio.wait_for(receive_and_track(), _STALLED_SECONDS)
             await send(message)
 
         await self.app(scope, receive_and_track, drain_and_send)

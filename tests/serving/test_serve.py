@@ -256,6 +256,16 @@ def test_the_answers_are_those_of_predict(task, flags, runs, cli, command):
     assert metadata["columns"] == list(expected[0])
 
 
+@pytest.mark.slow
+def test_an_onnx_file_is_served(runs, cli, command):
+    assert cli("export", runs.folders["multiclass"], "--output=model.onnx").status == 0
+    assert cli("predict", "model.onnx", runs.images[0], "--output=out.jsonl").status == 0
+    with running(command("model.onnx")[1]) as client:
+        answer = client.ask("/predict", runs.images[0].read_bytes())
+        assert client.ask("/predict?tta=true", RED).status == 400
+    assert answer.body == json.loads(Path("out.jsonl").read_text()) | {"path": None}
+
+
 def test_the_query_overrides_the_command_line(runs, command):
     image = runs.images[0].read_bytes()
     with running(command(runs.folders["multiclass"], "--top_k=2")[1]) as client:
@@ -435,7 +445,7 @@ def test_a_large_body_is_refused_however_it_is_sent(stub):
 
 
 def test_a_client_that_sends_everything_before_it_reads_gets_the_refusal(stub, monkeypatch):
-    monkeypatch.setattr("finetune.serving.draining._DRAIN_SECONDS", PATIENCE)
+    monkeypatch.setattr("finetune.serving.draining._STALLED_SECONDS", PATIENCE)
     with serving(stub, max_body=1000) as client:
         assert client.ask("/predict", bytes(20_000_000), Connection="close").status == 413
 
@@ -581,24 +591,39 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 0, marks=pytest.mark.slow)]
-)
-def test_a_signal_lets_the_requests_under_way_finish(run, number, status):
+@contextmanager
+def stopping(run, number):
+    """Start the command and an upload, and send a signal. Yield the process and the upload once it has been heeded."""
     arguments = [sys.executable, "-m", "finetune", "serve", run.path, "--port=0"]
     env = {name: value for name, value in os.environ.items() if name != "FINETUNE_TOKEN"}
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             client = Client(int(process.stdout.readline().rpartition(":")[2]))
-            connection = client.begin_upload(len(RED))
-            process.send_signal(number)
-            wait_until(lambda: not is_listening(client.port))
-            connection.send(RED)
-            assert read_answer(connection).body["status"] == "ok"
-            assert process.wait(PATIENCE) == status
-            assert "Traceback" not in process.stderr.read()
+            with closing(client.begin_upload(len(RED))) as connection:
+                process.send_signal(number)
+                wait_until(lambda: not is_listening(client.port))
+                yield process, connection
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 0, marks=pytest.mark.slow)]
+)
+def test_a_signal_lets_the_requests_under_way_finish(run, number, status):
+    with stopping(run, number) as (process, connection):
+        connection.send(RED)
+        assert read_answer(connection).body["status"] == "ok"
+        assert process.wait(PATIENCE) == status
+        assert "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_drops_the_requests_quietly(run):
+    with stopping(run, signal.SIGINT) as (process, _):
+        process.send_signal(signal.SIGINT)
+        assert process.wait(20) == 0  # before the upload would count as stalled
+        assert "Traceback" not in process.stderr.read()
 
 
 # ---- In a browser
