@@ -20,8 +20,10 @@ def compare(args: list[str]) -> None:
         default="auto",
         help="The held-out images to use. auto is the first of test, val and cv (out of fold) that the runs share.",
     )
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    parser.add_argument("--output", type=str, help="Write an .html page of the images on which the runs disagree.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON instead of a table.")
+    parser.add_argument(
+        "--output", type=str | None, help="Also write the images on which the runs disagree to this .html file."
+    )
     options = parser.parse_args(args)
 
     from finetune.analysis.comparison import api
@@ -31,7 +33,10 @@ def compare(args: list[str]) -> None:
         print(json.dumps(result, indent=2))
         return
     print(printable(_format_result(result)))
-    note(f"\nWrote {options.output}" if options.output else "\n`--output FILE.html` shows where the runs disagree.")
+    if options.output:
+        print(printable(f"\nWrote {options.output}"))
+    else:
+        note("\n`--output FILE.html` shows where the runs disagree.")
 
 
 def _format_result(result: dict[str, Any]) -> str:
@@ -50,6 +55,7 @@ def _format_result(result: dict[str, Any]) -> str:
 
 
 def _format_run(run: dict[str, Any], metric: str) -> list[str]:
+    """Return a run's row of the table."""
     judgement = ["", "", "baseline"]
     if "verdict" in run:
         interval = " to ".join(format_difference(metric, bound, unit="") for bound in run["interval"])
@@ -60,6 +66,7 @@ def _format_run(run: dict[str, Any], metric: str) -> list[str]:
 
 
 def _format_details(comparison: dict[str, Any], class_metric: str) -> list[str]:
+    """Return the lines on how a run's settings and per-class metrics differ from the baseline's."""
     from finetune.analysis.comparison.page import format_setting
 
     settings = list(comparison["settings"].items())

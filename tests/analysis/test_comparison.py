@@ -146,7 +146,9 @@ def test_an_image_whose_label_changed_is_left_out(base):
 
 
 def test_the_page_shows_the_images_on_which_the_runs_disagree(base, cli):
-    assert cli("compare", base / "good", base / "untrained", "--output=page.html").status == 0
+    done = cli("compare", base / "good", base / "untrained", "--output=page.html")
+    assert done.status == 0
+    assert done.out.endswith("Wrote page.html\n")
     page = Path("page.html").read_text()
     good, untrained = (
         {row["path"]: row for row in rows(base / name / "scored.csv") if row["split"] == "test"}
