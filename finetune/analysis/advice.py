@@ -28,11 +28,12 @@ _WIDE_INTERVAL = 0.06
 _LARGE_SHORTFALL = 0.05  # from a perfect score
 _WRONG_LABEL_SCORE = 0.7  # a label looks wrong if another is more probable by this much
 _MANY_WRONG_LABELS = 0.05  # of the images; with correct labels, a probe's own confident mistakes are fewer
-_FEW = 5  # fewer independent images than this show nothing
-_GROUPS_TO_JUDGE = 3
+_MIN_EVIDENCE = 5  # fewer independent images than this show nothing
+_GROUPS_TO_JUDGE = 3  # a class's labels are judged only if it has this many groups
 _MANY_LEAKS = 0.01  # of the images
 _FOLDS = 5
 _CONFUSED_FRACTION = 0.2  # of the images of two classes
+_CONFUSED_MISTAKES = 0.75  # of their mistakes; at chance, a class among three has half of them in each other one
 _IMBALANCE_RATIO = 3
 _IMBALANCE_GAP = 0.1  # between accuracy and balanced accuracy
 
@@ -59,7 +60,7 @@ def list_next_steps(folder: Path, summary: dict[str, Any], task: Task, classes: 
 
 
 class _Advisor:
-    """Each `_check` method yields a step if the run's evidence supports it."""
+    """Examines one run. Each `_check` method yields a step if the run's results support it."""
 
     def __init__(self, folder: Path, summary: dict[str, Any], task: Task, classes: list[str]) -> None:
         self.folder = folder
@@ -71,6 +72,7 @@ class _Advisor:
         self.scores = summary[self.split] or {}
 
     def advise(self) -> Iterator[Step]:
+        """Yield every step that applies, with the most urgent first."""
         yield from self._check_leaks()
         wrong_labels = list(self._check_labels())
         confusions = list(self._check_confusion())
@@ -102,6 +104,7 @@ class _Advisor:
     # The checks
 
     def _check_leaks(self) -> Iterator[Step]:
+        """Advise removing the held-out images that are related to training images."""
         parts = []
         for split in ("val", "test"):
             scores = self.summary[split] or {}
@@ -118,9 +121,11 @@ class _Advisor:
         yield Step("Remove the leaks", f"{text} Keep each on one side only. This lists them:", command)
 
     def _check_labels(self) -> Iterator[Step]:
+        """Advise a review if a probe confidently disagrees with many labels."""
         ranked = run_folder.label_issues(self.folder)
-        suspects = {row["path"] for row in takewhile(lambda row: float(row["score"]) > _WRONG_LABEL_SCORE, ranked)}
-        if len(suspects) < _FEW:
+        confident_issues = takewhile(lambda row: float(row["score"]) > _WRONG_LABEL_SCORE, ranked)
+        issue_paths = {row["path"] for row in confident_issues}
+        if len(issue_paths) < _MIN_EVIDENCE:
             return
         images = list(run_folder.listed_images(self.folder, "train", "val"))
         image_count = len(images)
@@ -129,11 +134,11 @@ class _Advisor:
             groups_by_label[image["label"]].add(image.get("group", image["digest"]))
         # A probe cannot be right about a class of which it has seen hardly any other group.
         judged = [image for image in images if len(groups_by_label[image["label"]]) >= _GROUPS_TO_JUDGE]
-        groups = [image.get("group", image["digest"]) for image in judged if image["path"] in suspects]
+        groups = [image.get("group", image["digest"]) for image in judged if image["path"] in issue_paths]
         count = len(groups)
-        # A multi-label image has a chance to look wrong for each of its labels.
-        chances = image_count if self.task.is_single_label else image_count * math.sqrt(len(self.classes))
-        if len(set(groups)) >= _FEW and count >= _MANY_WRONG_LABELS * chances:
+        # A multi-label image can look wrong in any of its labels, so more of them must.
+        scaled_count = image_count if self.task.is_single_label else image_count * math.sqrt(len(self.classes))
+        if len(set(groups)) >= _MIN_EVIDENCE and count >= _MANY_WRONG_LABELS * scaled_count:
             yield Step(
                 "Check the labels",
                 f"For {count:,} of {image_count:,} images, a probe that had not seen them is sure of another label. "
@@ -142,6 +147,7 @@ class _Advisor:
             )
 
     def _check_finetuning(self) -> Iterator[Step]:
+        """Advise a frozen backbone if fine-tuning lost to the probe, and otherwise check the interval."""
         is_frozen = self.split == "cv" and self.scores["kind"] != "refits"
         if is_frozen or self.settings.get("trainer.max_epochs") == 0:
             return
@@ -157,23 +163,26 @@ class _Advisor:
         yield from self._check_interval()
 
     def _check_interval(self) -> Iterator[Step]:
+        """Advise `--folds` if the only metric is from a small held-out fraction."""
         has_own_split = self.summary["test"] or not isinstance(self.settings.get("data.val"), int | float)
         if self.split != "val" or has_own_split or "interval" not in self.scores:
             return
         low, high = self.scores["interval"] or (0, 1)
         if high - low <= _WIDE_INTERVAL or not self._can_be_folded():
             return
-        doubt = f"could be anywhere from {format_metric(self.metric, low)} to {format_metric(self.metric, high)}"
+        doubt = "has no interval"
+        if self.scores["interval"]:
+            doubt = f"could be anywhere from {format_metric(self.metric, low)} to {format_metric(self.metric, high)}"
         flags = ["--trust_code"] if "model.class_path" in self.settings else []
         yield Step(
             "Measure it on more images",
-            f"The {name_metric(self.metric)} rests on only {self.scores['images']:,} images, and "
-            f"{doubt if self.scores['interval'] else 'has no interval'}. Cross-validation scores every image, at the "
-            f"cost of {_FOLDS} more fits:",
+            f"The {name_metric(self.metric)} rests on only {self.scores['images']:,} images, and {doubt}. "
+            f"Cross-validation scores every image, at the cost of {_FOLDS} more fits:",
             self._finish_command(["fit", "--resume", str(self.folder), "--folds", str(_FOLDS), *flags]),
         )
 
     def _can_be_folded(self) -> bool:
+        """Tell whether `--folds` would be accepted for this run."""
         images = list(run_folder.listed_images(self.folder, "train", "val"))
         earlier_runs = run_folder.list_earlier_runs(self.folder)
         return (
@@ -185,13 +194,16 @@ class _Advisor:
         )
 
     def _check_imbalance(self) -> Iterator[Step]:
+        """Advise class weights if rare classes are often predicted as common ones."""
         if self.predictions is None or self.metric != "accuracy":  # `data.balance` makes it the balanced accuracy
             return
         sizes = np.bincount(self.predictions.targets, minlength=len(self.classes))
         is_rare = sizes[self.predictions.targets] * _IMBALANCE_RATIO <= sizes.max()
         is_taken_for_common = sizes[self.predictions.predicted] * _IMBALANCE_RATIO > sizes.max()
-        accuracy, balanced = self.scores["accuracy"], self.scores["balanced_accuracy"]
-        if accuracy - balanced >= _IMBALANCE_GAP and np.count_nonzero(is_rare & is_taken_for_common) >= _FEW:
+        mistake_count = np.count_nonzero(is_rare & is_taken_for_common)
+        accuracy = self.scores["accuracy"]
+        balanced = self.scores["balanced_accuracy"]
+        if accuracy - balanced >= _IMBALANCE_GAP and mistake_count >= _MIN_EVIDENCE:
             yield Step(
                 "Weigh the rare classes",
                 f"The accuracy is {accuracy:.1%}, but the mean recall per class is {balanced:.1%}, and rare classes "
@@ -213,10 +225,9 @@ class _Advisor:
         image_count = np.count_nonzero(is_either)
         mistake_count = np.count_nonzero(is_either & ~self.predictions.is_correct)
         is_swapped = is_either & np.isin(self.predictions.predicted, [one, other]) & ~self.predictions.is_correct
-        if len({self.rows[index]["group"] for index in np.flatnonzero(is_swapped)}) < _FEW:
+        if len({self.rows[index]["group"] for index in np.flatnonzero(is_swapped)}) < _MIN_EVIDENCE:
             return
-        # At chance, a class among three has half of its mistakes in each other one.
-        if swapped >= max(2 * _FEW, _CONFUSED_FRACTION * image_count, 0.75 * mistake_count):
+        if swapped >= max(2 * _MIN_EVIDENCE, _CONFUSED_FRACTION * image_count, _CONFUSED_MISTAKES * mistake_count):
             larger_size = [round(1.5 * side) for side in self.settings.get("data.image_size") or ()]
             yield Step(
                 f"Look at {self.classes[one]} and {self.classes[other]}",
@@ -227,7 +238,10 @@ class _Advisor:
             )
 
     def _check_learning_curve(self, blames_labels: bool) -> Iterator[Step]:
-        """A flat curve points to the features, unless the labels may be what holds the metric down."""
+        """Advise more labels if the learning curve still rises, and another backbone if it is flat.
+
+        With `blames_labels`, an earlier step has found that the labels may be what holds the metric down.
+        """
         curve = self.summary.get("learning_curve")
         if not curve or not curve[-2]["gain"]:
             return
@@ -256,6 +270,7 @@ class _Advisor:
     # The commands
 
     def _repeat_with(self, *flags: str) -> str | None:
+        """Write the command that fits the run's config again, with these flags."""
         if self.config.get("ckpt_path"):  # that checkpoint belongs to the data and the settings as they were
             flags = (*flags, "--ckpt_path", "null")
         return self._finish_command(["fit", "--config", str(self.folder / run_folder.CONFIG), *flags])
@@ -273,6 +288,7 @@ class _Advisor:
         return self._finish_command([*words, *flags])
 
     def _finish_command(self, words: list[Any]) -> str | None:
+        """Join the words into a command, or return None if the run was given Python objects."""
         is_text = all(isinstance(word, str) for word in words)
         if not self.config or holds_object(self.config) or not is_text:
             return None

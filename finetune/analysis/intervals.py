@@ -24,7 +24,7 @@ MIN_GROUPS = 3
 # Each fold's model is fitted on the other folds, so their errors are correlated, which a jackknife cannot see.
 # This factor restores the coverage in `benchmarks/trust.py coverage`.
 _OUT_OF_FOLD_VARIANCE = 1.25
-_UNSEEN_MISTAKES = 2.5  # so many may be usual in a class that happened to show none
+_UNSEEN_MISTAKES = 2.5  # a class that happened to show no mistake may on average have this many
 
 # These bound the time. More groups than blocks are left out several at a time, and more rows are sampled.
 _MAX_BLOCKS_IF_CHEAP = 1000
@@ -59,12 +59,14 @@ def metric_interval(
         return _interval_of_r2(score, half_width * math.sqrt(variance_factor))
 
     # Without a mistake, nothing shows how alike the images of a group are, so each group counts as one.
-    count = group_count = _count_effective_groups(groups)
+    group_count = _count_effective_groups(groups)
+    count = group_count
     if half_width > 1e-9 and 0 < score < 1:
         # This many independent images would give a proportion as wide an interval, as in Korn and Graubard's method.
         count = score * (1 - score) / (half_width / _Z) ** 2
     if metric == "accuracy":  # at worst a group counts as one image, and at best each of its images counts
-        return _wilson_interval(score, min(max(count, group_count), len(rows)) / variance_factor)
+        count = min(max(count, group_count), len(rows))
+        return _wilson_interval(score, count / variance_factor)
     low, high = _wilson_interval(score, count / variance_factor)
     # A rare class that is all right or all wrong adds nothing to the jackknife, however few images it has.
     margin = _UNSEEN_MISTAKES * task.weigh_one_image(rows, metric)
@@ -116,6 +118,7 @@ def _jackknife(task: Task, compute: Callable[[Tensor], float], rows: Tensor, gro
 
 
 def _choose_block_limit(task: Task, rows: Tensor) -> int:
+    """Return the most times that the jackknife may compute the metric, which is fewer if that is slow."""
     if rows.shape[1] >= _WIDE_ROW:
         return _MAX_BLOCKS_IF_WIDE
     return _MAX_BLOCKS_IF_CHEAP if task.is_single_label else _MAX_BLOCKS
@@ -145,7 +148,7 @@ def _wilson_interval(proportion: float, count: float) -> Interval:
 
 
 def _interval_of_r2(r2: float, half_width: float) -> Interval:
-    """1 - R² is a ratio of two variances, so its interval is symmetric on a logarithmic scale."""
+    """Return the interval of R². It is symmetric in log(1 - R²), since 1 - R² is a ratio of two variances."""
     unexplained = 1 - r2
     if unexplained <= 0:
         return r2, r2

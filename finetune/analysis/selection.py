@@ -81,7 +81,9 @@ def choose_images(
 
     if head is None and len(labelled) and not model.has_custom_forward:
         head = model.fc
-    weights = np.ones(len(candidates)) if head is None else _weigh(model, head, features, candidates, labelled)
+    weights = np.ones(len(candidates))
+    if head is not None:
+        weights = _measure_uncertainty(model, head, features, candidates, labelled)
     weights /= weights.sum()
 
     space = _SimilaritySpace(head or model.fc, features, np.concatenate([labelled, candidates]))
@@ -105,7 +107,7 @@ def choose_images(
     return list(zip(chosen, scores.tolist(), strict=True))
 
 
-def _weigh(
+def _measure_uncertainty(
     model: Network, head: Head, features: FeatureReader, candidates: np.ndarray, labelled: np.ndarray
 ) -> np.ndarray:
     """Return each candidate's uncertainty: 1 on a decision boundary, and near 0 far from all of them.

@@ -62,7 +62,12 @@ def suggest_first_images(model: Classifier, features: ImageFeatures, count: int,
     candidates = list_new_images(features.descriptors, readable, nothing)
     chosen = choose_images(model, features.pooled, candidates, nothing, count, seed=seed)
     rows = [(str(images[index]), "", score) for index, score in chosen]
-    return Suggestions(rows, len(images) - len(readable), 0, len(readable) - len(candidates))
+    return Suggestions(
+        rows,
+        unreadable_count=len(images) - len(readable),
+        labelled_count=0,
+        duplicate_count=len(readable) - len(candidates),
+    )
 
 
 def suggest_images(run: Path, model: Classifier, images: list[ImageRef], count: int, seed: int) -> Suggestions:
@@ -78,7 +83,8 @@ def suggest_images(run: Path, model: Classifier, images: list[ImageRef], count: 
     digests = [hex_digest(key) for key in features.images.keys]
     index_by_digest = {digests[index]: index for index in features.readable}
     fitted = np.array([index_by_digest[digest] for digest in sample_digests if digest in index_by_digest], np.int64)
-    _warn_of_missing_images(run, known, len(known.fitted_digests - known.fitted.keys() - index_by_digest.keys()))
+    missing_digests = known.fitted_digests - known.fitted.keys() - index_by_digest.keys()
+    _warn_of_missing_images(run, known, len(missing_digests))
 
     is_labelled = np.array([digests[index] in known.digests for index in readable])
     labelled = readable[is_labelled]
@@ -93,7 +99,12 @@ def suggest_images(run: Path, model: Classifier, images: list[ImageRef], count: 
     chosen = choose_images(model, features.pooled, candidates, fitted, count, head=head, seed=seed)
     labels = _predict_labels(model, features, np.array([index for index, _ in chosen], np.int64))
     rows = [(str(images[index]), label, score) for (index, score), label in zip(chosen, labels, strict=True)]
-    return Suggestions(rows, len(images) - len(readable), int(is_labelled.sum()), len(unlabelled) - len(candidates))
+    return Suggestions(
+        rows,
+        unreadable_count=len(images) - len(readable),
+        labelled_count=int(is_labelled.sum()),
+        duplicate_count=len(unlabelled) - len(candidates),
+    )
 
 
 def _list_readable(features: ImageFeatures, image_count: int) -> np.ndarray:
@@ -109,6 +120,7 @@ def _list_readable(features: ImageFeatures, image_count: int) -> np.ndarray:
 
 
 def _read_labelled_images(run: Path, model: Classifier) -> _LabelledImages:
+    """Gather the images that the run has labels for, and those that a person has decided to leave out."""
     rows = list(run_folder.listed_images(run, "train", "val", "test"))
     digests = {row["digest"] for row in rows}
     fitted_digests = {row["digest"] for row in rows if row["split"] != "test"}

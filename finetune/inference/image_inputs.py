@@ -98,7 +98,7 @@ def _is_encoded(source: Any) -> bool:
 
 
 def _read_bytes(source: Any) -> bytes:
-    """A file object is read from its start, as Pillow reads one, so a buffer that was just written works too."""
+    """Return an image file's content. A file object is read from its start, as Pillow reads one."""
     if not hasattr(source, "read"):
         return bytes(source)
     with suppress(AttributeError, OSError):  # a stream has no start to go back to

@@ -60,6 +60,7 @@ class DecisionTable:
         return KEEP if set(self.task.names_in(self.given_labels[name])) == self._names(decision) else RELABEL
 
     def list_new_classes(self) -> list[str]:
+        """List the classes that decisions name and the run lacks."""
         names = {name for decision in set(self.decisions.values()) for name in self._names(decision)}
         return sorted(names.difference(self.classes))
 
@@ -74,6 +75,7 @@ class DecisionTable:
             yield [name, label, self.name_action(name, decision), new_class, self._groups.get(name, "")]
 
     def _parse(self, table: CorrectionsTable) -> dict[str, Decision]:
+        """Read the decisions of an earlier review, in the order of their lines."""
         if not set(table.columns) <= set(COLUMNS):
             raise InputError(f"{self.path} has columns of your own, which a review would lose. Move it elsewhere.")
         parser = LabelParser(self.task, self.classes)
@@ -92,6 +94,7 @@ class DecisionTable:
         return dict(by_line[line] for line in sorted(by_line))
 
     def _read_version(self) -> tuple[int, int] | None:
+        """Return the file's modification time and size, by which another program's edit is noticed."""
         if not self.path.exists():
             return None
         stat = self.path.stat()

@@ -28,7 +28,7 @@ _HEAD_ROW = "head"  # in the summary's table of blocks
 
 @dataclass(frozen=True)
 class ReviewImages:
-    """The run's own images come first.
+    """The images of a review and their features. The run's own images come first.
 
     Attributes:
         given_labels: The run's raw label for each of its own images.
@@ -99,6 +99,7 @@ def load_images(
     is_trainable = np.ones(count, dtype=bool)
     if not isinstance(run_folder.read_config(run).get("data", {}).get("val"), int | float):
         is_trainable[:own_count] = [row["split"] == "train" for row in rows]
+    added_by_decisions = readable[(readable >= own_count) & (readable < listed_count)]
     return ReviewImages(
         refs=list(refs.values()),
         given_labels=list(given_labels.values()),
@@ -107,7 +108,7 @@ def load_images(
         is_trainable=is_trainable,
         folds=folds,
         duplicates=duplicates,
-        unlabelled=np.union1d(new, readable[(readable >= own_count) & (readable < listed_count)]).astype(np.int64),
+        unlabelled=np.union1d(new, added_by_decisions).astype(np.int64),
     )
 
 
@@ -125,6 +126,7 @@ def _select_new(run: Path, model: Classifier, loaded: ImageFeatures, listed_coun
 
 
 def _report_unreadable(problems: dict[int, str], names: list[str], own_count: int) -> None:
+    """Warn of unreadable images, and fail if they are most of the run's own, which are the first `own_count`."""
     described = [f"{names[index]} ({why})" for index, why in sorted(problems.items())]
     if sum(index < own_count for index in problems) > own_count / 2:
         raise InputError(
@@ -136,7 +138,7 @@ def _report_unreadable(problems: dict[int, str], names: list[str], own_count: in
 
 
 def _with_untouched_backbone(run: Path, model: Classifier) -> Classifier:
-    """A fine-tuned backbone has learnt the wrong labels too, and would hide them. So the pretrained one is used."""
+    """Return the model with its pretrained backbone, since a fine-tuned one has memorised the wrong labels too."""
     summary = run_folder.read_summary(run)
     stored = run_folder.read_config(run).get("model") or {}
     has_trained = any(block["trains"] != "no" for block in summary.get("blocks", []) if block["block"] != _HEAD_ROW)

@@ -8,7 +8,7 @@ import numpy as np
 from finetune.analysis.selection import choose_images
 from finetune.model.network import Network
 from finetune.review.images import ReviewImages
-from finetune.review.quick_probe import ProbeFit, measure_doubts
+from finetune.review.quick_probe import ProbeFit, score_label_issues
 from finetune.utils.batching import batched
 
 NONE = -1  # stands for no class in a multi-label confusion: a label that was missed, or one that was not given
@@ -20,7 +20,7 @@ class Queues:
 
     Attributes:
         labelled: The readable images that had a label. `labels` has an encoded row for every image.
-        issue_scores: The result of `measure_doubts` for every image.
+        issue_scores: The result of `score_label_issues` for every image.
     """
 
     def __init__(
@@ -34,14 +34,14 @@ class Queues:
     ) -> None:
         self.images = images
         self.model = model
-        self.task = task = model.task
+        self.task = model.task
         self.fit = fit
         self.labels = labels
         self.labelled = labelled
         self._unlabelled = unlabelled
         self.issue_scores = np.full(len(labels), -np.inf)
         for batch in batched(labelled):
-            self.issue_scores[batch] = measure_doubts(task, fit.evidence[batch], labels[batch])
+            self.issue_scores[batch] = score_label_issues(self.task, fit.balanced_logits[batch], labels[batch])
         self.label_issues = labelled[np.argsort(-self.issue_scores[labelled], kind="stable")]
 
     @cached_property
@@ -51,7 +51,10 @@ class Queues:
         _, inverse, sizes = np.unique(numbers, return_inverse=True, return_counts=True)
         order = np.argsort(inverse, kind="stable")
         order = order[sizes[inverse[order]] > 1]
-        return np.split(self.labelled[order], np.flatnonzero(np.diff(inverse[order])) + 1) if len(order) else []
+        if not len(order):
+            return []
+        set_starts = np.flatnonzero(np.diff(inverse[order])) + 1
+        return np.split(self.labelled[order], set_starts)
 
     @cached_property
     def to_label(self) -> np.ndarray:
@@ -74,8 +77,9 @@ class Queues:
 
     @cached_property
     def _confusion_entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The image id, the labelled class and the predicted class of each entry in the confusion matrix."""
         ids = self.label_issues
-        logits = self.fit.evidence[ids]
+        logits = self.fit.balanced_logits[ids]
         if self.task.is_single_label:
             return ids, self.labels[ids], logits.argmax(dim=1).numpy()
         is_given = self.labels[ids] > 0.5

@@ -61,6 +61,7 @@ class CompactFeatures:
             self._rows[batch] = torch.cat([features[:, mask] @ matrix for mask, matrix in projections], dim=1).half()
 
     def read(self, indices: np.ndarray) -> Tensor:
+        """Return the features of the images with these indices."""
         return self._rows[indices].float()
 
     def find_nearest(self, index: int, among: np.ndarray, count: int) -> np.ndarray:
@@ -94,14 +95,14 @@ class ProbeFit:
     Attributes:
         head: It was fitted on all the training images.
         logits: A row for every image, from a probe that was not fitted on it. They are for the metric.
-        evidence: Such logits for judging the labels, with all classes equally probable.
+        balanced_logits: Such logits with all classes equally probable. They are for finding label issues.
     """
 
     classes: list[str]
     head: Head
     hyperparameters: ProbeHyperparameters
     logits: Tensor
-    evidence: Tensor
+    balanced_logits: Tensor
 
 
 @torch.no_grad()
@@ -124,20 +125,21 @@ def fit_quick_probe(
     is_small = len(train) <= _FEW_IMAGES
     hyperparameters = earlier.hyperparameters if earlier and earlier.classes == list(classes) else None
     hyperparameters, logits = _fit_and_predict(head, data, hyperparameters)
-    evidence = logits - _compute_log_priors(task, data, len(classes))
+    balanced_logits = logits - _compute_log_priors(task, data, len(classes))
 
     if is_small:
         # Among few images, the wrong labels blur the probe that judges the others. So the most doubtful are left out.
-        doubts = measure_doubts(task, evidence[train], labels[train])
-        most_doubtful = np.argsort(-doubts, kind="stable")[: int(_DOUBTED_FRACTION * len(train))]
-        trusted = replace(data, indices=np.delete(train, most_doubtful[doubts[most_doubtful] > 0]))
+        issue_scores = score_label_issues(task, balanced_logits[train], labels[train])
+        most_doubtful = np.argsort(-issue_scores, kind="stable")[: int(_DOUBTED_FRACTION * len(train))]
+        left_out = most_doubtful[issue_scores[most_doubtful] > 0]
+        trusted = replace(data, indices=np.delete(train, left_out))
         if len(trusted.indices) < len(train):
-            evidence = _fit_and_predict(copy.deepcopy(head), trusted, None)[1]
-            evidence -= _compute_log_priors(task, trusted, len(classes))
-    return ProbeFit(list(classes), head, hyperparameters, logits, evidence)
+            _, balanced_logits = _fit_and_predict(copy.deepcopy(head), trusted, None)
+            balanced_logits -= _compute_log_priors(task, trusted, len(classes))
+    return ProbeFit(list(classes), head, hyperparameters, logits, balanced_logits)
 
 
-def measure_doubts(task: Task, logits: Tensor, labels: np.ndarray) -> np.ndarray:
+def score_label_issues(task: Task, logits: Tensor, labels: np.ndarray) -> np.ndarray:
     """Return the log odds of the most probable change to each label. Above 0, it is more probable than the label.
 
     Unlike a difference of probabilities, this also finds a label that is impossible when no other is certain.
@@ -169,6 +171,7 @@ def _fit_and_predict(
 
 
 def _compute_log_priors(task: Task, data: ProbeData, class_count: int) -> Tensor:
+    """Return the log class counts that the probe's bias includes, or zeros if it includes none."""
     if not task.is_single_label or data.balanced:
         return torch.zeros(class_count)
     return torch.from_numpy(task.counts(data.labels[data.indices], class_count)).clamp(min=1).log()

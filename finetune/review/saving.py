@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,7 @@ class RunSaver:
         self._out = self._name_new_run()
 
     def start(self) -> None:
+        """Start the fit in the background, or raise an `InputError` that says why it cannot be."""
         with self._starting:
             if self._process and self._process.poll() is None:
                 raise InputError(f"{self._out.name} is still being fitted.")
@@ -74,21 +74,30 @@ class RunSaver:
         stored = run_folder.read_config(self.run)
         for key in ("ckpt_path", "model.classes", "data.epoch_batches"):
             section, _, name = key.rpartition(".")
-            if (stored.get(section, {}) if section else stored).get(name):
+            settings = stored.get(section, {}) if section else stored
+            if settings.get(name):
                 command += [f"--{key}", "null"]
         return [*command, "--out", str(out)]
 
     def _list_tables(self) -> list[str]:
-        """The run's own record stands in for the tables that it was fitted with, which may have changed since."""
+        """List the corrections for the new run: those that this run applied, and then the review's.
+
+        The run's own record stands in for the tables that it was fitted with, which may have changed since.
+        """
         names = [run_folder.CORRECTIONS]
         if (self.run / run_folder.APPLIED_CORRECTIONS).is_file():
             names.insert(0, run_folder.APPLIED_CORRECTIONS)
         return [str(self.run / name) for name in names]
 
     def _name_new_run(self) -> Path:
+        """Return the first free folder beside the run among NAME-reviewed, NAME-reviewed-2 and so on."""
         stem = re.sub(r"-reviewed(-\d+)?$", "", self.run.name)
-        folders = (self.run.with_name(f"{stem}-reviewed" + (f"-{number}" if number > 1 else "")) for number in count(1))
-        return next(folder for folder in folders if not folder.exists())
+        folder = self.run.with_name(f"{stem}-reviewed")
+        number = 1
+        while folder.exists():
+            number += 1
+            folder = self.run.with_name(f"{stem}-reviewed-{number}")
+        return folder
 
     def _read_log(self) -> str:
         self._log.seek(0)

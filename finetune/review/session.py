@@ -40,7 +40,10 @@ class Change(NamedTuple):
 
 
 class Review:
-    """Several threads may call its methods. Decisions go on during a refit."""
+    """The state of a review: the images, the decisions so far, and the latest probe with its queues.
+
+    Several threads may call its methods. Decisions go on during a refit.
+    """
 
     def __init__(self, run: Path, model: Classifier, unlabelled: Sequence[str] = ()) -> None:
         if not model.task.is_classification:
@@ -80,6 +83,7 @@ class Review:
 
     @property
     def classes(self) -> list[str]:
+        """The run's classes, followed by those that decisions have added."""
         return [*self.table.classes, *self.table.list_new_classes()]
 
     def find_label(self, index: int) -> Any:
@@ -107,14 +111,17 @@ class Review:
                 name = self.names[change.id]
                 if self.table.decisions.get(name) not in (change.expected, change.decision):
                     raise ConflictError(f"{Path(name).name} has been decided in another tab.")
-                if name != name.encode(errors="replace").decode().strip():
+                is_writable = name == name.encode(errors="replace").decode().strip()  # UTF-8, with no outer spaces
+                if not is_writable:
                     raise InputError(f"A table cannot name {name!a}. Rename the file, and fit again.")
-                for new_class in set(self._list_names(change.decision and change.decision.label) or ()) - set(classes):
+                label = change.decision.label if change.decision else None
+                for new_class in set(self._list_names(label) or ()) - set(classes):
                     self._check_new_class(new_class, classes)
                     classes.append(new_class)
             self.table.update({self.names[change.id]: change.decision for change in changes})
 
     def _check_new_class(self, name: str, classes: list[str]) -> None:
+        """Refuse a class name that a corrections table could not hold, or could confuse with another."""
         if not name or name != name.strip() or not name.isprintable() or len(name) > _LONGEST_CLASS_NAME:
             raise InputError(f"A class needs a name of 1 to {_LONGEST_CLASS_NAME} printable characters.")
         alike = [known for known in classes if normalize(known) == normalize(name)]
@@ -157,6 +164,7 @@ class Review:
             return self.last_refit
 
     def _fit(self, decisions: dict[str, Decision], earlier: ProbeFit | None) -> Queues:
+        """Fit the probe on the labels with these decisions applied, and build its queues."""
         images = self.images
         raw_labels = images.given_labels + [None] * (len(self.names) - len(images.given_labels))
         for name, decision in decisions.items():
@@ -179,6 +187,7 @@ class Review:
         return Queues(images, self.model, fit, labels, labelled, unlabelled)
 
     def _score(self, fit: ProbeFit, queues: Queues, indices: np.ndarray) -> float:
+        """Return a fit's metric against the labels of `queues`. It never predicts a class that was added after it."""
         logits = fit.logits[indices]
         unknown_class_count = len(queues.fit.classes) - len(fit.classes)
         logits = torch.nn.functional.pad(logits, (0, unknown_class_count), value=float(logits.min()) - 1)
@@ -197,7 +206,7 @@ class Review:
             is_checked = np.isin(queues.label_issues, self._checked_earlier)
             ids = np.concatenate([queues.label_issues[~is_checked], queues.label_issues[is_checked]])
         elif name == "duplicates":
-            ids = np.concatenate([decided[:0], *filter(self._has_conflict, queues.copies)])
+            ids = np.concatenate([np.empty(0, np.int64), *filter(self._has_conflict, queues.copies)])
         elif name == "confusion":
             ids = queues.list_cell(*cell)
         elif name == "unlabelled":
@@ -207,6 +216,7 @@ class Review:
         return ids[~np.isin(ids, decided)]
 
     def _has_conflict(self, copies: np.ndarray) -> bool:
+        """Tell whether these copies of one picture have different labels now."""
         labels = [self._list_names(self.find_label(index)) for index in copies]
         return len({frozenset(names) for names in labels if names is not None}) > 1
 
@@ -221,6 +231,7 @@ class Review:
         waiting = self.list_queue("issues")
         is_doubtful = (queues.issue_scores[waiting] > 0) & ~np.isin(waiting, self._checked_earlier)
         counts["issues"] = int(np.count_nonzero(is_doubtful))
+        # The mistakes come before the diagonal, and in each part the largest cell comes first.
         cells = sorted(queues.confusions.items(), key=lambda cell: (cell[0][0] == cell[0][1], -cell[1]))
         return {
             "run": self.run.absolute().name,
@@ -240,7 +251,7 @@ class Review:
         """Describe each image with its label, the probe's prediction, and any decision."""
         fit = self.queues.fit
         descriptions = []
-        probabilities = self.task.activate(fit.evidence[ids])
+        probabilities = self.task.activate(fit.balanced_logits[ids])
         for index, row in zip(ids.tolist(), probabilities, strict=True):
             name = self.names[index]
             predicted, _ = self.task.predict_label(row.tolist(), fit.classes, None)

@@ -31,12 +31,12 @@ _FOLD_COUNT = 5
 _FEW_IMAGES = 600
 _IMAGES_TIMES_FOLDS = 9000  # bounds the time
 _SMALLEST_FOLD = 10  # images
-_NESTED_UP_TO = 1500  # images
+_NESTED_UP_TO = 1500  # images; with at most this many, each fold gets its own hyperparameters
 # Past either of these, no further fold is scored. The interval is narrow by then, and the outputs are held in memory.
 _ENOUGH_IMAGES = 100_000
 _ENOUGH_OUTPUTS = 2**26
 _MOST_LONE = 0.2  # the fraction of the images whose class may be a single group
-_CURVE_QUARTERS = (1, 2)
+_CURVE_QUARTERS = (1, 2)  # the learning curve's probes are fitted on this many quarters of the images
 _ENOUGH_FOR_A_CURVE = 2000  # held-out images
 
 
@@ -59,13 +59,14 @@ class CrossValidation:
         self.fold_count = min(choose_fold_count(len(self.indices)), group_count)
 
     def predict(self) -> HeldOut | None:
-        """Return the out-of-fold outputs, or None if there can be no honest ones."""
+        """Return the out-of-fold outputs, or None if cross-validation is impossible or would mislead."""
         obstacle = distributed.on_rank_zero(self._find_obstacle)
         if obstacle:
             note(f"The linear probe is not cross-validated, as {obstacle}.")
             return None
         if len(self.indices) > _NESTED_UP_TO:
-            return self._predict(4, min(_ENOUGH_IMAGES, _ENOUGH_OUTPUTS // len(self.model.classes)))
+            enough = min(_ENOUGH_IMAGES, _ENOUGH_OUTPUTS // len(self.model.classes))
+            return self._predict(fitted_quarters=4, enough=enough)
         arguments = (self.model.fc, self._gather_probe_data(), self.data.split_seed, self.fold_count)
         self.hyperparameters, batches = distributed.on_rank_zero(
             lambda: linear_probe.tune_and_predict_out_of_fold(*arguments)
@@ -110,6 +111,7 @@ class CrossValidation:
         return [*points, {"fraction": 1.0, metric: task.metrics(full_rows)[metric]}]
 
     def _find_obstacle(self) -> str | None:
+        """Return a clause that says why the probe cannot be cross-validated, or None if it can."""
         if self.fold_count < 2:
             return "all the images are in one group"
         if self._count_images_of_lone_classes() > _MOST_LONE * len(self.indices):
@@ -119,19 +121,21 @@ class CrossValidation:
         return describe_inherited_leak(self.folder, splits, decoding)
 
     def _count_images_of_lone_classes(self) -> int:
-        """A class that is all in one group is missing from the probe that scores it, so its images are always wrong."""
+        """Count the images whose class is a single group. The probe that scores them has never seen that class."""
         dataset = self.data.fit_data.dataset
         if not dataset.task.is_single_label:
             return 0
         labels = dataset.labels[self.indices]
         group_numbers = np.unique(dataset.groups[self.indices], return_inverse=True)[1]
-        group_counts = np.bincount(np.unique(np.stack([labels, group_numbers]), axis=1)[0])
+        label_of_each_pair, _ = np.unique(np.stack([labels, group_numbers]), axis=1)
+        group_counts = np.bincount(label_of_each_pair)
         return int(np.count_nonzero(group_counts[labels] == 1))
 
     def _gather_probe_data(self) -> ProbeData:
         return self.data.fit_data.probe_data(self.indices, balanced=self.data.settings.balance != "none")
 
     def _predict(self, fitted_quarters: int, enough: int) -> HeldOut:
+        """Predict fold by fold until `enough` images are scored, fitting on that many quarters of the other folds."""
         probe_data = self._gather_probe_data()
 
         def predict() -> tuple[np.ndarray, Tensor]:
@@ -150,12 +154,14 @@ class CrossValidation:
 
 
 def choose_fold_count(image_count: int) -> int:
+    """Return the number of folds: five, or more for a small data set."""
     if image_count > _FEW_IMAGES:
         return _FOLD_COUNT
     return max(_FOLD_COUNT, min(_IMAGES_TIMES_FOLDS // image_count, image_count // _SMALLEST_FOLD))
 
 
 def _join_in_order(batches: Iterable[tuple[np.ndarray, Tensor]]) -> tuple[np.ndarray, Tensor]:
+    """Concatenate batches of indices and their outputs, sorted by index."""
     index_batches, output_batches = zip(*batches, strict=True)
     indices = np.concatenate(index_batches)
     order = indices.argsort()

@@ -40,6 +40,7 @@ class HeldOut:
         return network.task.per_image_rows(logits, self.stage_data.labels(self.indices))
 
     def without(self, leaks: Sequence[Leak]) -> "HeldOut":
+        """Return the same predictions without the images that leaked."""
         is_kept = np.ones(len(self.indices), dtype=bool)
         is_kept[[leak.position for leak in leaks]] = False
         return HeldOut(self.stage_data, self.indices[is_kept], self.outputs[torch.from_numpy(is_kept)])

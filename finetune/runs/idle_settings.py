@@ -1,4 +1,4 @@
-"""Warning of the settings that left no trace in the saved model, because that is the closed-form linear probe."""
+"""Warns of training settings that had no effect, because the saved model is the closed-form linear probe."""
 
 from finetune.config.model import DEFAULT_OPTIMIZER, DistillSettings
 from finetune.config.run import RunConfig, flatten
@@ -41,6 +41,7 @@ def warn_of_idle_settings(config: RunConfig, model: TransferLearningModel, saved
 
 
 def _list_changed_losses(model: TransferLearningModel) -> list[str]:
+    """List the loss and augmentation settings that are in use."""
     settings = model.settings
     distill = settings.distill
     data = find_datamodule(model.trainer)
@@ -57,6 +58,7 @@ def _list_changed_losses(model: TransferLearningModel) -> list[str]:
 
 
 def _list_changed_optimization(config: RunConfig) -> list[str]:
+    """List the optimizer, scheduler and Trainer settings that the user has set."""
     values = flatten(config.to_stored())
     named = {key.replace(".init_args", "") for key in config.named_keys}
     changed = []

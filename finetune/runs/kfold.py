@@ -84,7 +84,9 @@ def cross_validate_run(run: Run, config: RunConfig, launch: Launch) -> Run:
         fold_runs = [folds.fit(number, launch) for number in range(config.folds)]
     except (KeyboardInterrupt, SystemExit):
         command = ["finetune", "fit", "--resume", str(run.path), "--folds", str(config.folds)]
-        note(f"Stopped. To resume: {shlex.join(command + ['--trust_code'] * bool(config.user_classes))}")
+        if config.user_classes:
+            command.append("--trust_code")
+        note(f"Stopped. To resume: {shlex.join(command)}")
         raise
 
     summary = run.summary | {"cv": folds.gather(fold_runs)}
@@ -109,7 +111,8 @@ class _Folds:
         self.run = run
         self.count = config.folds
         self.stored = run_folder.read_config(run.path)
-        architecture = Architecture.from_plain(json.loads((run.path / run_folder.DESCRIPTION).read_bytes()), run.path)
+        description = json.loads((run.path / run_folder.DESCRIPTION).read_bytes())
+        architecture = Architecture.from_plain(description, run.path)
         self.classes = architecture.classes
         with quietly():
             sources = Sources(config.data)
@@ -147,7 +150,9 @@ class _Folds:
         """Return the run's config without its data sources, for one device, and with no logger."""
         stored = self.stored
         data = {name: value for name, value in stored["data"].items() if name not in _SOURCE_KEYS}
-        model = stored["model"] | {"classes": self.classes} if "classes" in stored["model"] else stored["model"]
+        model = stored["model"]
+        if "classes" in model:
+            model = model | {"classes": self.classes}
         accumulated = stored["trainer"]["accumulate_grad_batches"] * self.run.summary["hardware"]["processes"]
         devices = stored["trainer"]["devices"]
         trainer = stored["trainer"] | {

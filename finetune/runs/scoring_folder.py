@@ -91,6 +91,7 @@ def write_scoring_folder(
 
 
 def _write_per_class(folder: Path, predictions: Predictions) -> None:
+    """Write `per_class.csv`, with a row of metrics for each class or regression target."""
     rows: Sequence[Any]
     if predictions.task.is_classification:
         row_type: Any = ClassMetrics

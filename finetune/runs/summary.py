@@ -195,7 +195,7 @@ def describe_split(split: str, scores: dict[str, float], method: str, seen: int,
 
 
 def _hash_tables(data: ImageDataModule) -> dict[str, str]:
-    """By these, a table of labels is still known after it has moved, and is not overwritten with predictions."""
+    """Hash each table of labels, so that it is recognised after a move and never overwritten with predictions."""
     digests = {}
     for split, source in (data.sources.given | {"corrections": data.settings.corrections}).items():
         for number, part in enumerate(list_sources(source)):

@@ -203,6 +203,6 @@ def _check_some_are_left(data: StageData) -> None:
 
 
 def _check_all_were_read(image_cache: ImageCache) -> None:
-    """The student has decoded these images already, so only a file that has changed since then can fail."""
+    """Fail if the teacher could not read an image. The student has decoded them all, so that file has changed."""
     for index, why in image_cache.problems.items():
         raise InputError(f"{image_cache.images[index]} was changed or deleted during the run: {why}.")

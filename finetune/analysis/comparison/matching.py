@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,14 @@ _HOW_TO_SCORE = "  finetune test RUN --data.test DATA --output DIR    for each r
 _ADVICE = f"Fit them with the same data and --data.seed, or score them on images that none has seen:\n{_HOW_TO_SCORE}"
 
 _Row = dict[str, str]
-_Key = tuple[str, Any, int]  # an image's digest, its label, and a number that tells identical files apart
+
+
+class _Key(NamedTuple):
+    """What identifies an image across runs. `occurrence` tells identical files with the same label apart."""
+
+    digest: str
+    label: tuple[Any, ...]
+    occurrence: int
 
 
 @dataclass
@@ -64,7 +71,7 @@ def find_shared_images(runs: Sequence[ComparedRun], split: str) -> SharedImages:
 
 
 def _unite_classes(runs: Sequence[ComparedRun]) -> list[str]:
-    """Return the classes to compare in. A multi-class model can be judged on a class that it lacks, and no other."""
+    """Return the classes of all the runs together. Only multi-class runs may differ in their classes."""
     first = runs[0]
     for run in runs[1:]:
         if run.task is not first.task:
@@ -79,18 +86,19 @@ def _unite_classes(runs: Sequence[ComparedRun]) -> list[str]:
 
 
 def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> SharedImages:
+    """Match the runs' predictions for one split, or raise `_UnusableSplitError`."""
     tables = [_read_table(run, split, classes) for run in runs]
     notes = _add_unknown_classes(runs, tables, split)
     keys = sorted(set(tables[0]).intersection(*tables[1:]))
-    shared_digests = set.intersection(*({key[0] for key in table} for table in tables))
-    relabelled_count = len(shared_digests - {key[0] for key in keys})
+    digests_by_run = [{key.digest for key in table} for table in tables]
+    relabelled_count = len(set.intersection(*digests_by_run) - {key.digest for key in keys})
     if relabelled_count:
         notes.append(f"Images that the runs give different labels are left out ({relabelled_count:,}).")
 
     seen_by_run = [run.list_seen_images(split) for run in runs]
     if split == "val":
         _check_validation_sets(runs, tables, seen_by_run)
-    unseen = [key for key in keys if not any(key[0] in seen for seen in seen_by_run)]
+    unseen = [key for key in keys if not any(key.digest in seen for seen in seen_by_run)]
     _refuse_one_sided_leaks(runs, split, keys, seen_by_run)
     if len(unseen) < len(keys):
         notes.append(f"Images that are also in the training data are left out ({len(keys) - len(unseen):,}).")
@@ -99,14 +107,16 @@ def _match(runs: Sequence[ComparedRun], split: str, classes: list[str]) -> Share
         raise _UnusableSplitError(". ".join([shortage, *(note.rstrip(".") for note in notes)]))
 
     matched = [[table[key] for key in unseen] for table in tables]
-    groups = joined(np.arange(len(unseen)), *(np.array([row["group"] for row in rows]) for rows in matched))
+    groups_by_run = [np.array([row["group"] for row in rows]) for rows in matched]
+    groups = joined(np.arange(len(unseen)), *groups_by_run)
     if len(np.unique(groups)) < MIN_GROUPS:
         raise _UnusableSplitError(f"they form fewer than {MIN_GROUPS} groups of related images")
     if not any(run.summary[split].get("groups") for run in runs):
         notes.append("These runs recorded no groups, so the interval is too narrow if many images show one scene.")
     if any(row["predicted"] == _NO_PREDICTION for rows in matched for row in rows):
         classes = [*classes, _NO_PREDICTION]
-    return SharedImages(split, [Predictions(rows, split, runs[0].task, classes) for rows in matched], groups, notes)
+    predictions = [Predictions(rows, split, runs[0].task, classes) for rows in matched]
+    return SharedImages(split, predictions, groups, notes)
 
 
 def _read_table(run: ComparedRun, split: str, classes: list[str]) -> dict[_Key, _Row]:
@@ -120,25 +130,26 @@ def _read_table(run: ComparedRun, split: str, classes: list[str]) -> dict[_Key, 
     task = run.task
     if not task.is_single_label and run.classes != classes:
         order = [run.classes.index(name) for name in classes]
+        list_columns = ["probabilities"] if task.is_classification else ["label", "predicted"]
         for row in rows:
-            for column in ("probabilities",) if task.is_classification else ("label", "predicted"):
+            for column in list_columns:
                 values = json.loads(row[column])
                 row[column] = json.dumps([values[index] for index in order])
 
     table = {}
-    counts: Counter[tuple[str, Any]] = Counter()
+    counts: Counter[tuple[str, tuple[Any, ...]]] = Counter()
     for row in rows:
         label = task.parse_label(row["label"])
         # The first release stored a regression's targets as float32.
         comparable = sorted(task.names_in(label)) if task.is_classification else np.array(label, np.float32).tolist()
         image = (row["digest"], tuple(comparable))
         counts[image] += 1
-        table[*image, counts[image]] = row
+        table[_Key(*image, counts[image])] = row
     return table
 
 
 def _add_unknown_classes(runs: Sequence[ComparedRun], tables: Sequence[dict[_Key, _Row]], split: str) -> list[str]:
-    """A run skips the test images of a class that it lacks. Add them to its table as mistakes, and return notes."""
+    """Add the test images that a run skipped, for lack of their class, to its table as mistakes. Return notes."""
     notes = []
     every_row = {key: row for table in tables for key, row in table.items()}
     for run, table in zip(runs, tables, strict=True):
@@ -148,9 +159,9 @@ def _add_unknown_classes(runs: Sequence[ComparedRun], tables: Sequence[dict[_Key
         consequence = "so those images are left out, which favours it"
         if split == "test":
             consequence = "so those images count as its mistakes"
-            scored = {key[0] for key in table}
+            scored = {key.digest for key in table}
             for key, row in every_row.items():
-                if row["label"] in lacking and key[0] not in scored:
+                if row["label"] in lacking and key.digest not in scored:
                     table[key] = row | {"predicted": _NO_PREDICTION, "confidence": ""}
         notes.append(f"{run.name} has no class {join_names(sorted(lacking))}, {consequence}.")
     return notes
@@ -159,10 +170,13 @@ def _add_unknown_classes(runs: Sequence[ComparedRun], tables: Sequence[dict[_Key
 def _check_validation_sets(
     runs: Sequence[ComparedRun], tables: Sequence[dict[_Key, _Row]], seen_by_run: Sequence[set[str]]
 ) -> None:
-    """Two fractions that were drawn with different seeds overlap only by chance, and each run trains on the rest."""
+    """Reject the validation split if one run was trained on most of another's validation images.
+
+    That happens if the held-out fractions were drawn with different seeds.
+    """
     for run, table, own_seen in zip(runs, tables, seen_by_run, strict=True):
         for other, seen in zip(runs, seen_by_run, strict=True):
-            count = sum(key[0] in seen and key[0] not in own_seen for key in table)
+            count = sum(key.digest in seen and key.digest not in own_seen for key in table)
             if 2 * count > len(table):
                 raise _UnusableSplitError(f"{other.name} was trained on {count:,} of the {len(table):,} of {run.name}")
 
@@ -170,14 +184,17 @@ def _check_validation_sets(
 def _refuse_one_sided_leaks(
     runs: Sequence[ComparedRun], split: str, keys: Sequence[_Key], seen_by_run: Sequence[set[str]]
 ) -> None:
-    """Images that every run was trained on are a fault of the data set. Those of only one run would favour it."""
+    """Raise an `InputError` if many shared images leaked into the training data of only some runs.
+
+    A leak into every run's is a fault of the data set, and favours none of them.
+    """
     related_by_run = [run.map_related_images() if split != "cv" else {} for run in runs]
     seen_by_all = set.intersection(*seen_by_run)
     leaked_to_all = set.intersection(*map(set.union, seen_by_run, related_by_run))
     for run, seen, related in zip(runs, seen_by_run, related_by_run, strict=True):
         # A run of the first release did not look for related images, but is known to have had their originals.
         leaked = seen | {digest for digest, original in related.items() if original not in seen_by_all}
-        count = sum(key[0] in leaked and key[0] not in leaked_to_all for key in keys)
+        count = sum(key.digest in leaked and key.digest not in leaked_to_all for key in keys)
         if count > _TOLERATED_LEAKS * len(keys):
             raise InputError(
                 f"{run.name} was trained on {count:,} of the {len(keys):,} {SPLIT_NAMES[split]} that the runs share, "

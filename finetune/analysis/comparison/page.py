@@ -62,6 +62,7 @@ def format_setting(value: Any) -> str:
 
 
 def _list_disagreements(runs: Sequence[ComparedRun], shared: SharedImages, number: int) -> list[_Disagreement]:
+    """Group the images on which run `number` and the first disagree by which of the two did better."""
     baseline = shared.predictions[0]
     other = shared.predictions[number]
     task = baseline.task
@@ -98,6 +99,7 @@ def _measure_errors(predictions: Predictions, spread: np.ndarray) -> np.ndarray:
 def _build_cards(
     runs: Sequence[ComparedRun], baseline: Predictions, other: Predictions, indices: list[int]
 ) -> list[_Card]:
+    """Make a card, with a thumbnail, for each of these images."""
     task = baseline.task
     # The images are shown at the larger of the two sizes, and from wherever either run still finds them.
     settings = max((run.settings for run in runs), key=lambda settings: math.prod(_read_size(settings)))

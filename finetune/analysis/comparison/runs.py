@@ -52,6 +52,7 @@ class ComparedRun:
 
     @property
     def model_bytes(self) -> int | None:
+        """The size of the saved weights, or None for a bare checkpoint."""
         weights = self.run / run_folder.WEIGHTS
         return weights.stat().st_size if weights.is_file() else None
 
@@ -70,7 +71,7 @@ class ComparedRun:
     def list_seen_images(self, split: str) -> set[str]:
         """Return the digests of the images that the model had been trained on when it predicted this split."""
         if split == "cv":
-            return set()  # a run has no such predictions unless they are honest
+            return set()  # a run is not cross-validated if its model may have seen the images
         if split == "val" and self._scored_model is None:  # a held-out fraction is scored before it joins the fit
             return run_folder.trained_on(self.run, with_validation=False) | self._inherited_by_validation
         return run_folder.learnt_from(self.run)
@@ -87,7 +88,7 @@ class ComparedRun:
 
     @property
     def _inherited_by_validation(self) -> set[str]:
-        """The run has counted whether its validation images were among those of an earlier run."""
+        """The digests of what earlier runs were trained on, if the run counted validation images among them."""
         return run_folder.inherited_by(self.run) if (self.summary["val"] or {}).get("seen") else set()
 
     def _read_summary(self) -> dict[str, Any]:

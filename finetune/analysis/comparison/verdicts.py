@@ -15,7 +15,7 @@ _MIN_CLASS_CHANGE = 0.005
 
 
 def judge(runs: Sequence[ComparedRun], shared: SharedImages) -> dict[str, Any]:
-    """Compare in the metric by which the first run chose its model."""
+    """Compare each run with the first, in the metric by which the first selected its model."""
     baseline = runs[0]
     task = baseline.task
     metric = baseline.summary.get("metric", task.main_metric)
@@ -56,7 +56,7 @@ def judge(runs: Sequence[ComparedRun], shared: SharedImages) -> dict[str, Any]:
 
 
 def choose_verdict(low: float, high: float) -> str:
-    """A difference counts only if its whole interval is on one side of 0."""
+    """Return better or worse if a difference's whole interval is on one side of 0, and otherwise tie."""
     if low > 0:
         return "better"
     return "worse" if high < 0 else "tie"
@@ -94,6 +94,7 @@ def _score_classes(predictions: Predictions) -> dict[str, float]:
 
 
 def _list_caveats(runs: Sequence[ComparedRun], shared: SharedImages, comparisons: list[dict[str, Any]]) -> list[str]:
+    """Return sentences that the reader should know before trusting the verdicts."""
     caveats = []
     entries = [run.summary[shared.split] for run in runs]
     related_count = max(entry.get("leaked", 0) - entry.get("seen", 0) for entry in entries)

@@ -57,6 +57,7 @@ class ChangeSet:
         self._may_add = "train" in listings
 
     def add_table(self, table: CorrectionsTable) -> None:
+        """Add a table's changes, which override those of earlier tables."""
         rows = [row for row in table.rows if row.label or row.action == DROP]
         empty_count = len(table.rows) - len(rows)
         if empty_count:
@@ -89,6 +90,7 @@ class ChangeSet:
         return set(label) - self._excluded == set(other) - self._excluded
 
     def _find_images(self, table: CorrectionsTable, rows: list[Correction]) -> Iterator[tuple[Correction, ImageRef]]:
+        """Pair each row with the image that it means, which may be one that no split lists."""
         others = []
         for row in rows:
             with table.blaming(row):
@@ -108,6 +110,7 @@ class ChangeSet:
             yield row, image
 
     def _check_may_be_new(self, row: Correction, name: str) -> None:
+        """Refuse a row about an unlisted image, unless it can be meant to add that image."""
         if not self._may_add:
             raise InputError(f"{name} is not among the images to score.")
         if row.action in (KEEP, RELABEL):

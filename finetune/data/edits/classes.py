@@ -10,6 +10,7 @@ from finetune.tasks import Task
 
 
 def rename_label(task: Task, label: Any, rename: Mapping[str, str]) -> Any:
+    """Return one image's raw label with the new class names."""
     if not task.is_classification:
         return label
     if task.is_single_label:

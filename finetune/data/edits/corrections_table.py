@@ -112,6 +112,7 @@ def _has_required_columns(names: list[str]) -> bool:
 
 
 def _read_rows(raw: RawTable) -> list[Correction]:
+    """Parse and check the rows below the header."""
     names = _read_header(raw)
     path_column = next(name for name in _PATH_COLUMNS if name in names)
     for name in (path_column, "label", _GIVEN_LABEL, "action"):

@@ -51,6 +51,7 @@ class EditRecord:
         return [*self.excluded_images, *(entry.path for entry in self.corrections if entry.action == DROP)]
 
     def count_corrections(self) -> dict[str, int]:
+        """Count the images that were relabelled, added, dropped and confirmed."""
         counts = Counter(correction.action for correction in self.corrections if correction.source)
         return {word: counts[action] for action, word in _PAST_TENSE.items()}
 
@@ -97,6 +98,7 @@ class _Editor:
         self._classes_before_corrections: list[str] = []
 
     def rename(self) -> None:
+        """Apply `data.rename`."""
         renames = self.settings.renames
         if not renames:
             return
@@ -106,6 +108,7 @@ class _Editor:
         note(f"data.rename: {join_names(pairs, 10)}.")
 
     def exclude(self) -> None:
+        """Apply `data.exclude`."""
         names = self.settings.excluded_classes
         if not names:
             return
@@ -118,6 +121,7 @@ class _Editor:
         note(f"data.exclude: {join_names(counts, 10)}.")
 
     def correct(self) -> None:
+        """Apply the tables of `data.corrections`, in their order."""
         if self.settings.corrections is None:
             return
         self._classes_before_corrections = self._list_all_classes()
@@ -160,6 +164,7 @@ class _Editor:
         return counts
 
     def _change_listed_images(self, split: str, change_set: ChangeSet) -> Listing:
+        """Return a split's listing with its own images relabelled or dropped."""
         listing = self.listings[split]
         labels = list(listing.labels)
         for position, image in enumerate(listing.images):
@@ -176,7 +181,10 @@ class _Editor:
         return replace(listing, labels=labels).only(kept)
 
     def _add_images(self, split: str, listing: Listing, change_set: ChangeSet) -> Listing:
-        """An image that a source names without a label joins that source's split, and any other joins train."""
+        """Return the listing with the images that corrections add to this split.
+
+        An image that a source names without a label joins that source's split, and any other joins train.
+        """
         lacks_group = False
         for name in sorted(change_set.changes.keys() - change_set.labels.keys()):
             if change_set.unlabelled_splits.get(name, "train") != split:
@@ -200,6 +208,7 @@ class _Editor:
         return replace(listing, skipped=skipped)
 
     def _describe_corrections(self, image_count: int) -> None:
+        """Record the new classes, and tell the user what the corrections did."""
         record = self.record
         counts = record.count_corrections()
         parts = [f"{count:,} {word}" for word, count in counts.items() if count]

@@ -58,6 +58,7 @@ class ImageIndex:
         return did_you_mean(_name_file(path), file_names)
 
     def _list_candidates(self, path: str) -> list[str]:
+        """List the images with the same file name as `path`, in any letter case."""
         return self._by_file_name.get(_name_file(path).casefold(), [])
 
     @cached_property
@@ -75,7 +76,7 @@ def find_unlisted_images(paths: list[str], folder: Path) -> list[ImageRef | None
 
 
 def _find_file(path: str, folder: Path) -> str | None:
-    """A relative path starts from the table's folder, or else from the working folder."""
+    """Return the file at a path, which may be relative to the table's folder or else to the working folder."""
     for start in (folder, Path.cwd()):
         file = os.path.normpath(start / os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown ~name)
         if archives.is_file(file):
@@ -84,7 +85,10 @@ def _find_file(path: str, folder: Path) -> str | None:
 
 
 def _is_same_file(path: str, other: str) -> bool:
-    """Links are followed, and letter case counts only where it does on the disk. A zip's member has only a name."""
+    """Tell whether two paths lead to one file.
+
+    Links are followed, and letter case counts only where it does on the disk. A zip's member has only a name.
+    """
     try:
         is_same_inode = Path(path).samefile(other)
     except OSError:

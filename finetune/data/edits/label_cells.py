@@ -42,6 +42,7 @@ class LabelParser:
         return tuple(sorted({self._match(name, allows_new_class) for name in self._split(cell)}))
 
     def _match(self, name: str, allows_new_class: bool) -> str:
+        """Return the class that a name means, also after a spreadsheet has changed its spelling."""
         if name in self.names:
             return name
         spellings = self._spellings[normalize(name)]
@@ -60,7 +61,7 @@ class LabelParser:
         return spellings[0]
 
     def _split(self, cell: str) -> list[str]:
-        """Several labels are a JSON list, as a run writes them, or have `;` between them, as `predict` has."""
+        """Split a cell into class names. It is a JSON list, as a run writes, or has `;`, as `predict` writes."""
         if cell in self.names:
             return [cell]
         if cell.startswith("["):
@@ -72,6 +73,7 @@ class LabelParser:
         return [name.strip() for name in cell.split(";") if name.strip()]
 
     def _parse_targets(self, cell: str) -> tuple[float, ...]:
+        """Parse a regression's cell, which has one number for each target."""
         if _AMBIGUOUS_COMMA.fullmatch(cell):
             raise InputError(
                 f"the comma in {cell} may mark decimals or thousands. Write it with a point, or with none."

@@ -132,10 +132,12 @@ class LabelFileReader(Reader):
         return next(iter(listings.values()))
 
     def _load_once(self, source: Any, request: ReadRequest) -> dict[str, Listing]:
+        """Return the listings of all of a source's splits, and read it only the first time."""
         identity: Any = id(source)
         name = f"the {type(source).__name__}"
         if is_path(source):
-            source = identity = to_absolute(source)
+            source = to_absolute(source)
+            identity = source
             name = source.name
         if (identity, request.task) not in self._loaded:
             try:

@@ -81,7 +81,7 @@ def _get_file_name(image: Any) -> str:
 
 
 def _list_category_ids(annotation: dict[str, Any]) -> list[str]:
-    """A panoptic annotation has one category for each of its segments."""
+    """List an annotation's categories. A panoptic annotation has one for each of its segments."""
     segments = annotation.get("segments_info")
     records = segments if isinstance(segments, list) else [annotation]
     return [_get_field(record, "category_id") for record in records]

@@ -39,7 +39,7 @@ class MetadataReader(TableReader):
         return path.suffix in PARQUET_SUFFIXES or "file_name" in read_head(path).partition("\n")[0]
 
     def load(self, source: Any, request: ReadRequest) -> dict[str, Listing]:
-        """One file may cover the folders of several splits, and its rows then belong to those."""
+        """Read a metadata file. If it covers the folders of several splits, divide its rows among those."""
         listings = super().load(source, request)
         if ALL_ROWS not in listings or request.settings.table.split is False:
             return listings
@@ -213,6 +213,7 @@ def _choose_image_column(names: list[str], request: ReadRequest) -> str:
 
 
 def _list_parquet_items(path: Path, column: str, metadata: Any) -> list[ImageRef]:
+    """List the cells of an image column from the file's metadata alone, and warn of large row groups."""
     items: list[ImageRef] = []
     text_path = os.fspath(path)
     largest_bytes = 0

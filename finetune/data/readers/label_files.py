@@ -185,7 +185,10 @@ class LabelFiles:
             )
 
     def _is_competition_table(self, path: Path) -> bool:
-        """A test.csv beside a train.csv has no labels as often as not, and its other columns could pass for them."""
+        """Tell whether this may be a competition's test table, such as a test.csv beside a train.csv.
+
+        That often has no labels, and its other columns could pass for them.
+        """
         is_table = path.suffix.lower() not in (".txt", ".json", ".xml")
         return is_table and path.parent == self.folder and not _is_partial(path)
 

@@ -63,6 +63,7 @@ class LabelStudioReader(TableReader):
         return [parse_records(records)]
 
     def find_labels(self, table: Table, request: ReadRequest, reserved: Collection[int | None]) -> Labels:
+        """Convert Label Studio's JSON cells to plain labels, and then find the label column as in any table."""
         for column, cells in enumerate(table.columns):
             converted = {cell: _convert_cell(cell) for cell in set(cells) if cell.startswith(("{", "[{"))}
             if converted:
@@ -107,11 +108,11 @@ class _AddressResolver(PathResolver):
         return super().to_path(cell)
 
     def find_in_folders(self, name: str, folders: tuple[str, ...]) -> list[str]:
-        """An upload's name has a random prefix, which the user's original lacks."""
+        """Look for the name as it is, and then without the random prefix that an upload gets."""
         return super().find_in_folders(name, folders) or super().find_in_folders(_UPLOAD_PREFIX.sub("", name), folders)
 
     def normalize_name(self, name: str) -> str:
-        """An upload's name also has underscores for its spaces, and has lost its punctuation."""
+        """Also normalise as an upload does, which turns spaces into underscores and drops punctuation."""
         name = super().normalize_name(name).replace(" ", "_")
         return re.sub(r"[^-\w.]", "", name)
 

@@ -46,6 +46,7 @@ def read_labels(table: Table, settings: TableSettings, task: Task | None, reserv
 
 
 def _parse_label_columns(table: Table, columns: list[int], settings: TableSettings, task: Task | None) -> Labels:
+    """Parse the chosen columns as regression targets, as 0/1 indicators, or as one column of class names."""
     has_indicator_settings = bool(settings.uncertain or settings.empty)
     expects_indicator = _is_multilabel(task) or has_indicator_settings
     are_indicators = len(columns) > 1 or (expects_indicator and is_indicator(table.columns[columns[0]]))
