@@ -5,7 +5,7 @@ ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE} AS build
 # cuda is torch's usual build. Anything else is one of uv's torch backends, such as cpu or cu126.
 ARG TORCH=cuda
-ARG EXTRAS="onnx heic review"
+ARG EXTRAS="onnx heic review serve"
 # The user cannot write beside the sources, so without bytecode every start would compile torch again.
 ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 UV_PYTHON=/opt/venv/bin/python PATH=/opt/uv/bin:$PATH
 RUN python3 -m venv --without-pip /opt/venv \
@@ -38,5 +38,7 @@ USER 1000
 # From here, the default runs/ is the volume.
 WORKDIR /
 VOLUME ["/runs", "/cache"]
+# This is for `serve --host 0.0.0.0`. There is no HEALTHCHECK, as it would fail under every other command.
+EXPOSE 8000
 ENTRYPOINT ["finetune"]
 CMD ["--help"]

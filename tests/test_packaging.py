@@ -71,13 +71,14 @@ def test_it_works_quietly_without_extras_and_says_how_to_get_each(unpacked, bare
         ["predict", "run", "phone.heic"],
         ["export", "run", "--format=onnx"],
         ["review", "run"],
+        ["serve", "run"],
         [*fit, "--trainer.logger=TensorBoardLogger", "--trainer.logger.save_dir=logs"],
         [*fit, "--trainer.logger=MLFlowLogger"],
     ]
     command = [sys.executable, "-S", "-c", PROGRAM, json.dumps(clean + needy)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (unpacked, bare_libraries)))}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.stdout.endswith(f"{unpacked / 'finetune/__init__.py'} 0 0 0 0 0 2 2 2 2 2\n"), done.stderr
+    assert done.stdout.endswith(f"{unpacked / 'finetune/__init__.py'} 0 0 0 0 0 2 2 2 2 2 2\n"), done.stderr
     assert (summary("demo")["classes"], Path("run/report.html").is_file()) == (10, True)
     for name, packages in extras.EXTRAS.items():
         assert f"needs the {name} extra: pip install {' '.join(packages)}\n" in done.stderr
