@@ -17,12 +17,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import finetune
+from finetune.data.decoding import decode
 from finetune.errors import InputError, TrainingError
-from finetune.exporting.hub import refit, run_data
+from finetune.exporting.hub import fit_images, refit, scoring
 from finetune.exporting.hub.folder import export_hub
 from finetune.exporting.hub.for_timm import TimmModel
 from finetune.exporting.hub.licences import Licence
 from finetune.exporting.hub.stock import StockModel
+from finetune.exporting.run_images import find_scored_images
 
 HUB = Path("hub")
 # These overlap, so that a model makes mistakes. YAML or Markdown would change the names.
@@ -104,7 +106,8 @@ def test_test_images_do_not_change_the_weights(dinov2_run):
     assert "These are estimates" in (HUB / "README.md").read_text()
 
 
-def test_timm_gives_the_right_classes_and_the_card_works(run, other_photos):
+def test_timm_gives_the_right_classes_and_the_card_works(run, other_photos, monkeypatch):
+    monkeypatch.delattr(refit, "_compute_features")  # they must come from the cache
     paths = sorted(other_photos.glob("*/*.png"))
     printed = export(run.path, images=[*paths, __file__])
 
@@ -116,11 +119,6 @@ def test_timm_gives_the_right_classes_and_the_card_works(run, other_photos):
     assert sum(scores.values()) == pytest.approx(1)
 
 
-def test_cached_features_are_not_computed_again(run, monkeypatch):
-    monkeypatch.setattr(refit, "_compute_features", None)
-    assert "to 100.0%" in export(run.path)
-
-
 @pytest.mark.slow
 def test_computed_features_give_the_same_probe_as_cached_ones(run, other_photos, monkeypatch):
     paths = sorted(other_photos.glob("*/*.png"))
@@ -129,6 +127,20 @@ def test_computed_features_give_the_same_probe_as_cached_ones(run, other_photos,
     monkeypatch.setattr(StockModel, "find_columns", lambda _: None)
     export(run.path)
     torch.testing.assert_close(predict_with_timm(paths).softmax(1), from_cache, atol=0.01, rtol=0)
+
+
+def test_the_original_is_scored_in_fp32_whatever_engine_the_fit_used(run, monkeypatch):
+    def fail(*_):
+        raise AssertionError("The fit's engine was used.")
+
+    summary = Path(shutil.copytree(run.path, "run"), "summary.json")
+    summary.write_text(json.dumps(run.summary | {"engine": "int8"}))
+    monkeypatch.setattr("finetune.inference.cached_features.find_engine", fail)
+    model = finetune.load("run")
+    images = find_scored_images(Path("run"), model, 4)
+    features = scoring._load_exact_features(Path("run"), model, images).pooled(np.arange(4))
+    pixels = torch.stack([decode(path, model.image_size) for path in images.refs])
+    torch.testing.assert_close(features, model.features(pixels), atol=1e-4, rtol=1e-4)
 
 
 def test_a_loss_beyond_max_drop_keeps_nothing(run, monkeypatch):
@@ -167,7 +179,7 @@ def test_wrong_weights_keep_nothing(run, monkeypatch):
     assert not HUB.exists()
 
 
-@pytest.mark.parametrize("balance", ["none", "weights"])
+@pytest.mark.parametrize("balance", [pytest.param("none", marks=pytest.mark.slow), "weights"])
 def test_the_refit_honours_balance(run, monkeypatch, balance):
     def record(head, data, *args):
         seen.append(data.balanced)
@@ -182,9 +194,20 @@ def test_the_refit_honours_balance(run, monkeypatch, balance):
     assert seen == [balance == "weights"]
 
 
+@pytest.mark.slow
+def test_a_large_run_is_fitted_on_a_sample_and_calibrated_on_part_of_it(run, monkeypatch):
+    monkeypatch.setattr(fit_images, "_FEWEST_PER_CLASS", 1)
+    monkeypatch.setattr(refit, "_MOST_CACHED", 30)
+    monkeypatch.setattr(refit, "_NESTED_UP_TO", 10)
+    monkeypatch.setattr(refit, "_ENOUGH_HELD_OUT", 10)
+    printed = export(run.path)
+    assert "a sample of 30 images" in printed
+    assert "to 100.0%" in printed
+
+
 def test_a_sample_of_a_large_run_has_every_class(run, monkeypatch):
-    monkeypatch.setattr(run_data, "_FEWEST_PER_CLASS", 2)
-    sample = run_data.find_fit_images(run.path, finetune.load(run.path), most=1)
+    monkeypatch.setattr(fit_images, "_FEWEST_PER_CLASS", 2)
+    sample = fit_images.find_fit_images(run.path, finetune.load(run.path), most=1)
     assert np.bincount(sample.images.labels).tolist() == [2, 2, 2]
     assert sample.is_sample
 

@@ -11,9 +11,9 @@ import yaml
 
 from finetune import run_folder
 from finetune.exporting.hub.licences import Licence
-from finetune.exporting.hub.run_data import read_option
 from finetune.exporting.hub.scoring import Scores
 from finetune.exporting.hub.stock import StockModel
+from finetune.exporting.run_images import read_option
 from finetune.utils.units import format_metric, name_metric
 
 _SPLITS = {"train": "Training", "unlabelled": "Labelled by a teacher", "val": "Validation", "test": "Test"}

@@ -11,21 +11,23 @@ from finetune.errors import InputError, TrainingError
 from finetune.exporting.hub import destination
 from finetune.exporting.hub.card import render_card
 from finetune.exporting.hub.check import load_checked
+from finetune.exporting.hub.fit_images import limit_rows
 from finetune.exporting.hub.for_timm import TimmModel
 from finetune.exporting.hub.for_transformers import TransformersModel
 from finetune.exporting.hub.licences import Licence
 from finetune.exporting.hub.linear_head import copy_head
 from finetune.exporting.hub.plain_decoding import PlainDecoder
 from finetune.exporting.hub.refit import Refit
-from finetune.exporting.hub.run_data import find_scored_images
 from finetune.exporting.hub.scoring import Scores, count_agreements, score_folder, summarise
 from finetune.exporting.hub.stock import StockModel, refuse
+from finetune.exporting.run_images import find_scored_images
 from finetune.inference.classifier import Classifier
 from finetune.inference.image_inputs import each_image
 from finetune.utils import files
 from finetune.utils.shipped_files import shipped
 from finetune.utils.units import format_bytes, format_difference
 
+_MOST_SCORED = 5000  # images
 _CHECKED_IMAGES = 16
 _LARGEST_CHECKED_SIDE = 2048  # pixels
 _ROUNDING = 1e-9
@@ -51,7 +53,7 @@ def export_hub(
 def _export(model: Classifier, run: Path, output: Path, given: list[Any] | None, max_drop: float | None) -> list[str]:
     stock = _build_stock_model(model)
     columns = stock.find_columns()
-    scored = find_scored_images(run, model)
+    scored = find_scored_images(run, model, min(_MOST_SCORED, limit_rows(model)))
     head = copy_head(model, columns)
     refit = None
     if head is None:
@@ -159,9 +161,7 @@ def _describe_head(stock: StockModel, refit: Refit | None) -> str:
     images = f"{refit.fitted_count:,} images"
     if refit.fit_images.is_sample:
         images = f"a sample of {images}"
-    return (
-        f"{stock.class_name} cannot express the run's head, so a linear probe was fitted on its features of {images}."
-    )
+    return f"That class cannot express the run's head, so a linear probe was fitted on its features of {images}."
 
 
 def _describe_head_for_card(refit: Refit | None) -> str:

@@ -11,10 +11,10 @@ from finetune import metrics
 from finetune.analysis.calibration import best_temperature
 from finetune.cache.images import ImageCache
 from finetune.config.model import HeadSettings
+from finetune.exporting.hub.fit_images import find_fit_images
 from finetune.exporting.hub.linear_head import LinearHead
-from finetune.exporting.hub.run_data import find_fit_images, is_balanced
 from finetune.exporting.hub.stock import StockModel
-from finetune.exporting.run_images import LabelledImages
+from finetune.exporting.run_images import LabelledImages, is_balanced
 from finetune.inference.cached_features import load_features
 from finetune.model.head import Head
 from finetune.model.linear_probe import ProbeData, fit_probe, predict_out_of_fold, tune_and_predict_out_of_fold

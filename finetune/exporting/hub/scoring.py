@@ -8,20 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune import run_folder
+from finetune.cache.frozen_pass import FrozenPart, StoredOutputs
+from finetune.cache.store import Store
+from finetune.config.model import ModelConfig
 from finetune.errors import InputError
-from finetune.exporting.accuracy import AccuracyChange, find_agreements, measure_change
+from finetune.exporting.accuracy import AccuracyChange, find_agreements, find_metric, measure_change
 from finetune.exporting.hub.check import run_on_images
 from finetune.exporting.hub.plain_decoding import PlainDecoder
 from finetune.exporting.hub.refit import HeldOutPair
-from finetune.exporting.hub.run_data import is_balanced
 from finetune.exporting.hub.stock import LoadedFolder
-from finetune.exporting.run_images import LabelledImages
-from finetune.inference.cached_features import load_features
+from finetune.exporting.run_images import LabelledImages, read_option
+from finetune.inference.cached_features import open_images
 from finetune.inference.classifier import Classifier
+from finetune.model.engine import FP32
 from finetune.utils.batching import batched
+from finetune.utils.units import parse_bytes
 
 _DEFAULT_THRESHOLD = 0.5
+_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,21 @@ def score_folder(
     if not len(readable):
         raise InputError(f"None of the {images.kind} images of {run} can be decoded any more. Restore them.")
     images = images.select(readable)
-    features = load_features(run, model, images.refs)
+    features = _load_exact_features(run, model, images)
     original = torch.cat([model.fc(features.pooled(indices)) for indices in batched(np.arange(len(images)))])
     return HeldOutPair(images, original / model.architecture.temperature, exported, is_out_of_fold=False)
+
+
+def _load_exact_features(run: Path, model: Classifier, images: LabelledImages) -> StoredOutputs:
+    """Return fp32 features, which a run has cached for its test images even if its fit used a faster engine."""
+    part = FrozenPart(model, model.fc.taps, model.image_size, FP32)
+    store = None
+    if read_option(run, "model", "cache", True):
+        limit = read_option(run, "model", "cache_limit", ModelConfig().cache_limit)
+        store = Store.shared(parse_bytes(limit, "model.cache_limit"))
+    if store is None or not store.reserve(len(images), part.layout.bytes):
+        store = Store.scratch()
+    return part.load_or_compute(open_images(run, model, images.refs), store, "Scoring the run", _BATCH_SIZE)
 
 
 def summarise(
@@ -58,9 +74,7 @@ def summarise(
 ) -> Scores:
     """Compute the metrics from the outputs. `thresholds` are the export's."""
     task = model.task
-    metric = run_folder.read_summary(run).get("metric")
-    if metric not in (task.main_metric, task.balanced_metric):
-        metric = task.balanced_metric if is_balanced(run) else task.main_metric
+    metric = find_metric(run, model)
     change = measure_change(model, metric, pair.images, pair.original, pair.exported, pair.is_out_of_fold)
     metrics = task.metrics(task.per_image_rows(pair.exported, torch.from_numpy(pair.images.labels)), thresholds)
     if thresholds and pair.images.kind != "test":
