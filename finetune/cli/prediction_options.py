@@ -1,9 +1,11 @@
 """The options that `predict` and `serve` share, and loading the model that they name."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from finetune.cli.options import PlainParser, add_device_option, chosen_device
 from finetune.config.options import add_trust_option
+from finetune.errors import InputError
 
 if TYPE_CHECKING:
     from finetune.inference.predictor import Predictor
@@ -33,4 +35,19 @@ def load_predictor(options: Any) -> "Predictor":
     """Load the model that the parsed `run` names, on the chosen device."""
     from finetune.inference.classifier import load
 
+    path = Path(options.run).expanduser()
+    if path.suffix.lower() == ".onnx" and not path.is_dir():
+        return _load_onnx(path, options)
     return load(options.run, device=chosen_device(options.device), trust_code=options.trust_code)
+
+
+def _load_onnx(path: Path, options: Any) -> "Predictor":
+    from finetune.inference.onnx_model import OnnxModel
+
+    if options.device not in ("auto", "cpu"):
+        raise InputError(f"--device: an ONNX file is run on the CPU. For {options.device}, give the run instead.")
+    model = OnnxModel(path)
+    quantization = model.architecture.quantization
+    if quantization and options.engine == "fp32":
+        raise InputError(f"--engine fp32: {path} is in {quantization}. Leave the option out, or give the run instead.")
+    return model

@@ -1,13 +1,15 @@
 """Measures what an export costs in accuracy, by a paired comparison with the original on the same images."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from finetune import run_folder
 from finetune.analysis.intervals import Interval, difference_interval
-from finetune.exporting.run_images import LabelledImages
+from finetune.exporting.run_images import LabelledImages, is_balanced
 from finetune.model.network import Network
 from finetune.utils.units import format_difference, format_metric, name_metric
 
@@ -44,6 +46,15 @@ class AccuracyChange:
             change += f" (95% interval {low} to {high})"
         values = f"{format_metric(metric, self.original)} to {format_metric(metric, self.exported)}"
         return f"On {self.images}, {name_metric(metric)} goes from {values}: {change}."
+
+
+def find_metric(run: Path, model: Network) -> str:
+    """Return the metric by which the run chose its model."""
+    task = model.task
+    metric = run_folder.read_summary(run).get("metric")
+    if metric in (task.main_metric, task.balanced_metric):
+        return str(metric)
+    return task.balanced_metric if is_balanced(run) else task.main_metric
 
 
 def measure_change(

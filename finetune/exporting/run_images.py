@@ -1,18 +1,27 @@
 """Finds a run's labelled images again, to calibrate, refit or score an export on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from finetune import run_folder
+from finetune.data.decoding import Size, decode
 from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
+from finetune.errors import InputError
+from finetune.inference.cached_features import open_images
+from finetune.inference.classifier import Classifier
+from finetune.inference.image_inputs import each_image
 from finetune.model.network import Network
+from finetune.utils.console import warn
+from finetune.utils.shipped_files import shipped
 
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+_MOST_MISSING = 0.05  # the fraction of a split that may have gone since the run
 
 
 @dataclass(frozen=True)
@@ -53,12 +62,6 @@ def list_images(run: Path, model: Network, *splits: str, most: int | None = None
     )
 
 
-def list_fitted_images(run: Path, model: Network, most: int | None = None) -> LabelledImages | None:
-    """Return the labelled images that the saved head was fitted on."""
-    splits = ("train", "val") if run_folder.was_refitted_on_validation(run) else ("train",)
-    return list_images(run, model, *splits, most=most)
-
-
 def list_held_out_images(run: Path, model: Network, most: int | None = None) -> LabelledImages | None:
     """Return the test images, or else validation images that the saved model was not fitted on."""
     test = list_images(run, model, "test", most=most)
@@ -71,3 +74,72 @@ def encode_labels(model: Network, labels: list[Any]) -> np.ndarray:
     """Turn raw labels into those that the model is trained on."""
     encoded = model.task.encode(labels, model.classes)
     return model.task.subtract_offsets(encoded, model.architecture.target_offsets)
+
+
+def find_scored_images(run: Path, model: Classifier, most: int) -> LabelledImages | None:
+    """Return the test images or else held-out validation images, unless there are none or they have gone."""
+    return _find_present(run, model, partial(list_held_out_images, run, model, most))
+
+
+def find_fitted_images(run: Path, model: Classifier, most: int) -> LabelledImages | None:
+    """Return the labelled images that the saved head was fitted on, unless there are none or they have gone."""
+    splits = ("train", "val") if run_folder.was_refitted_on_validation(run) else ("train",)
+    return _find_present(run, model, partial(list_images, run, model, *splits, most=most))
+
+
+def _find_present(
+    run: Path, model: Classifier, list_them: Callable[[], LabelledImages | None]
+) -> LabelledImages | None:
+    try:
+        listed = list_them()
+    except InputError as error:  # shards are opened to find their images
+        warn(f"The export is not scored on the run's images. {error}", once=True)
+        return None
+    if listed is None:
+        return None
+    images, problem = drop_missing(run, model, listed)
+    if images is None:
+        warn(f"The export is not scored on the {listed.kind} images, as {problem}.")
+    return images
+
+
+def drop_missing(run: Path, model: Classifier, images: LabelledImages) -> tuple[LabelledImages | None, str]:
+    """Return the images that are still there, or None if too many have gone, and a description of those that have."""
+    cache = open_images(run, model, images.refs)
+    missing = np.flatnonzero(cache.keys == np.zeros((), cache.keys.dtype))
+    if not len(missing):
+        return images, ""
+    problem = f"{len(missing):,} of {len(images):,} cannot be read, such as {images.refs[missing[0]]}"
+    if len(missing) > _MOST_MISSING * len(images):
+        return None, problem
+    warn(f"Of the run's {images.kind} images, {problem}. They are left out.")
+    return images.select(np.setdiff1d(np.arange(len(images)), missing)), problem
+
+
+def has_trained_backbone(run: Path) -> bool:
+    """Tell whether the saved backbone may have been trained in this run."""
+    summary = run_folder.read_summary(run)
+    if summary.get("kept") == run_folder.INITIAL_PROBE:
+        return False
+    backbone_blocks = summary.get("blocks", [])[:-1]  # the last row is the head
+    return not backbone_blocks or any(block["trains"] != "no" for block in backbone_blocks)
+
+
+def read_option(run: Path, section: str, name: str, default: Any) -> Any:
+    """Return a setting from the run's config. A bare checkpoint has none, and gives the default."""
+    stored = run_folder.read_config(run).get(section) or {}
+    return stored.get("init_args", stored).get(name, default)
+
+
+def is_balanced(run: Path) -> bool:
+    """Tell whether the run gave all classes the same weight."""
+    return bool(read_option(run, "data", "balance", "none") != "none")
+
+
+def list_sample_images(size: Size) -> list[Any]:
+    """Return the pixels of the demo's test images, for a model that has no images of its own.
+
+    They are foreign to the model, so many are near a tie, which the rounding in a resize could tip either way.
+    That is why they are resized here.
+    """
+    return [decode(path, size) for path in each_image(shipped("data") / "test")]

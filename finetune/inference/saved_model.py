@@ -105,6 +105,11 @@ class SavedModel:
         self.path = run_folder_of(path)
         self._is_checkpoint = self.path.is_file()
         try:
+            if self.path.suffix.lower() in (".onnx", ".pt2") and self._is_checkpoint:
+                raise InputError(
+                    f"{self.path} is an exported file. Give the run that it came from.\n"
+                    "Only `finetune predict` and `finetune serve` take an ONNX file."
+                )
             if self._is_checkpoint:
                 self._read_checkpoint()
             else:

@@ -134,9 +134,9 @@ class RunRecorder(pl.Callback):
         for name in _FILES_ABOUT_THE_MODEL:
             (self.folder / name).unlink(missing_ok=True)
         save_model(self.model, self.folder)
-        for name in ("model.onnx", "model.pt2"):
-            if (self.folder / name).exists():
-                warn(f"{self.folder / name} is the model from before the run was resumed. Run `finetune export` again.")
+        for pattern in ("model*.onnx", "model*.pt2", "hub"):
+            for export in sorted(self.folder.glob(pattern)):
+                warn(f"{export} is the model from before the run was resumed. Run `finetune export` again.")
 
     def save_last_good_model(self, selection: ModelSelection) -> str:
         """After a NaN, save the best model from before it. Return a sentence that says what the folder holds."""

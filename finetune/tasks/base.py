@@ -172,6 +172,10 @@ class Task(ABC):
     def activate(self, outputs: Tensor) -> Tensor:
         """Turn the network's outputs into probabilities, or a regression's values."""
 
+    def deactivate(self, activated: Tensor) -> Tensor:
+        """Return outputs that `activate` turns into these, up to rounding."""
+        return activated
+
     @abstractmethod
     def predict_label(
         self, activated: list[float], classes: list[str], thresholds: list[float] | None

@@ -164,6 +164,9 @@ class Multiclass(Task):
     def activate(self, outputs: Tensor) -> Tensor:
         return outputs.float().softmax(dim=1)
 
+    def deactivate(self, activated: Tensor) -> Tensor:
+        return activated.clamp(min=torch.finfo(activated.dtype).tiny).log()
+
     def predict_label(
         self, activated: list[float], classes: list[str], thresholds: list[float] | None
     ) -> tuple[str, float]:

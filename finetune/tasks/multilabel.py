@@ -135,6 +135,10 @@ class Multilabel(Task):
     def activate(self, outputs: Tensor) -> Tensor:
         return outputs.float().sigmoid()
 
+    def deactivate(self, activated: Tensor) -> Tensor:
+        limits = torch.finfo(activated.dtype)
+        return activated.clamp(limits.tiny, 1 - limits.eps).logit()
+
     def predict_label(
         self, activated: list[float], classes: list[str], thresholds: list[float] | None
     ) -> tuple[Any, float]:

@@ -14,7 +14,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import finetune
-from finetune.exporting.graph import export_checked
+from finetune.exporting.exact_file import export_exact
+from finetune.exporting.graph import EndToEndModel
 from finetune.tasks import REGRESSION
 
 EPOCH = 1_700_000_000
@@ -191,7 +192,7 @@ def test_exported_files_give_float64_values(table, folder):
     fitted.save_checkpoint("model.ckpt")
     classifier = finetune.load("model.ckpt", backbone=OneLayer())
     for name in ("model.onnx", "model.pt2"):
-        export_checked(classifier, Path(name), examples(folder))
+        export_exact(EndToEndModel(classifier, fixed_size=False), Path("model.ckpt"), Path(name), examples(folder))
 
     pictures = example_batch(folder).permute(0, 2, 3, 1).contiguous()
     (values,) = onnxruntime.InferenceSession("model.onnx").run(None, {"image": pictures.numpy()})

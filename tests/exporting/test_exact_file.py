@@ -1,4 +1,4 @@
-"""`finetune export`."""
+"""`finetune export` in fp32, and `predict` with an ONNX file."""
 
 import json
 import sys
@@ -13,7 +13,8 @@ from kit import COLOURS, make_table, tiny_transformers_folder
 from PIL import Image
 
 import finetune
-from finetune.exporting import graph as export
+from finetune.exporting import graph
+from finetune.exporting.attention import has_plain_attention
 from finetune.inference.classifier import Classifier
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -32,6 +33,10 @@ FEWER_BLOCKS = {
     "vit with lora": {"depth": 2},
 }
 SLOW_WAYS = ("convnext", "vit with lora")
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 @pytest.mark.parametrize("way", [pytest.param(way, marks=pytest.mark.slow if way in SLOW_WAYS else ()) for way in WAYS])
@@ -59,6 +64,11 @@ def test_the_file_predicts_as_predict_does_at_any_size_and_batch(way, fit, cli, 
     for answers in (session.run(None, {"image": pictures})[0], program(torch.from_numpy(pictures)).detach()):
         np.testing.assert_allclose(answers, expected, atol=0.02, rtol=0.02)
 
+    for model, output in (("run", "run.jsonl"), ("out/model.onnx", "file.jsonl")):
+        assert cli("predict", model, photos / "red", "--output", output).status == 0
+    for from_run, from_file in zip(read_lines("run.jsonl"), read_lines("file.jsonl"), strict=True):
+        assert from_file == pytest.approx(from_run, rel=1e-3, abs=1e-3)
+
 
 class NeedsUint8(Classifier):
     """A model with a `forward` of its own, which is only right for the uint8 images that it was trained on."""
@@ -77,15 +87,15 @@ def test_a_custom_forward_is_given_uint8_images(run):
     with torch.no_grad():
         expected = classifier.probabilities(classifier(images))
 
-    run_export = export._write_export(classifier, Path("model.pt2"), is_onnx=False)
-    actual = run_export(images.permute(0, 2, 3, 1).numpy())
+    Path("model.pt2").write_bytes(graph.serialize_pt2(graph.EndToEndModel(classifier, fixed_size=False)))
+    actual = torch.export.load("model.pt2").module()(images.permute(0, 2, 3, 1)).detach()
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_a_file_that_disagrees_is_not_kept(run, cli, monkeypatch):
     Path("old.pt2").write_text("mine")
-    forward = export._EndToEndModel.forward
-    monkeypatch.setattr(export._EndToEndModel, "forward", lambda model, image: forward(model, image.flip(-1)))
+    forward = graph.EndToEndModel.forward
+    monkeypatch.setattr(graph.EndToEndModel, "forward", lambda model, image: forward(model, image.flip(-1)))
     done = cli("export", run.path, "--output=old.pt2")
     assert (done.status, "on only 2 of 6" in done.err, Path("old.pt2").read_text()) == (1, True, "mine")
 
@@ -102,3 +112,35 @@ def test_an_export_that_a_resumed_run_leaves_behind_is_named(fit, cli):
     Path("run/model.onnx").write_text("earlier")
     assert "model.onnx is the model from before" in cli("fit", "--resume=run", "--trainer.max_epochs=2").err
     assert Path("run/model.onnx").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--quantize=int8", "--format=pt2"], "--quantize is for ONNX"),
+        (["--quantize=int8", "--output=x.pt2"], "--quantize is for ONNX"),
+        (["--quantize=fp16", "--format=hub"], "--quantize is for ONNX"),
+        (["--fixed_size", "--format=hub"], "--fixed_size is for"),
+        (["--max_drop=0.01"], "--max_drop is for"),
+        (["--quantize=int8", "--max_drop=2"], "0.01 for one point"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(run, cli, flags, message):
+    done = cli("export", run.path, *flags)
+    assert done.status == 2
+    assert message in done.err
+
+
+def test_attention_with_a_mask_is_exported_as_it_is(run):
+    class Attends(Classifier):
+        mask = None
+
+        def forward(self, images):
+            tokens = images.float().flatten(2)
+            return torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens, attn_mask=self.mask)
+
+    classifier = finetune.load(run.path)
+    classifier.__class__ = Attends
+    assert has_plain_attention(classifier)
+    classifier.mask = torch.eye(3, dtype=torch.bool)
+    assert not has_plain_attention(classifier)

@@ -1,0 +1,180 @@
+"""The steps of `finetune export --quantize`, in order."""
+
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import ModelProto
+from torch import Tensor
+
+from finetune.errors import InputError, TrainingError
+from finetune.exporting import graph, quantization
+from finetune.exporting.accuracy import AccuracyChange
+from finetune.exporting.correction import OutputCorrection
+from finetune.exporting.quantized_check import Evidence, gather_evidence, score_file
+from finetune.exporting.run_images import list_images
+from finetune.exporting.running import make_runner, read_input
+from finetune.inference.classifier import Classifier
+from finetune.inference.onnx_model import open_session
+from finetune.inference.predictor import decode_batches
+from finetune.utils import files
+from finetune.utils.console import format_table, note
+from finetune.utils.units import format_bytes, format_difference, format_metric, name_metric
+
+DEFAULT_MAX_DROP = 0.02
+# Without labels, every changed prediction counts as a loss, though about half of them change for the better.
+DEFAULT_MAX_DROP_UNLABELLED = 0.1
+_CALIBRATION_IMAGES = 64
+_MAX_ERROR = 0.15  # of the outputs, as a fraction of how much they differ between images
+_TIMED_PASSES = 15
+_ROUNDING = 1e-9
+
+
+def export_quantized(
+    model: graph.EndToEndModel, run: Path, output: Path, given: list[Any] | None, kind: str, max_drop: float | None
+) -> list[str]:
+    """Write an ONNX file whose backbone is in int8 or fp16, unless it loses too much. Return the lines to print.
+
+    Args:
+        model: The model of `run`.
+        run: A run folder, or a bare checkpoint.
+        output: The file to write.
+        given: Unlabelled images to check on, in place of the run's.
+        kind: int8 or fp16.
+        max_drop: The most that the run's metric may fall. With None, it is the default.
+    """
+    calibration = _read_calibration_inputs(model, run, given) if kind == "int8" else []
+    evidence = gather_evidence(model.classifier, run, given)
+    note(f"Converting the backbone to {kind}.")
+    backbone = graph.trace_backbone(model)
+    with graph.reporting_failures(model.classifier, f"converted to {kind}"):
+        if kind == "int8":
+            converted, method = _convert_to_int8(model, backbone, calibration)
+        else:
+            converted = quantization.convert_to_fp16(backbone)
+            method = "fp16 is for a GPU. Most CPUs compute it in fp32, so check the file where it will run."
+    original, quantized = graph.build_around(model, [backbone, converted])
+    original_content = graph.serialize_onnx(original, model.describe())
+
+    with files.atomic_write(output) as temporary:
+        sizes = [len(original_content), temporary.write_bytes(graph.serialize_onnx(quantized, model.describe(kind)))]
+        change = score_file(temporary, model, run, evidence)
+        _require_small_drop(change, evidence, kind, max_drop)
+        seconds = _measure_latencies([original_content, temporary], read_input(model, evidence.images.refs[0]))
+    return [_format_comparison(kind, sizes, seconds, change), *_describe_check(change, evidence), method]
+
+
+@torch.no_grad()
+def _read_calibration_inputs(model: graph.EndToEndModel, run: Path, given: list[Any] | None) -> list[np.ndarray]:
+    """Return the backbone's input for some training images or, if those cannot be had, for the last given ones."""
+    classifier = model.classifier
+    try:
+        training = list_images(run, classifier, "train", most=_CALIBRATION_IMAGES)
+    except InputError:  # shards are opened to find their images
+        training = None
+    for images in (training.refs if training else [], (given or [])[-_CALIBRATION_IMAGES:]):
+        decoded = [pixels for batch in decode_batches(classifier, iter(images), 16) for _, pixels in batch]
+        readable = [pixels.permute(1, 2, 0)[None] for pixels in decoded if isinstance(pixels, Tensor)]
+        if 2 * len(readable) > len(images):
+            return [model.preprocessing(image).contiguous().numpy() for image in readable]
+    problem = f"those of {run} cannot be read" if training else f"{run} lists none"
+    raise InputError(
+        f"--quantize int8 is calibrated on training images, but {problem}. Give some with --images FOLDER."
+    )
+
+
+def _convert_to_int8(
+    model: graph.EndToEndModel, backbone: ModelProto, inputs: list[np.ndarray]
+) -> tuple[ModelProto, str]:
+    """Quantise as much as the backbone can bear, and correct the model's head to suit. Also say what was done."""
+    exact = _compute_outputs(model, backbone, inputs)
+    converted = quantization.convert_to_int8(backbone, inputs)
+    outputs = _compute_outputs(model, converted, inputs)
+    method = f"Weights and activations are in int8, calibrated on {len(inputs)} images. The head is in fp32."
+    if not _measure_error(model.classifier, exact, outputs) <= _MAX_ERROR:  # written so that a NaN is too much
+        converted = quantization.convert_weights_to_int8(backbone)
+        outputs = _compute_outputs(model, converted, inputs)
+        method = "This backbone's activations do not survive int8, so only its weights are. That makes it no faster."
+    model.head.correction = OutputCorrection(exact, outputs)
+    return converted, method
+
+
+def _measure_error(model: Classifier, exact: Tensor, outputs: Tensor) -> float:
+    """Return the spread of the outputs' error between images, as a fraction of the spread of the exact outputs."""
+    both = model.fc.in_standard_units(torch.stack([exact, outputs]))
+    if model.task.is_single_label:  # what all of an image's logits share has no effect
+        both = both - both.mean(dim=2, keepdim=True)
+    exact, outputs = both - both.mean(dim=1, keepdim=True)
+    return float((outputs - exact).norm() / exact.norm())
+
+
+@torch.no_grad()
+def _compute_outputs(model: graph.EndToEndModel, backbone: ModelProto, inputs: list[np.ndarray]) -> Tensor:
+    """Return the head's logits or values, with this form of the backbone."""
+    session = open_session(backbone.SerializeToString())
+    features = np.concatenate([session.run(None, {graph.PIXELS: pixels})[0] for pixels in inputs])
+    outputs: Tensor = model.head.layers(torch.from_numpy(features))
+    return outputs
+
+
+def _require_small_drop(change: AccuracyChange, evidence: Evidence, kind: str, max_drop: float | None) -> None:
+    if max_drop is None:
+        default = DEFAULT_MAX_DROP_UNLABELLED if evidence.method == "unlabelled" else DEFAULT_MAX_DROP
+        max_drop = max(default, change.one_image)  # one image among very few says nothing
+    if change.drop <= max_drop + _ROUNDING:
+        return
+    allowed = format_difference(change.metric, max_drop).removeprefix("+")
+    other = "Try --quantize fp16, or allow" if kind == "int8" else "Allow"
+    raise TrainingError(
+        f"The {kind} file loses more than the {allowed} that --max_drop allows, so it was not kept.\n"
+        f"{_describe_change(change, evidence)}\n"
+        f"{other} more with, say, --max_drop {np.ceil(100 * change.drop) / 100:g}."
+    )
+
+
+def _measure_latencies(models: list[bytes | Path], batch: np.ndarray) -> list[float]:
+    """Return each model's median seconds for the batch. They take turns, so that other work slows all alike."""
+    runners = [make_runner(open_session(model)) for model in models]
+    seconds: list[list[float]] = [[] for _ in runners]
+    for _ in range(_TIMED_PASSES):
+        for run, times in zip(runners, seconds, strict=True):
+            started = time.perf_counter()
+            run(batch)
+            times.append(time.perf_counter() - started)
+    return [median(times) for times in seconds]
+
+
+def _format_comparison(kind: str, sizes: list[int], seconds: list[float], change: AccuracyChange) -> str:
+    metric = change.metric
+    rows = [
+        ["size", *map(format_bytes, sizes), f"{sizes[1] / sizes[0]:.2f} of the size"],
+        ["latency", *(f"{1000 * value:.1f} ms" for value in seconds), f"{seconds[0] / seconds[1]:.2f} times the speed"],
+        ["agreement", "", f"{change.agreement:.1%}", ""],
+        [
+            name_metric(metric),
+            *(format_metric(metric, value) for value in (change.original, change.exported)),
+            format_difference(metric, -change.drop),
+        ],
+    ]
+    return format_table(["", "fp32", kind, ""], rows, right=[1, 2])
+
+
+def _describe_change(change: AccuracyChange, evidence: Evidence) -> str:
+    caveats = {
+        "fitted": " The model was fitted on these images, so it may lose more on new ones.",
+        "unlabelled": " These images have no labels, so the original's predictions count as right.",
+    }
+    return change.describe() + caveats.get(evidence.method, "")
+
+
+def _describe_check(change: AccuracyChange, evidence: Evidence) -> list[str]:
+    lines = [
+        _describe_change(change, evidence),
+        f"The latency is for one image in ONNX Runtime, on {torch.get_num_threads()} of this CPU's threads.",
+    ]
+    if evidence.images.kind == "sample":
+        lines.append("This model has no images of its own. To check it on yours, add --images FOLDER.")
+    return lines
