@@ -40,7 +40,7 @@ def serve(args: list[str]) -> None:
         import uvicorn
 
         from finetune.serving.access import Access
-        from finetune.serving.server import create_app
+        from finetune.serving.server import Server, create_app
         from finetune.utils.web import listen
 
     allow_many_open_files()
@@ -53,7 +53,7 @@ def serve(args: list[str]) -> None:
         note("POST images to /predict, or open the address in a browser. Press Ctrl-C to stop.")
         print(f"Serving at {_format_address(listener)}", flush=True)
         config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS)
-        server = uvicorn.Server(config)
+        server = Server(config)
         # A second Ctrl-C cancels the requests, and uvicorn would print a traceback for each.
         logging.getLogger("uvicorn.error").addFilter(lambda _record: not server.force_exit)
         with suppress(KeyboardInterrupt):  # uvicorn raises a signal again once it has finished the requests under way

@@ -113,17 +113,13 @@ def upright_size(source: Any) -> Size | None:
 def count_pixels(data: bytes) -> int:
     """Return how many pixels decoding a file would hold in memory, from its header alone.
 
-    Every four bands of a TIFF count as a pixel, and so do the parts of a tile that lie outside the image.
-
     Raises:
         UnreadableError: The header cannot be read, or the image is over `limits.IMAGE_PIXELS`.
     """
     with _guard_decoding(), _open_image(data) as image:
-        pixel_count = math.prod(image.size)
         if isinstance(image, tiff.TiffImage):
-            value_count = max(math.prod(image._page.shaped), math.prod(image._page.chunks))
-            return max(pixel_count, value_count // tiff._BANDS_IN_A_PIXEL)
-        return pixel_count
+            return image.pixel_count
+        return math.prod(image.size)
 
 
 def read_high_depth_values(source: Any) -> np.ndarray | None:

@@ -92,6 +92,16 @@ class TiffImage:
         return self._page.imagewidth, self._page.imagelength
 
     @property
+    def pixel_count(self) -> int:
+        """How many pixels decoding holds in memory. Where there are more than four bands, every four count as one."""
+        return max(math.prod(self.size), self._value_count // _BANDS_IN_A_PIXEL)
+
+    @property
+    def _value_count(self) -> int:
+        # A tile is decoded whole, even if it is larger than the image.
+        return int(max(math.prod(self._page.shaped), math.prod(self._page.chunks)))
+
+    @property
     def is_inverted(self) -> bool:
         """Whether the lowest value is white."""
         return bool(self._photometric == _MIN_IS_WHITE)
@@ -143,10 +153,7 @@ class TiffImage:
             raise ValueError(f"the TIFF's colour space ({name}) cannot be read in this form; convert it to grey or RGB")
         if 0 in page.shaped or page.samplesperpixel < _COLOUR_BAND_COUNTS[self._photometric]:
             raise ValueError("the TIFF is damaged: it has no pixels, or too few bands for its colour space")
-
-        # A tile is decoded whole, even if it is larger than the image.
-        value_count = max(math.prod(page.shaped), math.prod(page.chunks))
-        if value_count > _BANDS_IN_A_PIXEL * limits.IMAGE_PIXELS:
+        if self._value_count > _BANDS_IN_A_PIXEL * limits.IMAGE_PIXELS:
             raise ValueError(
                 f"it has more than {limits.IMAGE_PIXELS // 10**6} megapixels, counting every {_BANDS_IN_A_PIXEL} of "
                 f"its {page.samplesperpixel} bands as one pixel; scale it down, or keep fewer bands"

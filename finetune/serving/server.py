@@ -10,8 +10,10 @@ from dataclasses import asdict, replace
 from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
+from types import FrameType
 from typing import Annotated, Any
 
+import uvicorn
 from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -36,12 +38,25 @@ _CACHED_TABLES = 32
 _VERSION = version("finetune-vision")
 
 
+class Server(uvicorn.Server):
+    """uvicorn's server, which a second Ctrl-C stops at once."""
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            # uvicorn still waits for these to close, and from Python 3.12 they wait for all their connections.
+            self.servers = []
+
+
 def create_app(model: Predictor, name: str, defaults: Options, limits: Limits, access: Access) -> FastAPI:
     """Return the application, with its model warmed up. Raise an `InputError` for a default that the model lacks."""
 
     @lru_cache(_CACHED_TABLES)
     def make_table(options: Options) -> PredictionTable:
         make_predictor(model, options)  # it refuses a bad option now, before the body is read
+        quantization = getattr(model.architecture, "quantization", None)  # only an ONNX file has one
+        if quantization and options.engine == "fp32":
+            raise InputError(f"engine=fp32: {name} is in {quantization}. Leave the option out, or serve the run.")
         return PredictionTable(model, options.top_k)
 
     metadata = _describe(model, name, make_table(defaults), defaults, limits)

@@ -1,5 +1,6 @@
 """`finetune serve`, through a real server and, where there is one, a real browser."""
 
+import asyncio
 import io
 import json
 import os
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -32,7 +34,7 @@ from finetune.inference import fast_pass
 from finetune.inference.predictor import Predictor
 from finetune.serving import batcher, decoder, uploads
 from finetune.serving.access import Access
-from finetune.serving.server import create_app
+from finetune.serving.server import Server, create_app
 from finetune.serving.settings import Limits, Options
 from finetune.tasks import MULTICLASS
 from finetune.utils.web import listen
@@ -291,6 +293,15 @@ def test_an_option_that_is_wrong_or_that_the_model_lacks_is_refused(runs):
             assert reason in answer.body["error"]
 
 
+def test_a_quantized_file_refuses_fp32(stub):
+    stub.architecture = SimpleNamespace(**vars(Stub.architecture), quantization="int8")
+    with serving(stub) as client:
+        refused = client.ask("/predict?engine=fp32", RED)
+        assert client.ask("/predict", RED).status == 200
+    assert refused.status == 400
+    assert "is in int8" in refused.body["error"]
+
+
 def test_a_request_with_no_readable_image_fails_with_the_reasons(stub):
     with serving(stub) as client:
         one = client.ask("/predict", RED[:45])
@@ -515,7 +526,7 @@ def test_the_bytes_of_all_uploads_are_limited(stub):
 def test_a_stalled_upload_is_given_up(stub, monkeypatch):
     monkeypatch.setattr(uploads, "_STALLED_SECONDS", 0.01)
     with serving(stub) as client:
-        assert client.ask("/predict", RED[:10], Content_Length=len(RED)).status == 408
+        assert client.ask("/predict", b"", Content_Length=len(RED)).status == 408
 
 
 # ---- Access
@@ -620,10 +631,19 @@ def test_a_signal_lets_the_requests_under_way_finish(run, number, status):
 
 @pytest.mark.slow
 def test_a_second_ctrl_c_drops_the_requests_quietly(run):
-    with stopping(run, signal.SIGINT) as (process, _):
+    with stopping(run, signal.SIGINT) as (process, connection):
         process.send_signal(signal.SIGINT)
-        assert process.wait(20) == 0  # before the upload would count as stalled
+        assert process.wait(PATIENCE) == 0
+        assert b" 408 " not in connection.sock.recv(100)  # it did not wait for the upload to count as stalled
         assert "Traceback" not in process.stderr.read()
+
+
+def test_a_second_ctrl_c_does_not_wait_for_open_connections():
+    server = Server(uvicorn.Config(None, log_level="warning"))
+    server.servers = [Mock(wait_closed=lambda: pytest.fail("From Python 3.12, this waits for every connection."))]
+    for _ in range(2):
+        server.handle_exit(signal.SIGINT, None)
+    asyncio.run(server.shutdown())
 
 
 # ---- In a browser
@@ -649,6 +669,7 @@ def browsing(browser, client):
         route.abort()
 
     with browser.new_context() as context:
+        context.set_default_timeout(1000 * PATIENCE)
         page = context.new_page()
         page.on("pageerror", problems.append)
         page.route(lambda url: not url.startswith(address), block)
