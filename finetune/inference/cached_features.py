@@ -23,7 +23,7 @@ from finetune.data.preprocessing import median_aspect
 from finetune.data.refs import ImageRef
 from finetune.inference.classifier import Classifier
 from finetune.model.backbones.loading import load_backbone
-from finetune.model.engine import default_engine
+from finetune.model.engine import FP32, default_engine
 from finetune.model.network import Architecture
 from finetune.model.structure import Structure
 from finetune.utils.units import parse_bytes
@@ -49,11 +49,13 @@ class ImageFeatures:
         return self.outputs.pooled(indices)
 
 
-def load_features(run: Path, model: Classifier, images: list[ImageRef], *, may_speed_up: bool = False) -> ImageFeatures:
+def load_features(
+    run: Path, model: Classifier, images: list[ImageRef], *, may_speed_up: bool = False, exact: bool = False
+) -> ImageFeatures:
     """Return the features of at least one image, and compute those that the cache lacks. `model` is that of `run`.
 
     They come from the engine of the run's fit. A fit on few images stays in fp32. With `may_speed_up`, many images then
-    get the engine that a fit on all of them would choose.
+    get the engine that a fit on all of them would choose. With `exact`, they are in fp32, whatever the fit used.
     """
     architecture = model.architecture
     every_depth = Structure(model.feature_extractor, architecture.backbone, architecture.head.pooling).taps
@@ -63,7 +65,9 @@ def load_features(run: Path, model: Classifier, images: list[ImageRef], *, may_s
 
     engine = default_engine(model.normalize.mean.device)
     fitted_engine = run_folder.read_summary(run).get("engine")
-    if fitted_engine and fitted_engine != engine.name and model.normalize.mean.is_cpu:
+    if exact:
+        engine = FP32
+    elif fitted_engine and fitted_engine != engine.name and model.normalize.mean.is_cpu:
         engine = find_engine(fitted_engine, engine, model)
     elif may_speed_up and architecture.allows_fast_engines and not architecture.subclass:
         engine = choose_engine("auto", engine, model, taps, image_cache, store or Store.scratch())

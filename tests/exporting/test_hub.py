@@ -5,6 +5,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,12 +20,15 @@ from safetensors.torch import load_file
 import finetune
 from finetune.data.decoding import decode
 from finetune.errors import InputError, TrainingError
-from finetune.exporting.hub import fit_images, refit, scoring
+from finetune.exporting.hub import fit_images, refit
+from finetune.exporting.hub.card import render_card
 from finetune.exporting.hub.folder import export_hub
 from finetune.exporting.hub.for_timm import TimmModel
 from finetune.exporting.hub.licences import Licence
+from finetune.exporting.hub.plain_decoding import PlainDecoder
+from finetune.exporting.hub.scoring import Scores
 from finetune.exporting.hub.stock import StockModel
-from finetune.exporting.run_images import find_scored_images
+from finetune.inference import cached_features
 
 HUB = Path("hub")
 # These overlap, so that a model makes mistakes. YAML or Markdown would change the names.
@@ -42,7 +46,7 @@ def quick_fit(train, out="run", model=TINY, epochs=0, keep="auto", **data):
 
 def run_example(image):
     """Run the Python example in the model card, and return its variables."""
-    example = re.search(r"```python\n(.*?)```", (HUB / "README.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (HUB / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
     variables = {}
     exec(example.replace("MODEL", str(HUB)).replace('"photo.jpg"', repr(str(image))), variables)
     return variables
@@ -55,19 +59,30 @@ def predict_with_timm(paths):
         return model(torch.stack([transform(Image.open(path).convert("RGB")) for path in paths]))
 
 
+@pytest.fixture(autouse=True)
+def _shared_cache(_own_folders, tmp_path_factory, monkeypatch):
+    """Compute the features of the shared runs once, and not in every test."""
+    monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path_factory.getbasetemp() / "hub-cache"))
+
+
 @pytest.fixture(scope="module")
 def dinov2_run(tmp_path_factory):
+    """A run with an export in `hub` beside it, and what that printed in `printed.txt`."""
     folder = tmp_path_factory.mktemp("dinov2")
     train = make_photos(folder / "train", CLOSE_COLOURS)
     test = make_photos(folder / "test", CLOSE_COLOURS, each=10, seed=1)
     backbone = tiny_transformers_folder(folder / "backbone", layers=2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FINETUNE_CACHE", str(folder / "cache"))
-        return quick_fit(train, folder / "run", {"backbone": backbone}, test=test, image_size=[24, 40])
+        patch.setenv("FINETUNE_CACHE", str(tmp_path_factory.getbasetemp() / "hub-cache"))
+        patch.chdir(folder)
+        run = quick_fit(train, folder / "run", {"backbone": backbone}, test=test, image_size=[24, 40])
+        Path("printed.txt").write_text(export(run), encoding="utf-8")
+    return run
 
 
-def test_the_pipeline_scores_what_was_printed_and_what_the_card_says(dinov2_run):
-    printed = export(dinov2_run)
+def test_the_pipeline_scores_what_was_printed_and_what_the_card_says(dinov2_run, monkeypatch):
+    monkeypatch.chdir(dinov2_run.parent)
+    printed = Path("printed.txt").read_text(encoding="utf-8")
 
     paths = sorted(dinov2_run.parent.glob("test/*/*.png"))
     rankings = transformers.pipeline("image-classification", str(HUB))([str(path) for path in paths])
@@ -75,12 +90,12 @@ def test_the_pipeline_scores_what_was_printed_and_what_the_card_says(dinov2_run)
     original = json.loads((dinov2_run / "summary.json").read_text())["test"]["accuracy"]
     assert 1 / 3 < accuracy < 1
     assert f"On 30 test images, accuracy goes from {original:.1%} to {accuracy:.1%}" in printed
-    assert f"| accuracy | {accuracy:.1%} |" in (HUB / "README.md").read_text()
+    assert f"| accuracy | {accuracy:.1%} |" in (HUB / "README.md").read_text(encoding="utf-8")
     assert run_example(paths[0])["scores"][rankings[0][0]["label"]] == pytest.approx(rankings[0][0]["score"])
 
 
-def test_the_folder_keeps_class_names_and_names_no_local_path(dinov2_run):
-    export(dinov2_run)
+def test_the_folder_keeps_class_names_and_names_no_local_path(dinov2_run, monkeypatch):
+    monkeypatch.chdir(dinov2_run.parent)
 
     card = ModelCard.load(HUB / "README.md")
     assert card.data.library_name == "transformers"
@@ -95,15 +110,14 @@ def test_the_folder_keeps_class_names_and_names_no_local_path(dinov2_run):
 
 
 def test_test_images_do_not_change_the_weights(dinov2_run):
-    export(dinov2_run)
-    with_test = load_file(HUB / "model.safetensors")["classifier.weight"].clone()
+    with_test = load_file(dinov2_run.parent / HUB / "model.safetensors")["classifier.weight"]
     shutil.copytree(dinov2_run, "moved")
     listing = Path("moved/images.csv")
     listing.write_text(re.sub(r"([/\\])test([/\\])", r"\1gone\2", listing.read_text()))
 
     assert "training images, out of fold" in export("moved")
     assert torch.equal(load_file(HUB / "model.safetensors")["classifier.weight"], with_test)
-    assert "These are estimates" in (HUB / "README.md").read_text()
+    assert "These are estimates" in (HUB / "README.md").read_text(encoding="utf-8")
 
 
 def test_timm_gives_the_right_classes_and_the_card_works(run, other_photos, monkeypatch):
@@ -117,6 +131,8 @@ def test_timm_gives_the_right_classes_and_the_card_works(run, other_photos, monk
     scores = run_example(paths[0])["scores"]
     assert max(scores, key=scores.get) == "blue"
     assert sum(scores.values()) == pytest.approx(1)
+    Image.new("RGBA", (8, 8)).save("clear.png")
+    assert np.asarray(run_example("clear.png")["image"]).min() == 255
 
 
 @pytest.mark.slow
@@ -129,18 +145,39 @@ def test_computed_features_give_the_same_probe_as_cached_ones(run, other_photos,
     torch.testing.assert_close(predict_with_timm(paths).softmax(1), from_cache, atol=0.01, rtol=0)
 
 
-def test_the_original_is_scored_in_fp32_whatever_engine_the_fit_used(run, monkeypatch):
-    def fail(*_):
-        raise AssertionError("The fit's engine was used.")
-
-    summary = Path(shutil.copytree(run.path, "run"), "summary.json")
-    summary.write_text(json.dumps(run.summary | {"engine": "int8"}))
-    monkeypatch.setattr("finetune.inference.cached_features.find_engine", fail)
+def test_exact_features_are_in_fp32_whatever_engine_the_fit_used(run, photos, monkeypatch):
+    monkeypatch.delattr(cached_features, "find_engine")
+    Path(shutil.copytree(run.path, "run"), "summary.json").write_text(json.dumps(run.summary | {"engine": "int8"}))
     model = finetune.load("run")
-    images = find_scored_images(Path("run"), model, 4)
-    features = scoring._load_exact_features(Path("run"), model, images).pooled(np.arange(4))
-    pixels = torch.stack([decode(path, model.image_size) for path in images.refs])
+    paths = [str(path) for path in sorted(photos.glob("*/*.png"))[:4]]
+    features = cached_features.load_features(Path("run"), model, paths, exact=True).pooled(np.arange(4))
+    pixels = torch.stack([decode(path, model.image_size) for path in paths])
     torch.testing.assert_close(features, model.features(pixels), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "caveat"),
+    [
+        ("test", {"test": {"leaked": 2}}, "same group for 2 of the test images"),
+        ("test", {"label_edits": {"held_out": {"test": {"dropped": 1}}}}, "test images were relabelled or dropped"),
+        ("validation", {}, "also serve to choose and calibrate"),
+    ],
+)
+def test_the_card_says_why_its_metrics_are_too_good(run, kind, change, caveat):
+    def render(folder, kind):
+        return render_card(folder, stock, "", None, Scores(SimpleNamespace(images=""), {}, kind, is_estimate=False))
+
+    stock = TimmModel.build(finetune.load(run.path))
+    changed = {key: (run.summary.get(key) or {}) | value for key, value in change.items()}
+    Path(shutil.copytree(run.path, "run"), "summary.json").write_text(json.dumps(run.summary | changed))
+    assert caveat in render(Path("run"), kind)
+    assert caveat not in render(run.path, "test")
+
+
+def test_classes_of_one_image_are_not_cross_validated():
+    printed = export(quick_fit(make_photos(Path("few"), each=1), val=0))
+    assert "What that costs is not known" in printed
+    assert "not calibrated" in printed
 
 
 def test_a_loss_beyond_max_drop_keeps_nothing(run, monkeypatch):
@@ -151,13 +188,15 @@ def test_a_loss_beyond_max_drop_keeps_nothing(run, monkeypatch):
     monkeypatch.setattr(refit, "fit_probe", fit_on_wrong_labels)
     with pytest.raises(TrainingError, match=r"(?s)100.0% to 0.0%.*1.0 points of --max_drop"):
         export(run.path, max_drop=0.01)
-    assert {path.name for path in Path().iterdir()} <= {"cache"}
-    assert "100.0% to 0.0%" in export(run.path)
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [({"crop_pct": 0.875}, "prepares images differently"), ({"input_size": [3, 40, 40]}, "another size")],
+    [
+        ({"crop_pct": 0.875}, "prepares images differently"),
+        pytest.param({"input_size": [3, 40, 40]}, "another size", marks=pytest.mark.slow),
+    ],
 )
 def test_wrong_preprocessing_keeps_nothing(run, monkeypatch, setting, message):
     def build_wrong_config(self):
@@ -179,7 +218,8 @@ def test_wrong_weights_keep_nothing(run, monkeypatch):
     assert not HUB.exists()
 
 
-@pytest.mark.parametrize("balance", [pytest.param("none", marks=pytest.mark.slow), "weights"])
+@pytest.mark.slow
+@pytest.mark.parametrize("balance", ["none", "weights"])
 def test_the_refit_honours_balance(run, monkeypatch, balance):
     def record(head, data, *args):
         seen.append(data.balanced)
@@ -220,7 +260,7 @@ def test_a_student_is_fitted_on_what_its_teacher_labelled_too(run):
     printed = export(student)
     assert "its features of 30 images" in printed
     assert "On 12 training images, out of fold" in printed
-    assert "| Labelled by a teacher | 18 |" in (HUB / "README.md").read_text()
+    assert "| Labelled by a teacher | 18 |" in (HUB / "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -232,6 +272,7 @@ def test_a_fine_tuned_timm_backbone_carries_over(photos, other_photos):
     torch.testing.assert_close({name: exported[name] for name in trained}, dict(trained), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_multilabel_card_applies_the_thresholds(capsys):
     table = make_table(Path("data"), 36)
     run = quick_fit(table, task="multilabel", table={"label": ["red", "blue"]})
@@ -244,6 +285,7 @@ def test_a_multilabel_card_applies_the_thresholds(capsys):
     assert example["thresholds"] != [0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_the_pipeline_gives_a_regression_in_its_own_units():
     table = make_table(Path("data"), 36)
     backbone = tiny_transformers_folder(Path("backbone"), layers=2)
@@ -252,18 +294,18 @@ def test_the_pipeline_gives_a_regression_in_its_own_units():
     assert run_example("data/000.png")["scores"]["price"] == pytest.approx(float(rows(table)[0]["price"]), abs=15_000)
 
 
-def test_transparent_images_are_put_on_white_by_the_card(run, other_photos):
+@pytest.mark.slow
+def test_transparent_images_are_pointed_out(run, other_photos):
     image = Image.open(next(other_photos.glob("red/*.png")))
     image.putalpha(100)
     image.save("clear.png")
     assert "Put them on white" in export(run.path, images=["clear.png"])
-    assert np.asarray(run_example("clear.png")["image"]).mean() > 170
 
 
-def test_images_that_pillow_would_clip_are_refused(run):
+def test_images_that_pillow_would_clip_are_refused():
     Image.fromarray(np.full((32, 32), 30_000, np.uint16)).save("deep.png")
     with pytest.raises(InputError, match=r"8-bit RGB, which does not work for deep\.png"):
-        export(run.path, images=["deep.png"])
+        PlainDecoder().open("deep.png")
 
 
 @pytest.mark.parametrize(
@@ -306,6 +348,7 @@ def test_a_stored_fine_tune_is_calibrated_and_compared_on_validation_images_only
     assert ModelCard.load(HUB / "README.md").data.license == "unknown"
 
 
+@pytest.mark.slow
 def test_a_stored_lora_run_keeps_its_merged_weights(stored):
     printed = export("lora")
 

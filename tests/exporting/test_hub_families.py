@@ -66,14 +66,14 @@ def make_model(backbone, size, **head):
     ("backbone", "size", "exported_size", "is_cached"),
     [
         ("dinov2", WIDE, WIDE, True),
-        ("vit", WIDE, WIDE, True),
         ("vit", (16, 64), (16, 64), True),  # as many patches as at its native size, but in another grid
-        ("clip_vision_model", (48, 48), (48, 48), True),
         ("siglip_vision_model", (40, 56), (48, 48), False),
-        ("convnext", WIDE, WIDE, False),
         ("resnet", WIDE, WIDE, True),
-        ("mobilevit", (64, 96), (64, 96), True),
         ("test_vit", (32, 64), (32, 64), True),
+        slow("clip_vision_model", (48, 48), (48, 48), True),
+        slow("mobilevit", (64, 96), (64, 96), True),
+        slow("vit", WIDE, WIDE, True),
+        slow("convnext", WIDE, WIDE, False),
         slow("beit", WIDE, WIDE, False),
         slow("deit", WIDE, WIDE, True),
         slow("ijepa", WIDE, WIDE, True),
@@ -118,7 +118,7 @@ def test_a_class_with_layers_that_would_stay_random_is_refused():
         TimmModel.build(model)
 
 
-@pytest.mark.parametrize("backbone", ["dinov2", "test_vit"])
+@pytest.mark.parametrize("backbone", ["dinov2", slow("test_vit")])
 def test_a_head_that_the_class_can_express_is_copied_without_data(backbone):
     model = make_model(backbone, (32, 48))
     image = scene(np.random.default_rng(0), (48, 32))

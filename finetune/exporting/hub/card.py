@@ -22,13 +22,7 @@ _MARKDOWN_ESCAPES = str.maketrans({"\n": " ", "\r": " "} | {mark: f"\\{mark}" fo
 
 
 def render_card(
-    run: Path,
-    stock: StockModel,
-    *,
-    head_description: str,
-    thresholds: list[float] | None,
-    scores: Scores | None,
-    has_transparency: bool,
+    run: Path, stock: StockModel, head_description: str, thresholds: list[float] | None, scores: Scores | None
 ) -> str:
     """Return the text of `README.md`."""
     model = stock.model
@@ -61,16 +55,36 @@ def render_card(
         thresholds=json.dumps(thresholds or [0.5] * len(model.classes)),
         scores=scores,
         metrics=_format_metrics(scores.metrics) if scores else {},
+        caveats=_list_caveats(run, scores.kind) if scores else [],
         splits={split: title for split, title in _SPLITS.items() if image_counts[split]},
         image_counts=image_counts,
         class_counts=class_counts,
-        has_transparency=has_transparency,
         licence=licence,
     )
 
 
 def _format_metrics(metrics: dict[str, float]) -> dict[str, str]:
     return {name_metric(name): format_metric(name, value) for name, value in metrics.items()}
+
+
+def _list_caveats(run: Path, kind: str) -> list[str]:
+    """Return what the run knows that makes metrics on this kind of images too good. The card travels without it."""
+    split = {"test": "test", "validation": "val", "training": "cv"}[kind]
+    summary = run_folder.read_summary(run)
+    caveats = []
+    if split == "val":
+        caveats.append("Validation images also serve to choose and calibrate a model, so expect less on new images.")
+    scores = summary.get(split) or {}
+    leaked_count = max(scores.get("seen", 0), scores.get("leaked", 0))
+    if leaked_count:
+        caveats.append(
+            f"The training data has a duplicate or a member of the same group for {leaked_count:,} of the {kind} "
+            "images, which makes the metrics too optimistic."
+        )
+    corrections = summary.get("label_edits", {}).get("held_out", {}).get(split, {})
+    if any(corrections.values()):
+        caveats.append(f"Some {kind} images were relabelled or dropped, which can raise the metrics.")
+    return caveats
 
 
 def _count_images(run: Path, stock: StockModel) -> tuple[Counter[str], Counter[tuple[str, str]]]:

@@ -86,17 +86,10 @@ def _export(model: Classifier, run: Path, output: Path, given: list[Any] | None,
             _enforce_max_drop(scores, max_drop)
             lines.append(_describe_cost(scores))
 
-        card = render_card(
-            run,
-            stock,
-            head_description=_describe_head_for_card(refit),
-            thresholds=head.thresholds,
-            scores=scores,
-            has_transparency=decoder.saw_transparency,
-        )
+        card = render_card(run, stock, _describe_head_for_card(refit), head.thresholds, scores)
         files.write_text(folder / "README.md", card)
         size = sum(path.stat().st_size for path in folder.iterdir())
-    written = f"Wrote {output} ({format_bytes(size)}), a {stock.class_name} of {stock.library}."
+    written = f"Wrote {output} ({format_bytes(size)}), for the class {stock.class_name} of {stock.library}."
     return [written, *lines, *_list_cautions(stock, refit, decoder)]
 
 
@@ -143,7 +136,7 @@ def _enforce_max_drop(scores: Scores | None, max_drop: float | None) -> None:
         return
     if scores is None:
         raise InputError(
-            "--max_drop: the loss cannot be measured, as the backbone was trained on all the images that the run has.\n"
+            "--max_drop: the loss cannot be measured, as the run has no images that can be held out.\n"
             "Leave the option out, or fit with data.val or data.test."
         )
     change = scores.change
@@ -172,7 +165,7 @@ def _describe_head_for_card(refit: Refit | None) -> str:
 
 def _describe_cost(scores: Scores | None) -> str:
     if scores is None:
-        return "What that costs is not known, as the run has no images that the backbone was not trained on."
+        return "What that costs is not known, as the run has no images that can be held out."
     if scores.is_estimate:
         method = "That compares linear probes on the run's features and on these, both fitted without those images."
         return f"{scores.change.describe()} {method}"

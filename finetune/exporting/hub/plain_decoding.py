@@ -15,7 +15,7 @@ _TOLERANCE = 1  # in grey levels
 
 
 class PlainDecoder:
-    """Opens images, and notes in `saw_transparency` whether the card's example has to deal with that."""
+    """Opens images, and notes in `saw_transparency` whether any of them was transparent."""
 
     def __init__(self) -> None:
         self.saw_transparency = False

@@ -28,6 +28,7 @@ _MOST_COMPUTED = 20_000
 _ENOUGH_HELD_OUT = 5000
 _NESTED_UP_TO = 1500
 _FOLD_COUNT = 5
+_MOST_LONE = 0.2  # the fraction of the images whose class may be a single group
 _BATCH_SIZE = 16
 _SEED = 0
 
@@ -72,8 +73,7 @@ class Refit:
             features, self._readable = self._read_cached_features(columns)
         else:
             features, self._readable = _compute_features(stock, images)
-        # Cross-validation would flatter a backbone that was trained on the images which it holds out.
-        self._may_cross_validate = bool(self.fit_images.is_unseen[self.fit_images.is_fitted].all())
+        self._may_cross_validate = self._is_cross_validation_fair()
 
         width = features(self._readable[:1]).shape[1]
         self._probe = self._fit([self._describe_features(width, columns)], features)
@@ -90,6 +90,18 @@ class Refit:
         images = self.fit_images.images.select(self._probe.held_out)
         images = replace(images, kind="training" if self._may_cross_validate else "validation")
         return HeldOutPair(images, original.outputs, self._probe.outputs, self._may_cross_validate)
+
+    def _is_cross_validation_fair(self) -> bool:
+        """Tell whether a held-out fold would be new to the backbone, and of classes that the other folds have too."""
+        is_fitted = self.fit_images.is_fitted
+        if not self.fit_images.is_unseen[is_fitted].all():
+            return False
+        if not self._model.task.is_single_label:
+            return True
+        labels = self.fit_images.images.labels[is_fitted]
+        label_of_each_group, _ = np.unique([labels, self.fit_images.images.groups[is_fitted]], axis=1)
+        is_lone = np.bincount(label_of_each_group)[labels] == 1
+        return bool(is_lone.mean() <= _MOST_LONE)
 
     def _read_cached_features(self, columns: slice) -> tuple[FeatureReader, np.ndarray]:
         cached = load_features(self._run, self._model, self.fit_images.images.refs)

@@ -8,24 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.cache.frozen_pass import FrozenPart, StoredOutputs
-from finetune.cache.store import Store
-from finetune.config.model import ModelConfig
 from finetune.errors import InputError
 from finetune.exporting.accuracy import AccuracyChange, find_agreements, find_metric, measure_change
 from finetune.exporting.hub.check import run_on_images
 from finetune.exporting.hub.plain_decoding import PlainDecoder
 from finetune.exporting.hub.refit import HeldOutPair
 from finetune.exporting.hub.stock import LoadedFolder
-from finetune.exporting.run_images import LabelledImages, read_option
-from finetune.inference.cached_features import open_images
+from finetune.exporting.run_images import LabelledImages
+from finetune.inference.cached_features import load_features
 from finetune.inference.classifier import Classifier
-from finetune.model.engine import FP32
 from finetune.utils.batching import batched
-from finetune.utils.units import parse_bytes
 
 _DEFAULT_THRESHOLD = 0.5
-_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -35,11 +29,13 @@ class Scores:
     Attributes:
         change: The run's headline metric before and after.
         metrics: The export's metrics by name.
+        kind: What was scored: "test", "validation" or "training" images.
         is_estimate: The scores are those of probes that left these images out, and not of the folder itself.
     """
 
     change: AccuracyChange
     metrics: dict[str, float]
+    kind: str
     is_estimate: bool
 
 
@@ -52,21 +48,9 @@ def score_folder(
     if not len(readable):
         raise InputError(f"None of the {images.kind} images of {run} can be decoded any more. Restore them.")
     images = images.select(readable)
-    features = _load_exact_features(run, model, images)
+    features = load_features(run, model, images.refs, exact=True)
     original = torch.cat([model.fc(features.pooled(indices)) for indices in batched(np.arange(len(images)))])
     return HeldOutPair(images, original / model.architecture.temperature, exported, is_out_of_fold=False)
-
-
-def _load_exact_features(run: Path, model: Classifier, images: LabelledImages) -> StoredOutputs:
-    """Return fp32 features, which a run has cached for its test images even if its fit used a faster engine."""
-    part = FrozenPart(model, model.fc.taps, model.image_size, FP32)
-    store = None
-    if read_option(run, "model", "cache", True):
-        limit = read_option(run, "model", "cache_limit", ModelConfig().cache_limit)
-        store = Store.shared(parse_bytes(limit, "model.cache_limit"))
-    if store is None or not store.reserve(len(images), part.layout.bytes):
-        store = Store.scratch()
-    return part.load_or_compute(open_images(run, model, images.refs), store, "Scoring the run", _BATCH_SIZE)
 
 
 def summarise(
@@ -80,7 +64,7 @@ def summarise(
     if thresholds and pair.images.kind != "test":
         # The thresholds may have been tuned on these images, which flatters the metrics that depend on them.
         metrics = {name: metrics[name] for name in (metric, "log_loss")}
-    return Scores(change, metrics, is_estimate)
+    return Scores(change, metrics, pair.images.kind, is_estimate)
 
 
 def count_agreements(
