@@ -4,11 +4,13 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import timm
 import yaml
+from fastapi.testclient import TestClient
 from kit import ROOT, TINY, make_photos, rows, summary, tiny_transformers_folder
 
 import finetune
@@ -50,12 +52,47 @@ def _a_users_folder(photos, other_photos, monkeypatch):
 @pytest.mark.usefixtures("_a_users_folder")
 def test_the_readmes_commands_work_in_their_order(cli, monkeypatch):
     monkeypatch.setattr("finetune.analysis.comparison.matching._MIN_IMAGES", 3)  # these photos are only 42
-    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # a review would wait for its user
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # a server would wait for its user
     for _, *args in commands(ROOT / "README.md", "finetune"):
-        done = cli(*args)
+        done = cli(*args, *(["--port=0"] if args[0] in ("review", "serve") else []))
         assert (done.status, "warning" in done.err.lower().replace("warnings: 0", "")) == (0, False), (args, done.err)
     assert {row["label"] for row in rows("predictions.csv")} == {"blue", "green", "red"}
     assert (Path("pets.onnx").is_file(), summary("runs/best")["status"]) == (True, "finished")
+
+
+@pytest.mark.parametrize(
+    "weights", ["miniature", pytest.param("real", marks=[pytest.mark.slow, pytest.mark.pretrained])]
+)
+def test_the_tutorials_commands_work_in_their_order(weights, cli, monkeypatch):
+    page = ROOT / "docs/tutorial.md"
+    shutil.copytree(ROOT / "data", "data")
+    if weights == "miniature":
+        create = timm.create_model
+        monkeypatch.setattr(timm, "create_model", lambda _name, pretrained=False, **rest: create("test_resnet", **rest))
+        # Random weights leave many images near a tie, which another CPU's int8 could tip.
+        monkeypatch.setattr("finetune.exporting.quantized_file._require_small_drop", lambda *_: None)
+    ((_, _, upload, address),) = commands(page, "curl")
+    answers = []
+
+    def use_the_server(server, *_):
+        with TestClient(server.config.app, base_url="http://localhost") as client:
+            if args[0] == "review":
+                client.post("/api/decisions?token=ours", json=[{"id": 0, "decision": {"labels": None}}])
+            else:
+                image = Path(upload.removeprefix("@")).read_bytes()
+                answers.append(client.post(f"http://{address}", content=image).json())
+
+    monkeypatch.setattr("uvicorn.Server.run", use_the_server)
+    monkeypatch.setattr("secrets.token_urlsafe", lambda _: "ours")
+    for _, *args in commands(page, "python"):
+        subprocess.run([sys.executable, *args], check=True)
+    for _, *args in commands(page, "finetune"):
+        done = cli(*args, *(["--port=0"] if args[0] in ("review", "serve") else []))
+        assert done.status == (1 if args[0] == "check" else 0), (args, done.err)
+
+    assert len(rows("runs/fixed/images.csv")) == 599
+    (row,) = [row for row in rows("predictions.csv") if row["path"].endswith(upload.removeprefix("@"))]
+    assert [(answer["label"], answer["confidence"]) for answer in answers] == [(row["label"], float(row["confidence"]))]
 
 
 @pytest.mark.slow
@@ -85,7 +122,8 @@ def test_the_make_targets_and_the_options_for_docker_exist():
 def test_the_python_examples_run(page, cli, run, capsys):
     if page.stem == "export":
         shutil.copytree(run.path, "runs/pets")
-        assert [cli(*args).status for _, *args in commands(page, "finetune")] == [0, 0]
+        exact = [args for _, *args in commands(page, "finetune") if "--quantize" not in args]  # the tutorial has that
+        assert [cli(*args).status for args in exact] == [0, 0]
     for example in blocks(page, "python"):
         exec(compile(example, page.name, "exec"), {"__name__": "__main__"})
     assert "red" in capsys.readouterr().out

@@ -19,6 +19,8 @@ def review(args: list[str]) -> None:
     options = _make_parser().parse_args(args)
     extras.require("review", "finetune review")
     run = run_folder.run_folder_of(options.run)
+    if not run.exists():
+        raise InputError(f"{run} does not exist. Give the run folder that `finetune fit` wrote.")
     if not (run / run_folder.DESCRIPTION).is_file():
         raise InputError(f"{run} holds no saved model. Give the folder that `finetune fit` wrote.")
 

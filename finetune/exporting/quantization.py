@@ -16,7 +16,7 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from finetune.exporting.graph import PIXELS
-from finetune.exporting.int8_weights import round_convolutions, smooth_linear_layers
+from finetune.exporting.int8_weights import equalize_convolutions, round_convolutions, smooth_linear_layers
 from finetune.inference.onnx_model import import_onnxruntime
 
 # The operators between two convolutions are quantised with them, so that the tensors can stay in int8 all the way.
@@ -43,6 +43,8 @@ def convert_to_int8(original: ModelProto, images: Sequence[np.ndarray]) -> Model
 
     model = _copy(original)
     nodes = _choose_nodes(model)
+    if any(node.op_type == "Conv" for node in nodes):
+        equalize_convolutions(model, images)
     smooth_linear_layers(model, [node for node in nodes if node.op_type == "MatMul"], images)
     round_convolutions(model, [node for node in nodes if node.op_type == "Conv"], images)
     _drop_unused_weights(model)

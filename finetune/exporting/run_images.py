@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from finetune import run_folder
+from finetune.cache.keys import hex_digest
 from finetune.data.decoding import Size, decode
 from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
@@ -104,12 +105,19 @@ def _find_present(
 
 
 def drop_missing(run: Path, model: Classifier, images: LabelledImages) -> tuple[LabelledImages | None, str]:
-    """Return the images that are still there, or None if too many have gone, and a description of those that have."""
+    """Return the images that are as the run found them, or None if too few are, and a description of the others."""
     cache = open_images(run, model, images.refs)
-    missing = np.flatnonzero(cache.keys == np.zeros((), cache.keys.dtype))
+    names = [str(ref) for ref in images.refs]
+    wanted = set(names)
+    rows = run_folder.listed_images(run, *_SPLIT_NAMES, "unlabelled")
+    listed = {(row["path"], row["digest"]) for row in rows if row["path"] in wanted}
+    # Another image under the same name would not suit the label.
+    missing = np.flatnonzero(
+        [(name, hex_digest(key)) not in listed for name, key in zip(names, cache.keys, strict=True)]
+    )
     if not len(missing):
         return images, ""
-    problem = f"{len(missing):,} of {len(images):,} cannot be read, such as {images.refs[missing[0]]}"
+    problem = f"{len(missing):,} of {len(images):,} have changed or cannot be read, such as {images.refs[missing[0]]}"
     if len(missing) > _MOST_MISSING * len(images):
         return None, problem
     warn(f"Of the run's {images.kind} images, {problem}. They are left out.")

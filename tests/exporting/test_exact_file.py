@@ -67,7 +67,9 @@ def test_the_file_predicts_as_predict_does_at_any_size_and_batch(way, fit, cli, 
     for model, output in (("run", "run.jsonl"), ("out/model.onnx", "file.jsonl")):
         assert cli("predict", model, photos / "red", "--output", output).status == 0
     for from_run, from_file in zip(read_lines("run.jsonl"), read_lines("file.jsonl"), strict=True):
-        assert from_file == pytest.approx(from_run, rel=1e-3, abs=1e-3)
+        assert list(from_file) == list(from_run)
+        for name, value in from_run.items():
+            assert from_file[name] == (pytest.approx(value, rel=1e-3, abs=1e-3) if isinstance(value, float) else value)
 
 
 class NeedsUint8(Classifier):

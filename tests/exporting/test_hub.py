@@ -362,7 +362,9 @@ def test_a_stored_lora_run_keeps_its_merged_weights(stored):
 
 def test_moved_training_images_are_refused(stored):
     Path("stripes").rename("elsewhere")
-    with pytest.raises(InputError, match=r"(?s)36 of 36 cannot be read, such as stripes.*--format onnx"):
+    with pytest.raises(
+        InputError, match=r"(?s)36 of 36 have changed or cannot be read, such as stripes.*--format onnx"
+    ):
         export("lora")
 
 

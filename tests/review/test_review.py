@@ -227,7 +227,8 @@ def test_a_dropped_image_is_counted_and_not_offered_again(folder, cli, other_pho
 
 
 def test_what_cannot_be_reviewed_is_refused(cli, folder):
-    assert "holds no saved model" in cli("review", "nowhere").err
+    assert "nowhere does not exist" in cli("review", "nowhere").err
+    assert "holds no saved model" in cli("review", ".").err
     assert "--unlabelled: gone does not exist" in cli("review", folder, "--unlabelled", "gone", "--port=0").err
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in cli("review", folder, "--port", taken.getsockname()[1]).err

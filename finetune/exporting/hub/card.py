@@ -27,7 +27,7 @@ def render_card(
     """Return the text of `README.md`."""
     model = stock.model
     licence = Licence.parse(model.architecture.backbone.licence)
-    has_published_weights = read_option(run, "model", "pretrained", True) is True
+    has_published_weights = read_option(run, "model", "pretrained", run.is_dir()) is True  # a checkpoint does not say
     base_model = stock.find_base_model() if has_published_weights else None
     metadata: dict[str, Any] = {"library_name": stock.library, "pipeline_tag": "image-classification"}
     if base_model:
