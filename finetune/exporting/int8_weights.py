@@ -61,13 +61,18 @@ def _find_streams(model: ModelProto) -> list[set[str]]:
     """List the sets of tensors that come from convolutions alone, through operators that a scale passes through."""
     shapes = {weight.name: weight.dims for weight in model.graph.initializer}
     stream_of: dict[str, set[str]] = {}
+    channels: dict[str, int] = {}
     unscalable = {output.name for output in model.graph.output}
     for node in model.graph.node:
         if node.op_type == "Conv" and len(shapes.get(node.input[1], ())) == 4 and set(node.input[1:]) <= {*shapes, ""}:
             stream_of[node.output[0]] = {node.output[0]}
+            channels[node.output[0]] = shapes[node.input[1]][0]
         elif node.op_type == "Conv":
             unscalable.update(node.input)
         elif node.op_type in _SCALE_PRESERVING and set(node.input) <= stream_of.keys():
+            if len({channels[name] for name in node.input}) > 1:
+                continue  # a single channel that is added to all the others cannot have each one's factor
+            channels[node.output[0]] = channels[node.input[0]]
             stream = {node.output[0]}.union(*(stream_of[name] for name in node.input))
             stream_of |= dict.fromkeys(stream, stream)
     streams = {min(stream): stream for stream in stream_of.values()}

@@ -43,6 +43,9 @@ def convert_to_int8(original: ModelProto, images: Sequence[np.ndarray]) -> Model
 
     model = _copy(original)
     nodes = _choose_nodes(model)
+    # Given an empty list, the quantiser would choose for itself.
+    if not any(node.op_type in ("Conv", "Gemm", "MatMul") for node in nodes):
+        raise ValueError("it has no convolution or linear layer with stored weights")
     if any(node.op_type == "Conv" for node in nodes):
         equalize_convolutions(model, images)
     smooth_linear_layers(model, [node for node in nodes if node.op_type == "MatMul"], images)

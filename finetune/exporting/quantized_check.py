@@ -15,7 +15,7 @@ from finetune.data import splits
 from finetune.errors import InputError
 from finetune.exporting.accuracy import AccuracyChange, find_metric, measure_change
 from finetune.exporting.correction import OutputCorrection
-from finetune.exporting.graph import FEATURES, EndToEndModel
+from finetune.exporting.graph import FEATURES, EndToEndModel, reporting_failures
 from finetune.exporting.run_images import (
     LabelledImages,
     encode_labels,
@@ -74,11 +74,17 @@ def score_file(path: Path, model: EndToEndModel, run: Path, evidence: Evidence) 
         features = _read_features(path, model, images)
         original, exported = _cross_validate(classifier, run, images, torch.from_numpy(evidence.expected), features)
     else:
-        (actual,) = run_file(make_runner(open_session(path)), model, images.refs)
+        (actual,) = _open_and_run(path, model, images)
         original = _recover_outputs(classifier, evidence.expected)
         exported = _recover_outputs(classifier, actual)
     metric = find_metric(run, classifier)
     return measure_change(classifier, metric, images, original, exported, evidence.method == "out_of_fold")
+
+
+def _open_and_run(file: Path | bytes, model: EndToEndModel, images: LabelledImages) -> list[np.ndarray]:
+    with reporting_failures(model.classifier):
+        session = open_session(file)
+    return run_file(make_runner(session), model, images.refs)
 
 
 def _label_with_original(model: Classifier, images: list[Any], kind: str) -> Evidence:
@@ -124,7 +130,7 @@ def _read_features(path: Path, model: EndToEndModel, images: LabelledImages) -> 
     """Return what the file's backbone gives, after checking that the rest of the file does right by that."""
     graph = onnx.load(path, format="protobuf")
     graph.graph.output.append(onnx.helper.make_empty_tensor_value_info(FEATURES))
-    actual, features = run_file(make_runner(open_session(graph.SerializeToString())), model, images.refs)
+    actual, features = _open_and_run(graph.SerializeToString(), model, images)
     require_agreement(model.classifier, model.head(torch.from_numpy(features)).numpy(), actual)
     return torch.from_numpy(features)
 

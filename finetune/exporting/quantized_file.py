@@ -46,7 +46,7 @@ def export_quantized(
         kind: int8 or fp16.
         max_drop: The most that the run's metric may fall. With None, it is the default.
     """
-    calibration = _read_calibration_inputs(model, run, given) if kind == "int8" else []
+    calibration, uses_given = _read_calibration_inputs(model, run, given) if kind == "int8" else ([], False)
     evidence = gather_evidence(model.classifier, run, given)
     note(f"Converting the backbone to {kind}.")
     backbone = graph.trace_backbone(model)
@@ -56,6 +56,8 @@ def export_quantized(
         else:
             converted = quantization.convert_to_fp16(backbone)
             method = "fp16 is for a GPU. Most CPUs compute it in fp32, so check the file where it will run."
+    if uses_given:
+        method += " It was calibrated on images that it was then checked on, so it may lose more on new ones."
     original, quantized = graph.build_around(model, [backbone, converted])
     original_content = graph.serialize_onnx(original, model.describe())
 
@@ -68,21 +70,27 @@ def export_quantized(
 
 
 @torch.no_grad()
-def _read_calibration_inputs(model: graph.EndToEndModel, run: Path, given: list[Any] | None) -> list[np.ndarray]:
-    """Return the backbone's input for some training images or, if those cannot be had, for the last given ones."""
+def _read_calibration_inputs(
+    model: graph.EndToEndModel, run: Path, given: list[Any] | None
+) -> tuple[list[np.ndarray], bool]:
+    """Return the backbone's input for some training images, or else for given ones, and whether it is the latter."""
     classifier = model.classifier
     try:
         training = list_images(run, classifier, "train", most=_CALIBRATION_IMAGES)
     except InputError:  # shards are opened to find their images
         training = None
-    for images in (training.refs if training else [], (given or [])[-_CALIBRATION_IMAGES:]):
+    training_images = training.refs if training else []
+    given_images = (given or [])[-_CALIBRATION_IMAGES:]
+    for images in (training_images, given_images):
         decoded = [pixels for batch in decode_batches(classifier, iter(images), 16) for _, pixels in batch]
         readable = [pixels.permute(1, 2, 0)[None] for pixels in decoded if isinstance(pixels, Tensor)]
-        if 2 * len(readable) > len(images):
-            return [model.preprocessing(image).contiguous().numpy() for image in readable]
+        # The error is measured against how much images differ, which takes at least two.
+        if len(readable) >= 2 and 2 * len(readable) > len(images):
+            inputs = [model.preprocessing(image).contiguous().numpy() for image in readable]
+            return inputs, images is given_images
     problem = f"those of {run} cannot be read" if training else f"{run} lists none"
     raise InputError(
-        f"--quantize int8 is calibrated on training images, but {problem}. Give some with --images FOLDER."
+        f"--quantize int8 is calibrated on training images, but {problem}. Give several with --images FOLDER."
     )
 
 
@@ -121,17 +129,25 @@ def _compute_outputs(model: graph.EndToEndModel, backbone: ModelProto, inputs: l
 
 
 def _require_small_drop(change: AccuracyChange, evidence: Evidence, kind: str, max_drop: float | None) -> None:
+    if evidence.method == "unlabelled" and change.original <= 0:
+        raise InputError(
+            f"The {kind} file cannot be checked on {change.images}, as the model's predictions for them are all "
+            "alike. Give more varied ones with --images FOLDER."
+        )
     if max_drop is None:
         default = DEFAULT_MAX_DROP_UNLABELLED if evidence.method == "unlabelled" else DEFAULT_MAX_DROP
         max_drop = max(default, change.one_image)  # one image among very few says nothing
     if change.drop <= max_drop + _ROUNDING:
         return
     allowed = format_difference(change.metric, max_drop).removeprefix("+")
-    other = "Try --quantize fp16, or allow" if kind == "int8" else "Allow"
+    advice = ["Try --quantize fp16." if kind == "int8" else "Export it without --quantize."]
+    needed = np.ceil(100 * change.drop) / 100
+    if needed < 1:  # --max_drop takes no more
+        advice.append(f"Or allow more with, say, --max_drop {needed:g}.")
     raise TrainingError(
         f"The {kind} file loses more than the {allowed} that --max_drop allows, so it was not kept.\n"
         f"{_describe_change(change, evidence)}\n"
-        f"{other} more with, say, --max_drop {np.ceil(100 * change.drop) / 100:g}."
+        f"{' '.join(advice)}"
     )
 
 

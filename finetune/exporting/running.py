@@ -9,7 +9,7 @@ from finetune.data.decoding import UnreadableError, decode
 from finetune.data.refs import content
 from finetune.errors import InputError, TrainingError
 from finetune.exporting.accuracy import find_agreements
-from finetune.exporting.graph import EndToEndModel
+from finetune.exporting.graph import EndToEndModel, reporting_failures
 from finetune.inference.classifier import Classifier
 from finetune.inference.onnx_model import INPUT_NAME
 from finetune.utils.console import Progress
@@ -52,13 +52,18 @@ def read_input(model: EndToEndModel, image: Any) -> np.ndarray:
 
 
 def run_file(run: Runner, model: EndToEndModel, images: Sequence[Any]) -> list[np.ndarray]:
-    """Return each of the file's outputs, with a row for each image."""
+    """Return each of the file's outputs, with a row for each image. They must be finite."""
     rows = []
     with Progress("Checking the export", len(images)) as progress:
         for index, image in enumerate(images):
             # The first image is repeated, to check that the batch size is dynamic.
             batch = read_input(model, image).repeat(3 if index == 0 else 1, axis=0)
-            rows.append([output[-1] for output in run(batch)])
+            with reporting_failures(model.classifier):
+                outputs = run(batch)
+            # A row of NaNs would pass for the first class, or for an image without labels.
+            if not all(np.isfinite(output).all() for output in outputs):
+                raise TrainingError("The exported model gives NaN or infinity for some images, so it was not kept.")
+            rows.append([output[-1] for output in outputs])
             progress.advance()
     return [np.array(output) for output in zip(*rows, strict=True)]
 

@@ -13,7 +13,8 @@ from kit import COLOURS, make_table, tiny_transformers_folder
 from PIL import Image
 
 import finetune
-from finetune.exporting import graph
+from finetune.errors import TrainingError
+from finetune.exporting import graph, running
 from finetune.exporting.attention import has_plain_attention
 from finetune.inference.classifier import Classifier
 
@@ -146,3 +147,17 @@ def test_attention_with_a_mask_is_exported_as_it_is(run):
     assert has_plain_attention(classifier)
     classifier.mask = torch.eye(3, dtype=torch.bool)
     assert not has_plain_attention(classifier)
+
+
+@pytest.mark.parametrize(
+    ("runner", "message"),
+    [
+        (lambda batch: [np.full((len(batch), 3), np.nan)], "NaN or infinity"),
+        (lambda batch: [batch.reshape(7, 11)], "cannot be exported this way: cannot reshape"),
+    ],
+    ids=["NaN", "error"],
+)
+def test_a_file_that_gives_no_numbers_fails_its_check(run, photos, runner, message):
+    model = graph.EndToEndModel(finetune.load(run.path), fixed_size=True)
+    with pytest.raises(TrainingError, match=message):
+        running.run_file(runner, model, [photos / "blue/0-1.png"])

@@ -31,6 +31,15 @@ LINEAR = """
     both = Mul (query, key)
     features = MatMul (both, left)
 """
+# One channel is added to all eight.
+BROADCAST = """
+    wide = Conv (normalized_pixels, stem)
+    stream = Relu (wide)
+    narrow = Conv (normalized_pixels, single)
+    sum = Add (stream, narrow)
+    features = GlobalAveragePool (sum)
+"""
+NO_WEIGHTS = "features = Relu (normalized_pixels)"
 SHAPES = {
     CONVOLUTIONS: {
         "stem": (8, 3, 3, 3),
@@ -40,8 +49,10 @@ SHAPES = {
         "square": (8, 8, 3, 3),
     },
     LINEAR: {"left": (12, 12), "right": (12, 12)},
+    BROADCAST: {"stem": (8, 3, 3, 3), "single": (1, 3, 3, 3)},
+    NO_WEIGHTS: {},
 }
-GRAPHS = pytest.mark.parametrize("body", SHAPES, ids=["convolutions", "linear"])
+GRAPHS = pytest.mark.parametrize("body", [CONVOLUTIONS, LINEAR], ids=["convolutions", "linear"])
 
 
 def build(body):
@@ -127,3 +138,14 @@ def test_the_quantiser_keeps_our_rounding_and_stays_within_seven_bits(monkeypatc
         levels, scales = (stored[name] for name in sources[layer.input[1]][:2])
         assert np.abs(levels).max() == 64
         np.testing.assert_allclose(levels * scales.reshape(-1, 1, 1, 1), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_equalising_stops_at_a_sum_that_broadcasts_a_channel():
+    model = build(BROADCAST)
+    int8_weights.equalize_convolutions(model, make_inputs())
+    assert measure_error(model, build(BROADCAST)) < 1e-5
+
+
+def test_a_graph_without_weights_is_refused():
+    with pytest.raises(ValueError, match="no convolution or linear layer"):
+        quantization.convert_to_int8(build(NO_WEIGHTS), make_inputs())

@@ -15,7 +15,7 @@ from PIL import Image
 import finetune
 from finetune.cli.main import main
 from finetune.errors import InputError, TrainingError
-from finetune.exporting import quantization, quantized_check, quantized_file
+from finetune.exporting import graph, quantization, quantized_check, quantized_file
 from finetune.exporting.accuracy import AccuracyChange
 from finetune.exporting.correction import OutputCorrection
 from finetune.inference.onnx_model import OnnxModel, open_session
@@ -121,9 +121,9 @@ def test_a_run_without_held_out_images_is_scored_out_of_fold(fit, cli, photos):
     assert "0.5" in next(line for line in done.out.splitlines() if line.startswith("size"))
 
     # A file of the first release has only this metadata, and resizes inside.
-    graph = onnx.load("run/model-fp16.onnx")
-    onnx.helper.set_model_props(graph, {"classes": json.dumps(list(COLOURS)), "task": '"multiclass"'})
-    onnx.save(graph, "old.onnx")
+    old = onnx.load("run/model-fp16.onnx")
+    onnx.helper.set_model_props(old, {"classes": json.dumps(list(COLOURS)), "task": '"multiclass"'})
+    onnx.save(old, "old.onnx")
     images = [Image.open(photos / "red/0-1.png"), Image.open(photos / "blue/0-1.png").resize((70, 90))]
     expected = list_probabilities(finetune.load("run"), images)
     np.testing.assert_allclose(list_probabilities(OnnxModel(Path("old.onnx")), images), expected, atol=0.02)
@@ -135,7 +135,8 @@ def test_a_file_that_loses_accuracy_is_not_kept(run, cli, monkeypatch):
     done = cli("export", run.path, "--quantize=int8", "--output=old.onnx")
     assert done.status == 1
     assert "On 15 test images, accuracy goes from 100.0% to 0.0%" in done.err
-    assert "--max_drop" in done.err
+    assert "--max_drop allows" in done.err
+    assert "--max_drop 1" not in done.err  # which the command would refuse
     assert [path.read_text() for path in Path().glob("*.onnx*")] == ["mine"]
 
 
@@ -160,6 +161,27 @@ def test_the_limit_on_the_drop(method, drop, one_image, max_drop, is_kept):
         assert not is_kept
     else:
         assert is_kept
+
+
+def test_unlabelled_images_on_which_the_metric_cannot_fall_are_refused():
+    change = AccuracyChange("mean_average_precision", 0.0, 0.0, None, 0.0, "20 given images", 0.0)
+    with pytest.raises(InputError, match="more varied"):
+        quantized_file._require_small_drop(change, quantized_check.Evidence(None, "unlabelled", None), "int8", None)
+
+
+def test_a_file_that_does_not_load_gives_a_short_error(run):
+    model = graph.EndToEndModel(finetune.load(run.path), fixed_size=True)
+    evidence = quantized_check.gather_evidence(model.classifier, run.path, None)
+    Path("m.onnx").write_text("no graph")
+    with pytest.raises(TrainingError, match="cannot be exported this way"):
+        quantized_check.score_file(Path("m.onnx"), model, run.path, evidence)
+
+
+def test_one_image_is_too_few_to_calibrate_on(run, photos, cli):
+    shutil.copy(run.path / "checkpoints/last.ckpt", "model.ckpt")
+    done = cli("export", "model.ckpt", "--quantize=int8", "--images", photos / "red/0-1.png")
+    assert done.status == 2
+    assert "Give several" in done.err
 
 
 def test_out_of_fold_scores_show_damage_that_the_fitted_images_hide(run):
@@ -200,13 +222,14 @@ def test_given_images_calibrate_and_check_a_checkpoint(run, photos, cli):
     done = cli("export", "model.ckpt", "--quantize=int8", "--images", photos)
     assert done.status == 0, done.err
     assert "42 given images" in done.out
+    assert "calibrated on images that it was then checked on" in done.out
     assert Path("model-int8.onnx").is_file()
 
 
 @pytest.mark.slow
 def test_a_backbone_that_int8_ruins_gets_int8_weights_alone(run, cli, monkeypatch):
     convert = quantization.convert_to_int8
-    monkeypatch.setattr(quantization, "convert_to_int8", lambda graph, inputs: convert(graph, [inputs[0] * 1e4]))
+    monkeypatch.setattr(quantization, "convert_to_int8", lambda model, inputs: convert(model, [inputs[0] * 1e4]))
     done = cli("export", run.path, "--quantize=int8", "--output=m.onnx")
     assert done.status == 0, done.err
     assert "only its weights" in done.out
