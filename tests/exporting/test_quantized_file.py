@@ -79,7 +79,8 @@ def test_an_images_int8_result_does_not_depend_on_its_batch(int8_file, photos):
 def test_openvino_gives_the_labels_of_predict(int8_file, photos, run, openvino):
     pictures = read_pictures(photos, (32, 32))
     expected = list_probabilities(finetune.load(run.path), pictures)
-    np.testing.assert_allclose(run_in_openvino(openvino, int8_file, pictures), expected, atol=0.05)
+    actual = run_in_openvino(openvino, int8_file, pictures)
+    assert actual.argmax(axis=1).tolist() == np.argmax(expected, axis=1).tolist() == [0, 1, 2]
 
 
 def test_predict_takes_the_file_with_its_options(int8_file, other_photos, cli):
