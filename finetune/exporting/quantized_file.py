@@ -29,7 +29,8 @@ DEFAULT_MAX_DROP = 0.02
 DEFAULT_MAX_DROP_UNLABELLED = 0.1
 _CALIBRATION_IMAGES = 64
 _MAX_ERROR = 0.15  # of the outputs, as a fraction of how much they differ between images
-_TIMED_PASSES = 15
+_TIMED_TURNS = 5
+_PASSES_PER_TURN = 5
 _ROUNDING = 1e-9
 
 
@@ -155,11 +156,13 @@ def _measure_latencies(models: list[bytes | Path], batch: np.ndarray) -> list[fl
     """Return each model's median seconds for the batch. They take turns, so that other work slows all alike."""
     runners = [make_runner(open_session(model)) for model in models]
     seconds: list[list[float]] = [[] for _ in runners]
-    for _ in range(_TIMED_PASSES):
+    for _ in range(_TIMED_TURNS):
         for run, times in zip(runners, seconds, strict=True):
-            started = time.perf_counter()
-            run(batch)
-            times.append(time.perf_counter() - started)
+            run(batch)  # the other model has pushed this one's weights out of the CPU's caches
+            for _ in range(_PASSES_PER_TURN):
+                started = time.perf_counter()
+                run(batch)
+                times.append(time.perf_counter() - started)
     return [median(times) for times in seconds]
 
 
