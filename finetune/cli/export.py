@@ -65,7 +65,7 @@ def _build_parser() -> PlainParser:
         "By default it is 0.02 for --quantize, and there is no limit for hub.",
     )
     parser.add_argument(
-        "--fixed_size", action="store_true", help="Leave resizing out of the file, for runtimes that cannot do it."
+        "--fixed_size", action="store_true", help="Leave resizing out, for OpenVINO and others that cannot do it."
     )
     parser.add_argument("--images", type=str | None, help="Unlabelled images to check on, in place of the run's.")
     add_trust_option(parser)

@@ -8,6 +8,7 @@ the whole batch, so an image's result would depend on the others. It was also no
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from finetune.inference.onnx_model import import_onnxruntime
 # The operators between two convolutions are quantised with them, so that the tensors can stay in int8 all the way.
 _CONVOLUTIONAL_OPERATORS = ("Conv", "Gemm", "Add", "Relu", "Clip", "MaxPool")
 _FEW_WEIGHTS = 0.1  # convolutions with a smaller share of the weights, such as a transformer's stem, stay in fp32
+# A dead channel's weights are nearly 0. On their own scale, its bias would fill the 32-bit sum, which could overflow.
+_SMALLEST_RANGE = 1e-4
 
 
 def convert_to_fp16(original: ModelProto) -> ModelProto:
@@ -70,9 +73,33 @@ def convert_to_int8(original: ModelProto, images: Sequence[np.ndarray]) -> Model
             activation_type=quantization.QuantType.QUInt8,
             # Weights of 8 bits overflow on an x86 CPU without VNNI. The file must be right wherever it is run.
             reduce_range=True,
-            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"], "MinimumRealRange": _SMALLEST_RANGE},
         )
-        return onnx.load(path)
+        model = onnx.load(path)
+    _quantize_only_after_max_pooling(model)
+    return model
+
+
+def _quantize_only_after_max_pooling(model: ModelProto) -> None:
+    """Remove the rounding before a max pool where the same rounding follows it, which changes no result.
+
+    With both, and a free batch size, OpenVINO 2026.5 gives a ResNet's stem wrong outputs. ONNX Runtime is as fast
+    either way.
+    """
+    nodes = model.graph.node
+    producers = {name: node for node in nodes for name in node.output}
+    reader_counts = Counter(name for node in nodes for name in node.input)
+    for after in [node for node in nodes if node.op_type == "QuantizeLinear"]:
+        pool = producers.get(after.input[0])
+        if pool is None or pool.op_type != "MaxPool" or reader_counts[pool.output[0]] > 1:
+            continue
+        expand = producers.get(pool.input[0])
+        if expand and expand.op_type == "DequantizeLinear" and expand.input[1:] == after.input[1:]:
+            before = producers[expand.input[0]]
+            if reader_counts[before.output[0]] == reader_counts[expand.output[0]] == 1:
+                pool.input[0] = before.input[0]
+                nodes.remove(expand)
+                nodes.remove(before)
 
 
 def convert_weights_to_int8(original: ModelProto) -> ModelProto:

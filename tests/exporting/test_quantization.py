@@ -16,7 +16,8 @@ from finetune.inference.onnx_model import open_session  # noqa: E402
 # A residual stream that is also pooled, with a grouped convolution and one that has no bias.
 CONVOLUTIONS = """
     first = Conv <pads = [1, 1, 1, 1]> (normalized_pixels, stem, stem_bias)
-    stream = Relu (first)
+    wide = Relu (first)
+    stream = MaxPool <kernel_shape = [2, 2]> (wide)
     grouped = Conv <pads = [1, 1, 1, 1], group = 2> (stream, halves, halves_bias)
     inner = Relu (grouped)
     branch = Conv <pads = [1, 1, 1, 1]> (inner, square)
@@ -116,6 +117,22 @@ def test_a_converted_graph_is_valid_close_and_keeps_no_fp32_weights(body, conver
     floats = [weight for weight in model.graph.initializer if weight.data_type == onnx.TensorProto.FLOAT]
     assert all(np.prod(weight.dims) <= 12 for weight in floats)
     assert original == build(body)
+
+
+def test_a_max_pool_reads_the_convolution_itself():
+    """OpenVINO gives wrong results for a ResNet's stem if it is quantised on both sides of the pool."""
+    model = quantization.convert_to_int8(build(CONVOLUTIONS), make_inputs())
+    assert select(model, "MaxPool")[0].input == select(model, "Conv")[0].output
+
+
+def test_a_dead_channels_bias_leaves_room_in_its_32_bit_sum():
+    model = build(CONVOLUTIONS)
+    stem = model.graph.initializer[0]
+    weight = numpy_helper.to_array(stem).copy()
+    weight[0] *= 1e-12
+    stem.CopyFrom(numpy_helper.from_array(weight, stem.name))
+    stored = map(numpy_helper.to_array, quantization.convert_to_int8(model, make_inputs()).graph.initializer)
+    assert max(np.abs(values).max() for values in stored if values.dtype == np.int32) < 2**30
 
 
 def test_the_errors_within_a_kernel_cancel():
