@@ -9,7 +9,9 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev,bench]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev,bench]"
+	@# pip would compile on one core. A few of the packages' files are for another version of Python, and fail.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 	touch $@
 
 demo: install

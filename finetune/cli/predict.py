@@ -106,7 +106,7 @@ def _write_predictions(
 
     total = status_counts.total()
     if output:
-        print(printable(f"Wrote {total:,} predictions to {output}"))
+        print(printable(f"Wrote {total:,} prediction{'' if total == 1 else 's'} to {output}"))
     for status, count in sorted(status_counts.items()):
         if status != "ok":
             note(f"{count:,} of {total:,} images are {status}.")
