@@ -33,7 +33,7 @@ FEWER_BLOCKS = {
     "convnext": {"depths": [1, 1, 1, 1]},
     "vit with lora": {"depth": 2},
 }
-SLOW_WAYS = ("convnext", "vit with lora")
+SLOW_WAYS = ("convnext", "vit with lora", "multilabel")
 
 
 def read_lines(path):

@@ -130,6 +130,7 @@ def test_a_run_without_held_out_images_is_scored_out_of_fold(fit, cli, photos):
     np.testing.assert_allclose(list_probabilities(OnnxModel(Path("old.onnx")), images), expected, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_file_that_loses_accuracy_is_not_kept(run, cli, monkeypatch):
     Path("old.onnx").write_text("mine")
     monkeypatch.setattr(OutputCorrection, "forward", lambda _, outputs: outputs.roll(1, dims=1))
@@ -199,13 +200,13 @@ def test_out_of_fold_scores_show_damage_that_the_fitted_images_hide(run):
     assert not torch.equal(damaged.argmax(dim=1), original.argmax(dim=1))
 
 
-def test_an_image_that_was_replaced_is_not_scored_under_its_old_label(caplog):
+def test_an_image_that_was_replaced_is_not_scored_under_its_old_label(capsys):
     photos, test = make_photos(Path("photos")), make_photos(Path("test"), each=8, seed=1)
     finetune.fit(photos, model=TINY, data={"image_size": 32, "test": test}, out="run", report=False)
-    shutil.copy(photos / "red/0-1.png", test / "blue/0-1.png")
+    shutil.copy(photos / "red/0-1.png", test / "blue/1-1.png")
     evidence = quantized_check.gather_evidence(finetune.load("run"), Path("run"), None)
     assert len(evidence.images) == 23
-    assert "1 of 24 have changed or cannot be read" in caplog.text
+    assert "1 of 24 have changed or cannot be read" in capsys.readouterr().err
 
 
 def test_int8_needs_images_if_the_runs_have_gone(cli):

@@ -60,7 +60,9 @@ def narrow_vgg(monkeypatch):
     monkeypatch.setattr(torchvision.models.vgg, "nn", SimpleNamespace(**layers))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if "vit_b_32" in name else ()) for name in FAMILIES]
+)
 def test_contract(name, tmp_path, monkeypatch):
     if "vgg" in name:
         narrow_vgg(monkeypatch)

@@ -194,6 +194,7 @@ def test_folds_score_every_image_with_a_model_that_never_saw_its_group(fit, cli)
     assert "Fold 1" not in cli("fit", "--resume=run", "--folds=2").err
 
 
+@pytest.mark.slow
 def test_stopped_folds_go_on_where_they_were(fit, cli, monkeypatch):
     flags = [*FINE_TUNED, "--folds=2", "--trainer.callbacks", [{"class_path": "kit.Interrupt"}]]
     assert fit(*flags, "--out=unbroken").status == 0

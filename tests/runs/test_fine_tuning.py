@@ -221,7 +221,7 @@ def test_the_best_epoch_is_saved_and_last_is_still_the_last(photos):
     assert torch.equal(best["state_dict"]["fc.layers.output.weight"], finetune.load(done.path).fc.last_linear.weight)
 
 
-@pytest.mark.parametrize(("seconds", "batch_size"), [(60, 4), (300, 4), (120, 8)])
+@pytest.mark.parametrize(("seconds", "batch_size"), [(60, 4), pytest.param(300, 4, marks=pytest.mark.slow), (120, 8)])
 def test_a_time_budget_stretches_the_whole_schedule(seconds, batch_size, photos, monkeypatch):
     """On a clock that moves only by the pixels that go through the network."""
     clock, run_backbone = [0.0], finetune.TransferLearningModel.run_backbone

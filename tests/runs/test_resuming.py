@@ -107,6 +107,7 @@ def test_a_signal_loses_no_step(hook, count, place, stopped, cli, unbroken):
     assert summary()["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_stopping_again_and_again_with_workers_and_no_cache_left(stopped, cli, unbroken, tmp_path):
     stopped("step", 3, "--data.num_workers=1")
     for hook, count in [("step", 1), ("validation", 1), ("validation", 1), ("step", 8)]:

@@ -75,6 +75,7 @@ def assert_equal_to_one_process(cli, args):
     torch.testing.assert_close(torch.load("weights0.pt"), torch.load("weights1.pt"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_ranks_stop_together_resume_and_equal_one_process(cli, args):
     stopped = two(*args, "--trainer.devices=2", "--data.batch_size=8", "--out=run", INTERRUPT="step 4 15 1")
     assert (stopped.returncode, "Traceback" in stopped.stderr) == (143, False), stopped.stderr
