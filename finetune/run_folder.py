@@ -187,6 +187,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     return stored if isinstance(stored, dict) else {}
 
 
+def read_option(folder: Path, section: str, name: str, default: Any) -> Any:
+    """Return a setting from the run's config. A bare checkpoint has none, and gives the default."""
+    stored = read_config(folder).get(section) or {}
+    return stored.get("init_args", stored).get(name, default)
+
+
 def was_refitted_on_validation(folder: Path) -> bool:
     """Tell whether the final fit of the run's linear probe included its held-out images."""
     validation = read_summary(folder).get("val") or {}

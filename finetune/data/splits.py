@@ -53,6 +53,14 @@ def _leave_each_stratum_a_group(is_held_out: np.ndarray, image_groups: np.ndarra
     return is_held_out[image_groups]
 
 
+def count_images_of_lone_classes(labels: np.ndarray, groups: np.ndarray) -> int:
+    """Count the images whose class is a single group. Out of fold, a probe that scores them has never seen it."""
+    group_numbers = np.unique(groups, return_inverse=True)[1]
+    label_of_each_pair, _ = np.unique(np.stack([labels, group_numbers]), axis=1)
+    group_counts = np.bincount(label_of_each_pair)
+    return int(np.count_nonzero(group_counts[labels] == 1))
+
+
 def folds(groups: np.ndarray, strata: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Assign every image to one of `count` cross-validation folds."""
     image_groups, groups_by_stratum = _shuffle_groups(groups, strata, seed)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from finetune.inference.classifier import Classifier
+from finetune.model.converted_linears import is_plain_attention
 
 
 class PlainAttention(TorchFunctionMode):
@@ -35,8 +36,7 @@ class _AttentionWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is functional.scaled_dot_product_attention:
-            has_options = any(kwargs.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
-            self.is_plain.append(len(args) == 3 and kwargs.get("attn_mask") is None and not has_options)
+            self.is_plain.append(is_plain_attention(args, kwargs))
         return function(*args, **kwargs)
 
 

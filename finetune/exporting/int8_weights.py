@@ -1,5 +1,6 @@
 """Prepares a backbone's weights, still in fp32, so that quantising them loses less. `inputs` are batches of one."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -85,9 +86,11 @@ def _scale_convolution(model: ModelProto, layer: NodeProto, stream: set[str], fa
         weight = _read_weight(model, layer.input[1])
         _replace_weight(model, layer, 1, weight * _spread_over_weights(factors, weight)[:, :, None, None])
     if layer.output[0] in stream:
-        for position, name in enumerate(layer.input):
-            if position and name:
-                _replace_weight(model, layer, position, (_read_weight(model, name).T / factors).T)
+        weight = _read_weight(model, layer.input[1])
+        _replace_weight(model, layer, 1, weight / factors[:, None, None, None])
+        has_bias = len(layer.input) > 2 and layer.input[2]
+        if has_bias:
+            _replace_weight(model, layer, 2, _read_weight(model, layer.input[2]) / factors)
 
 
 def round_convolutions(model: ModelProto, layers: list[NodeProto], inputs: Sequence[np.ndarray]) -> None:
@@ -149,8 +152,7 @@ def _observe(model: ModelProto, names: list[str], inputs: Sequence[np.ndarray]) 
     """Yield each of these tensors for each input, with its name."""
     if not names:
         return
-    probed = ModelProto()
-    probed.CopyFrom(model)
+    probed = copy.deepcopy(model)
     del probed.graph.output[:]
     probed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     session = open_session(probed.SerializeToString())

@@ -7,6 +7,7 @@ int8 is static: each tensor's range is measured once, on training images. Dynami
 the whole batch, so an image's result would depend on the others. It was also no more accurate, and no faster.
 """
 
+import copy
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ def convert_to_fp16(original: ModelProto) -> ModelProto:
     from onnxruntime.quantization.onnx_model import ONNXModel
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    converted = ONNXModel(convert_float_to_float16(_copy(original), keep_io_types=True))
+    converted = ONNXModel(convert_float_to_float16(copy.deepcopy(original), keep_io_types=True))
     converted.topological_sort()  # the casts were added at the end
     model: ModelProto = converted.model
     return model
@@ -44,7 +45,7 @@ def convert_to_int8(original: ModelProto, images: Sequence[np.ndarray]) -> Model
     import_onnxruntime()
     from onnxruntime import quantization
 
-    model = _copy(original)
+    model = copy.deepcopy(original)
     nodes = _choose_nodes(model)
     # Given an empty list, the quantiser would choose for itself.
     if not any(node.op_type in ("Conv", "Gemm", "MatMul") for node in nodes):
@@ -104,7 +105,7 @@ def _quantize_only_after_max_pooling(model: ModelProto) -> None:
 
 def convert_weights_to_int8(original: ModelProto) -> ModelProto:
     """Return a copy that stores its weights in int8 and computes in fp32. A runtime expands them once, as it loads."""
-    model = _copy(original)
+    model = copy.deepcopy(original)
     graph = model.graph
     weights = {weight.name: weight for weight in graph.initializer if weight.data_type == TensorProto.FLOAT}
     layers = {node.input[1]: node.op_type for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")}
@@ -119,12 +120,6 @@ def convert_weights_to_int8(original: ModelProto) -> ModelProto:
         graph.node.insert(0, helper.make_node("Cast", [f"{name}_levels"], [f"{name}_cast"], to=TensorProto.FLOAT))
         graph.node.insert(1, helper.make_node("Mul", [f"{name}_cast", f"{name}_scales"], [name]))
     return model
-
-
-def _copy(model: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    return copy
 
 
 def _drop_unused_weights(model: ModelProto) -> None:

@@ -133,15 +133,9 @@ def has_trained_backbone(run: Path) -> bool:
     return not backbone_blocks or any(block["trains"] != "no" for block in backbone_blocks)
 
 
-def read_option(run: Path, section: str, name: str, default: Any) -> Any:
-    """Return a setting from the run's config. A bare checkpoint has none, and gives the default."""
-    stored = run_folder.read_config(run).get(section) or {}
-    return stored.get("init_args", stored).get(name, default)
-
-
 def is_balanced(run: Path) -> bool:
     """Tell whether the run gave all classes the same weight."""
-    return bool(read_option(run, "data", "balance", "none") != "none")
+    return bool(run_folder.read_option(run, "data", "balance", "none") != "none")
 
 
 def list_sample_images(size: Size) -> list[Any]:

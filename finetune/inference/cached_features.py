@@ -108,11 +108,10 @@ def load_backbone_features(
 
 def _open_store(run: Path) -> Store | None:
     """Open the shared cache with the run's limit. Return None if the run was told to cache nothing."""
-    stored = run_folder.read_config(run).get("model") or {}
-    stored = stored.get("init_args", stored)
-    if not stored.get("cache", True):
+    if not run_folder.read_option(run, "model", "cache", True):
         return None
-    return Store.shared(parse_bytes(stored.get("cache_limit", ModelConfig().cache_limit), "model.cache_limit"))
+    limit = run_folder.read_option(run, "model", "cache_limit", ModelConfig().cache_limit)
+    return Store.shared(parse_bytes(limit, "model.cache_limit"))
 
 
 def _extract(part: FrozenPart, image_cache: ImageCache, store: Store | None) -> ImageFeatures:

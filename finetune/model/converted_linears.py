@@ -105,13 +105,15 @@ class ConvertedLinears(TorchFunctionMode):
         return self.unclaimed_outputs.pop(weight_id)
 
 
+def is_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Tell whether a call of attention has nothing but a query, a key, a value and a scale."""
+    has_options = any(kwargs.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
+    return len(args) == 3 and kwargs.get("attn_mask") is None and not has_options
+
+
 def _suits_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
     """Return whether two matrix products can replace torch's fused attention, which is slower in bf16 without AMX."""
-    if len(args) != 3 or not torch.is_autocast_enabled("cpu") or detect_instructions().amx:
-        return False
-    if kwargs.get("attn_mask") is not None or any(
-        kwargs.get(name) for name in ("dropout_p", "is_causal", "enable_gqa")
-    ):
+    if not is_plain_attention(args, kwargs) or not torch.is_autocast_enabled("cpu") or detect_instructions().amx:
         return False
     query, key, _ = args
     return bool(query.shape[:-1].numel() * key.shape[-2] <= _MAX_ATTENTION_SCORES)

@@ -24,6 +24,7 @@ from finetune.model.head import TRAINING_GAIN, Head
 from finetune.tasks.closed_forms import ClosedForm, FeatureReader, HeldOutScores, ProbeHyperparameters
 from finetune.utils.batching import batched, subsample
 
+MOST_LONE = 0.2  # for cross-validation, the fraction of the images whose class may be a single group
 _FOLD_COUNT = 5
 _ENOUGH_HELD_OUT = 1500  # images; more would not change the choice of hyperparameters
 _MIN_VALIDATION_IMAGES = 50

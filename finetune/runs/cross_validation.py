@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from finetune.analysis.intervals import difference_interval
+from finetune.data.splits import count_images_of_lone_classes
 from finetune.model import linear_probe
 from finetune.model.linear_probe import ProbeData, ProbeHyperparameters
 from finetune.runs.finalize import tune_thresholds
@@ -35,7 +36,6 @@ _NESTED_UP_TO = 1500  # images; with at most this many, each fold gets its own h
 # Past either of these, no further fold is scored. The interval is narrow by then, and the outputs are held in memory.
 _ENOUGH_IMAGES = 100_000
 _ENOUGH_OUTPUTS = 2**26
-_MOST_LONE = 0.2  # the fraction of the images whose class may be a single group
 _CURVE_QUARTERS = (1, 2)  # the learning curve's probes are fitted on this many quarters of the images
 _ENOUGH_FOR_A_CURVE = 2000  # held-out images
 
@@ -114,7 +114,7 @@ class CrossValidation:
         """Return a clause that says why the probe cannot be cross-validated, or None if it can."""
         if self.fold_count < 2:
             return "all the images are in one group"
-        if self._count_images_of_lone_classes() > _MOST_LONE * len(self.indices):
+        if self._count_images_of_lone_classes() > linear_probe.MOST_LONE * len(self.indices):
             return "many classes have only one image, or one group of related images"
         splits = ("train",) if self.data.sources.has("val") else ("train", "val")
         decoding = Decoding.of_model(self.model.architecture, self.model.settings)
@@ -125,11 +125,7 @@ class CrossValidation:
         dataset = self.data.fit_data.dataset
         if not dataset.task.is_single_label:
             return 0
-        labels = dataset.labels[self.indices]
-        group_numbers = np.unique(dataset.groups[self.indices], return_inverse=True)[1]
-        label_of_each_pair, _ = np.unique(np.stack([labels, group_numbers]), axis=1)
-        group_counts = np.bincount(label_of_each_pair)
-        return int(np.count_nonzero(group_counts[labels] == 1))
+        return count_images_of_lone_classes(dataset.labels[self.indices], dataset.groups[self.indices])
 
     def _gather_probe_data(self) -> ProbeData:
         return self.data.fit_data.probe_data(self.indices, balanced=self.data.settings.balance != "none")

@@ -13,7 +13,6 @@ from finetune import run_folder
 from finetune.exporting.hub.licences import Licence
 from finetune.exporting.hub.scoring import Scores
 from finetune.exporting.hub.stock import StockModel
-from finetune.exporting.run_images import read_option
 from finetune.utils.units import format_metric, name_metric
 
 _SPLITS = {"train": "Training", "unlabelled": "Labelled by a teacher", "val": "Validation", "test": "Test"}
@@ -27,7 +26,8 @@ def render_card(
     """Return the text of `README.md`."""
     model = stock.model
     licence = Licence.parse(model.architecture.backbone.licence)
-    has_published_weights = read_option(run, "model", "pretrained", run.is_dir()) is True  # a checkpoint does not say
+    # A checkpoint does not say which weights it started from.
+    has_published_weights = run_folder.read_option(run, "model", "pretrained", run.is_dir()) is True
     base_model = stock.find_base_model() if has_published_weights else None
     metadata: dict[str, Any] = {"library_name": stock.library, "pipeline_tag": "image-classification"}
     if base_model:

@@ -82,7 +82,8 @@ def staged(output: Path) -> Iterator[Path]:
 def _replace_files(new: Path, output: Path, old: Path) -> None:
     """Swap the earlier export's files for the new ones, and swap them back if that fails midway."""
     old.mkdir()
-    earlier = [path for path in output.iterdir() if path.name in {*_read_manifest(output), MANIFEST}]
+    earlier_names = {*_read_manifest(output), MANIFEST}
+    earlier = [path for path in output.iterdir() if path.name in earlier_names]
     moves = [(path, old / path.name) for path in earlier] + [(path, output / path.name) for path in new.iterdir()]
     done = []
     try:

@@ -11,13 +11,20 @@ from finetune import metrics
 from finetune.analysis.calibration import best_temperature
 from finetune.cache.images import ImageCache
 from finetune.config.model import HeadSettings
+from finetune.data.splits import count_images_of_lone_classes
 from finetune.exporting.hub.fit_images import find_fit_images
 from finetune.exporting.hub.linear_head import LinearHead
 from finetune.exporting.hub.stock import StockModel
 from finetune.exporting.run_images import LabelledImages, is_balanced
 from finetune.inference.cached_features import load_features
 from finetune.model.head import Head
-from finetune.model.linear_probe import ProbeData, fit_probe, predict_out_of_fold, tune_and_predict_out_of_fold
+from finetune.model.linear_probe import (
+    MOST_LONE,
+    ProbeData,
+    fit_probe,
+    predict_out_of_fold,
+    tune_and_predict_out_of_fold,
+)
 from finetune.model.pooling import OUTPUT, Tap
 from finetune.tasks.closed_forms import FeatureReader
 from finetune.utils.batching import batched
@@ -28,7 +35,6 @@ _MOST_COMPUTED = 20_000
 _ENOUGH_HELD_OUT = 5000
 _NESTED_UP_TO = 1500
 _FOLD_COUNT = 5
-_MOST_LONE = 0.2  # the fraction of the images whose class may be a single group
 _BATCH_SIZE = 16
 _SEED = 0
 
@@ -98,10 +104,9 @@ class Refit:
             return False
         if not self._model.task.is_single_label:
             return True
-        labels = self.fit_images.images.labels[is_fitted]
-        label_of_each_group, _ = np.unique([labels, self.fit_images.images.groups[is_fitted]], axis=1)
-        is_lone = np.bincount(label_of_each_group)[labels] == 1
-        return bool(is_lone.mean() <= _MOST_LONE)
+        images = self.fit_images.images
+        lone_count = count_images_of_lone_classes(images.labels[is_fitted], images.groups[is_fitted])
+        return bool(lone_count <= MOST_LONE * is_fitted.sum())
 
     def _read_cached_features(self, columns: slice) -> tuple[FeatureReader, np.ndarray]:
         cached = load_features(self._run, self._model, self.fit_images.images.refs)

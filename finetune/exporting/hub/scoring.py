@@ -15,6 +15,7 @@ from finetune.exporting.hub.plain_decoding import PlainDecoder
 from finetune.exporting.hub.refit import HeldOutPair
 from finetune.exporting.hub.stock import LoadedFolder
 from finetune.exporting.run_images import LabelledImages
+from finetune.exporting.running import predict_readable
 from finetune.inference.cached_features import load_features
 from finetune.inference.classifier import Classifier
 from finetune.utils.batching import batched
@@ -72,8 +73,7 @@ def count_agreements(
 ) -> tuple[int, int]:
     """Return on how many unlabelled images the folder predicts what `predict` does, and how many were readable."""
     readable, outputs = run_on_images(loaded, decoder, sources)
-    predictions = model.predict([sources[index] for index in readable], engine="fp32")
-    expected = np.array([list((prediction.probabilities or prediction.values).values()) for prediction in predictions])
+    _, expected = predict_readable(model, [sources[index] for index in readable])
     actual: Tensor = model.task.activate(outputs)
     if model.task.has_thresholds:
         # Each model decides by its own thresholds, so the export's probabilities are shifted to suit the run's.
