@@ -42,12 +42,10 @@ def load_predictor(options: Any) -> "Predictor":
 
 
 def _load_onnx(path: Path, options: Any) -> "Predictor":
-    from finetune.inference.onnx_model import OnnxModel
+    from finetune.inference.onnx_model import OnnxModel, refuse_fp32_if_quantized
 
     if options.device not in ("auto", "cpu"):
         raise InputError(f"--device: an ONNX file is run on the CPU. For {options.device}, give the run instead.")
     model = OnnxModel(path)
-    quantization = model.architecture.quantization
-    if quantization and options.engine == "fp32":
-        raise InputError(f"--engine fp32: {path} is in {quantization}. Leave the option out, or give the run instead.")
+    refuse_fp32_if_quantized(model, options.engine)
     return model

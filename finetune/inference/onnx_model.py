@@ -68,6 +68,14 @@ def open_session(model: Path | bytes) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def refuse_fp32_if_quantized(model: Predictor, engine: str) -> None:
+    """Refuse the engine fp32 for an int8 or fp16 file, which cannot give exact probabilities."""
+    if engine != "fp32" or not isinstance(model.architecture, FileMetadata):
+        return
+    if quantization := model.architecture.quantization:
+        raise InputError(f"engine fp32: this file is in {quantization}. Leave the option out, or use the run instead.")
+
+
 class OnnxModel(Predictor):
     """An exported file, which predicts as a `Classifier` does."""
 

@@ -21,6 +21,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from finetune.errors import InputError, did_you_mean
+from finetune.inference.onnx_model import refuse_fp32_if_quantized
 from finetune.inference.prediction_table import PredictionTable
 from finetune.inference.predictor import Prediction, Predictor
 from finetune.serving import schemas
@@ -54,9 +55,7 @@ def create_app(model: Predictor, name: str, defaults: Options, limits: Limits, a
     @lru_cache(_CACHED_TABLES)
     def make_table(options: Options) -> PredictionTable:
         make_predictor(model, options)  # it refuses a bad option now, before the body is read
-        quantization = getattr(model.architecture, "quantization", None)  # only an ONNX file has one
-        if quantization and options.engine == "fp32":
-            raise InputError(f"engine=fp32: {name} is in {quantization}. Leave the option out, or serve the run.")
+        refuse_fp32_if_quantized(model, options.engine)
         return PredictionTable(model, options.top_k)
 
     metadata = _describe(model, name, make_table(defaults), defaults, limits)

@@ -31,6 +31,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import finetune
 from finetune.inference import fast_pass
+from finetune.inference.onnx_model import FileMetadata
 from finetune.inference.predictor import Predictor
 from finetune.serving import batcher, decoder, uploads
 from finetune.serving.access import Access
@@ -294,7 +295,7 @@ def test_an_option_that_is_wrong_or_that_the_model_lacks_is_refused(runs):
 
 
 def test_a_quantized_file_refuses_fp32(stub):
-    stub.architecture = SimpleNamespace(**vars(Stub.architecture), quantization="int8")
+    stub.architecture = FileMetadata(stub.classes, "multiclass", quantization="int8")
     with serving(stub) as client:
         refused = client.ask("/predict?engine=fp32", RED)
         assert client.ask("/predict", RED).status == 200
