@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+from contextlib import suppress
 
 from finetune import run_folder
 from finetune.cli.options import PlainParser, add_device_option, chosen_device
@@ -41,14 +42,13 @@ def review(args: list[str]) -> None:
         note(f"Decisions are saved in {session.table.path}. Press Ctrl-C to stop.")
         print(f"Open http://{_LOOPBACK}:{listener.getsockname()[1]}/?token={token}", flush=True)
         try:
-            uvicorn.Server(config).run([listener])
-        except KeyboardInterrupt:
-            pass  # it is how a review ends
-        finally:
+            with suppress(KeyboardInterrupt):  # it is how a review ends
+                uvicorn.Server(config).run([listener])
+        finally:  # also after SIGTERM, which `docker stop` sends
             saver.stop()
-        if session.table.decisions:
-            print(printable(f"\nTo fit with the {len(session.table.decisions):,} decisions:"))
-            print(printable(f"  {saver.describe()['command']}"))
+            if session.table.decisions:
+                print(f"\nTo fit with your decisions ({len(session.table.decisions):,}):")
+                print(printable(f"  {saver.describe()['command']}"))
 
 
 def _make_parser() -> PlainParser:

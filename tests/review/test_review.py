@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import threading
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -25,6 +27,7 @@ from finetune.review.saving import RunSaver
 from finetune.review.server import create_app
 from finetune.review.session import Change, Review
 from finetune.utils import files
+from finetune.utils.signals import Stopped
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=document.title='run'>"
@@ -205,6 +208,15 @@ def test_a_killed_review_has_lost_nothing(folder):
             process.kill()
     with claiming(folder / "corrections.csv"):
         assert list(open_review(folder).table.decisions.values()) == [Decision("red")]
+
+
+@pytest.mark.parametrize(("stop", "status"), [(KeyboardInterrupt(), 0), (Stopped(signal.SIGTERM), 143)])
+def test_a_stopped_review_says_how_to_fit_with_its_decisions(stop, status, folder, cli, monkeypatch):
+    open_review(folder).decide([Change(0, Decision(None), None)])
+    monkeypatch.setattr("uvicorn.Server.run", Mock(side_effect=stop))
+    done = cli("review", folder, "--port=0")
+    assert done.status == status
+    assert "--data.corrections" in done.out
 
 
 def test_the_command_of_a_second_review_keeps_the_first_ones_decisions(folder, cli):
