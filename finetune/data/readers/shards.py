@@ -20,7 +20,7 @@ from braceexpand import braceexpand
 
 from finetune.data.listing import Listing
 from finetune.data.readers.base import Reader, ReadRequest
-from finetune.data.readers.filesystem import has_image_suffix, is_path
+from finetune.data.readers.filesystem import has_image_suffix, is_folder, is_path, scan_folder
 from finetune.data.readers.label_values import build_listing
 from finetune.data.refs import ShardItem
 from finetune.errors import InputError, TrainingError, first_line
@@ -79,7 +79,7 @@ def names_shards(source: Any) -> bool:
     """Return whether a source is a tar file, a pattern of tar files, a URL, or a folder of tar files."""
     if not is_path(source):
         return False
-    path = os.fspath(source)
+    path = os.path.expanduser(source)  # noqa: PTH111 (Path would turn a URL's // into /)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a long URL)
         return _is_shard_folder(path)
     is_url = "://" in path
@@ -118,14 +118,11 @@ def samples(url: str, cache_index: bool = False) -> Iterator[Sample]:
 def _is_shard_folder(folder: str) -> bool:
     """Return whether a folder holds tar files and no subfolders."""
     has_shards = False
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith("."):
-                continue
-            if entry.name.endswith(".tar"):
-                has_shards = True
-            elif entry.is_dir():
-                return False
+    for entry in scan_folder(folder):
+        if entry.name.endswith(".tar"):
+            has_shards = True
+        elif is_folder(entry):
+            return False
     return has_shards
 
 
@@ -135,8 +132,8 @@ def _glob_shards(pattern: str) -> list[str]:
         raise InputError(f"{pattern} is compressed, so its images cannot be read one by one. Unpack it to a .tar.")
     try:
         filesystem, path = fsspec.url_to_fs(pattern)
-        is_folder = not path.endswith(".tar") and "?" not in path
-        if is_folder:
+        is_folder_of_shards = not path.endswith(".tar") and "?" not in path
+        if is_folder_of_shards:
             path = f"{path.rstrip('/')}/*.tar"
         paths = [path]
         if "*" in path:

@@ -1,9 +1,13 @@
 """Turns the image names that a run has stored back into references."""
 
+import re
 from collections.abc import Iterable
 
 from finetune.data.readers.shards import samples
 from finetune.data.refs import ImageRef, ParquetItem
+
+# A shard's URL ends in .tar, or else in a query, as a signed URL does.
+_SHARD_MEMBER_NAME = re.compile(r"(?P<url>.*\.tar|[^#]*://[^#]*\?[^#]*)#")
 
 
 def images_named(names: Iterable[str]) -> list[ImageRef]:
@@ -11,9 +15,9 @@ def images_named(names: Iterable[str]) -> list[ImageRef]:
     names = list(names)
     urls = set()
     for name in names:
-        stem, separator, _ = name.rpartition(".tar#")
-        if separator:
-            urls.add(f"{stem}.tar")
+        match = _SHARD_MEMBER_NAME.match(name) if "#" in name else None
+        if match:
+            urls.add(match["url"])
 
     shard_items: dict[str, ImageRef] = {}
     for url in sorted(urls):

@@ -17,6 +17,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from kit import COLOURS, changed, rows, summary, tiny_data
 
 import finetune
+from finetune.data.readers.stored_names import images_named
 
 
 def write_shard(path, members):
@@ -89,6 +90,30 @@ def test_shards_by_url(fit, shards):
         server.shutdown()
     assert done.status == 0, done.err
     assert (summary()["train"]["images"], url in Path("run/config.yaml").read_text()) == (36, True)
+
+
+def test_a_folder_of_shards_may_start_with_a_tilde(shards, monkeypatch):
+    monkeypatch.setenv("HOME", str(shards.parent))
+    assert finetune.ImageDataModule("~/shards").classes == list(COLOURS)
+
+
+@pytest.mark.parametrize("name", ["lost+found", "@eaDir", "__MACOSX"])
+def test_a_system_folder_beside_the_shards_is_ignored(name, shards):
+    (shards / name).mkdir()
+    assert finetune.ImageDataModule(shards).classes == list(COLOURS)
+
+
+def test_a_link_to_itself_beside_the_shards_is_ignored(shards):
+    (shards / "loop").symlink_to("loop")
+    assert finetune.ImageDataModule(shards).classes == list(COLOURS)
+
+
+@pytest.mark.parametrize("name", ["part.tar?signature=1", "download?id=1"])
+def test_stored_names_lead_back_to_a_shard_whose_url_has_a_query(name, shards):
+    fsspec.filesystem("memory").pipe(f"/signed/{name}", (shards / "part-01.tar").read_bytes())
+    listed = finetune.ImageDataModule(f"memory://signed/{name}").sources.listing("train").images
+    assert len(listed) == 25
+    assert images_named(map(str, listed)) == listed
 
 
 class Bucket(MemoryFileSystem):
