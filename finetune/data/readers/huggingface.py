@@ -236,10 +236,16 @@ def _find_class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
         # The library has written a list of labels as [label], as a Sequence, and as a List.
         if isinstance(feature, list) and feature:
             feature = feature[0]
-        feature = feature.get("feature", feature)
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        if isinstance(feature, dict):
+            feature = feature.get("feature", feature)
+        if _is_class_label(feature):
             class_names[column] = feature["names"]
     return class_names
+
+
+def _is_class_label(feature: Any) -> bool:
+    """Return whether a column's description is that of a `datasets.ClassLabel`."""
+    return isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
 
 
 def _name_classes(rows: Iterable[Sequence[Any]], names_by_column: list[list[str] | None]) -> Iterator[list[Any]]:

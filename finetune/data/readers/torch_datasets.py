@@ -32,8 +32,8 @@ class DatasetReader(Reader):
         images: list[ImageRef] = []
         for index in range(len(labels)):
             images.append(DatasetItem(source, index, request.split))
-        classes = getattr(source, "classes", [])
-        class_names = [str(name) for name in classes]
+        classes = getattr(source, "classes", None)
+        class_names = [] if classes is None else [str(name) for name in classes]
         return build_listing(images, labels, key=request.key, task=request.task, names=class_names)
 
 
@@ -54,9 +54,12 @@ def _collect_labels(dataset: Any, key: str) -> list[Any]:
 
 
 def _to_python(label: Any) -> Any:
+    """Convert the tensors and arrays in a label to Python numbers and lists."""
+    if isinstance(label, list | tuple | set):
+        return [_to_python(item) for item in label]
     if not hasattr(label, "tolist"):
         return label
     if str(getattr(label, "dtype", "")).endswith("float32"):
-        # Going through text keeps a float32 0.1 as 0.1.
+        # Converting through text keeps a float32 0.1 from becoming 0.10000000149.
         return np.array(label.tolist(), np.float32).astype(str).astype(float).tolist()
     return label.tolist()

@@ -4,6 +4,7 @@ import json
 import zipfile
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from layouts import (
     EIGHT_EACH,
@@ -164,6 +165,17 @@ def test_a_parquet_list_of_class_numbers_is_multilabel(form):
     feature = [label] if form == "plain" else {"feature": label, "_type": form}
     path = write_parquet("a.parquet", 3, labels=[[0, 1], [2], []], feature=feature)
     assert read(path).listing("train").labels == [("ant", "bee"), ("fly",), ()]
+
+
+def test_a_parquet_column_of_nested_lists_does_not_hide_the_class_names():
+    features = {
+        "label": {"names": NAMES, "_type": "ClassLabel"},
+        "boxes": [[{"dtype": "float64", "_type": "Value"}]],
+    }
+    table = pyarrow.parquet.read_table(write_parquet("a.parquet", 3, boxes=[[[0.0, 1.0]]] * 3))
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    pyarrow.parquet.write_table(table, "b.parquet")
+    assert read("b.parquet").listing("train").labels == NAMES
 
 
 def test_a_parquet_test_split_without_labels_is_left_out(capsys):
