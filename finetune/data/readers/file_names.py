@@ -8,7 +8,14 @@ from typing import Any
 
 from finetune.data.listing import Listing
 from finetune.data.readers.base import Reader, ReadRequest
-from finetune.data.readers.filesystem import files_under, list_subfolders, looks_like_image, names_folder, to_absolute
+from finetune.data.readers.filesystem import (
+    files_under,
+    is_folder_path,
+    list_subfolders,
+    looks_like_image,
+    to_absolute,
+    unwrap_single,
+)
 from finetune.data.readers.label_values import build_listing
 from finetune.data.readers.masks import find_masks, warn_of_masks
 from finetune.data.readers.names import find_split_names
@@ -27,7 +34,7 @@ class FileNameReader(Reader):
         return False
 
     def accepts(self, source: Any) -> bool:
-        return names_folder(source)
+        return is_folder_path(source)
 
     def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
         """Find the train, val and test folders in which the pattern matches some image."""
@@ -40,11 +47,11 @@ class FileNameReader(Reader):
         splits: dict[str, list[str]] = {}
         for path in subfolders:
             split = split_by_name.get(path.name)
-            if split == "train" or (split and any(_find_labels(list(files_under(path)), path, request))):
+            if split == "train" or (split and _matches_any_file(path, request)):
                 splits.setdefault(split, []).append(os.fspath(path))
             else:
                 note(f"{path} is not used, as it is not a split whose names match data.label_pattern.")
-        return {split: paths[0] if len(paths) == 1 else paths for split, paths in splits.items()}
+        return {split: unwrap_single(paths) for split, paths in splits.items()}
 
     def read(self, source: Any, request: ReadRequest) -> Listing:
         root = to_absolute(source)
@@ -65,7 +72,7 @@ class FileNameReader(Reader):
 def label_by_pattern(paths: list[str], root: Path, request: ReadRequest) -> Listing:
     """List the images under `root` with the labels that the pattern finds, and skip those in which it finds none."""
     if not paths:
-        raise InputError(f"{request.key}: {root} holds no images.")
+        raise InputError(f"{request.key}: {root} holds no images. Give the folder that holds them.")
     raw = Listing()
     for path, label in zip(paths, _find_labels(paths, root, request), strict=True):
         if label:
@@ -74,16 +81,26 @@ def label_by_pattern(paths: list[str], root: Path, request: ReadRequest) -> List
             raw.skip("no_label", path, "data.label_pattern does not match")
     if not raw.images:
         example = Path(os.path.relpath(paths[0], root)).as_posix()
-        raise InputError(f"{request.key}: data.label_pattern matches no image in {root}, such as {example}.")
+        raise InputError(
+            f"{request.key}: data.label_pattern matches no image in {root}, such as {example}. "
+            "Change the pattern so that its group captures the label in that name."
+        )
     listing = build_listing(raw.images, raw.labels, key=request.key, task=request.task)
     listing.skipped = raw.skipped
     return listing
 
 
-def _find_labels(paths: list[str], root: Path, request: ReadRequest) -> list[str | None]:
-    """Search the files' names, and only if none of those matches, their paths.
+def _matches_any_file(folder: Path, request: ReadRequest) -> bool:
+    """Return whether the pattern finds a label for some file under a folder."""
+    paths = list(files_under(folder))
+    return any(_find_labels(paths, folder, request))
 
-    The folders above `root` are never searched, as `(cat|dog)` would match every file under dogs-vs-cats/.
+
+def _find_labels(paths: list[str], root: Path, request: ReadRequest) -> list[str | None]:
+    """Return the label that the pattern finds for each file, or None where it finds none.
+
+    The files' names are searched, and only if none of those matches, their paths. The folders above `root` are never
+    searched, as `(cat|dog)` would match every file under dogs-vs-cats/.
     """
     assert request.settings.label_pattern
     pattern = re.compile(request.settings.label_pattern)

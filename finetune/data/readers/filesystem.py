@@ -39,7 +39,7 @@ def to_absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises on an unknown ~name)
 
 
-def names_folder(source: Any) -> bool:
+def is_folder_path(source: Any) -> bool:
     """Return whether a source is the path of a folder on this machine."""
     if not is_path(source):
         return False
@@ -72,7 +72,13 @@ def is_folder(entry: Entry) -> bool:
 
 def list_subfolders(folder: str | Path) -> list[Path]:
     """Return a folder's subfolders, sorted by name."""
-    return [Path(path) for path in sorted(entry.path for entry in scan_folder(folder) if is_folder(entry))]
+    paths = [entry.path for entry in scan_folder(folder) if is_folder(entry)]
+    return [Path(path) for path in sorted(paths)]
+
+
+def unwrap_single(paths: list[str]) -> str | list[str]:
+    """Return paths as a split's source: the path itself if there is only one, and otherwise the list."""
+    return paths[0] if len(paths) == 1 else paths
 
 
 def walk_folders(folder: str | Path, ancestors: tuple[str, ...] = ()) -> Iterator[Entry]:
@@ -129,6 +135,6 @@ def is_dicom(path: str) -> bool:
         return False
     try:
         with archives.open_stream(path) as stream:
-            return stream.read(132)[128:] == b"DICM"
-    except Exception:  # It is only asked in order to give better advice.
+            return stream.read(132)[128:] == b"DICM"  # It follows a preamble of 128 bytes.
+    except Exception:  # The result only improves an error message, so no failure matters.
         return False

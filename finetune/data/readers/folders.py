@@ -14,14 +14,15 @@ from finetune.data.readers.filesystem import (
     files_under,
     has_image_suffix,
     is_folder,
+    is_folder_path,
     list_folder,
     list_subfolders,
     looks_like_image,
-    names_folder,
     scan_folder,
     to_absolute,
 )
-from finetune.data.readers.label_files import LabelFiles
+from finetune.data.readers.label_files import LabelFiles, is_named_like_label_file, may_be_label_file
+from finetune.data.readers.label_precedence import files_take_precedence
 from finetune.data.readers.label_values import build_listing
 from finetune.data.readers.masks import find_masks, warn_of_masks
 from finetune.data.readers.names import find_non_classes, find_split_names, parse_split_name
@@ -40,10 +41,10 @@ class FolderReader(Reader):
 
     def matches(self, source: Any) -> bool:
         """Match any folder, and a zip archive."""
-        return names_folder(source)
+        return is_folder_path(source)
 
     def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
-        """Find the files that label the folder's images, or its split folders, or the folder that it only wraps."""
+        """Return the folder's label files, or else its split folders, or else the one subfolder that has the data."""
         folder = to_absolute(source)
         label_files = None
         if request.settings.format != self.name:
@@ -54,7 +55,7 @@ class FolderReader(Reader):
         if label_files:
             inner_splits = split_folders or _find_split_folders(inner)
             class_folders = _find_class_folders(inner_splits.get("train", inner))
-            if label_files.overrule(class_folders, has_split_folders=bool(inner_splits)):
+            if files_take_precedence(label_files, class_folders, has_split_folders=bool(inner_splits)):
                 return label_files.find_splits()
 
         if not split_folders:
@@ -89,11 +90,11 @@ def _may_hold_labels(folder: Path) -> bool:
     """Return whether a folder has class folders or a label file in it, as opposed to only loose images."""
     if list_subfolders(folder) == [folder / folder.name]:  # An unpacked archive repeats its name.
         folder /= folder.name
-    return any(is_folder(entry) or LabelFiles.may_be_one(entry.name) for entry in scan_folder(folder))
+    return any(is_folder(entry) or may_be_label_file(entry.name) for entry in scan_folder(folder))
 
 
 def _find_class_folders(folder: Path) -> list[Path]:
-    """Return the folders that would be the training classes if no label file were used, or none if that is absurd."""
+    """Return the folders that would be the training classes without a label file, or [] if they cannot be classes."""
     root = _skip_wrapper_folders(folder)
     subfolders = [path for path in list_subfolders(root) if _holds_images(path)]
     names = [path.name for path in subfolders]
@@ -103,7 +104,7 @@ def _find_class_folders(folder: Path) -> list[Path]:
 
 
 def _find_split_folders(folder: Path) -> dict[str, Path]:
-    """Find the train, val and test folders inside a folder. Return none if it is not organized that way."""
+    """Find the train, val and test folders inside a folder. Return {} if it is not organized that way."""
     subfolders = list_subfolders(folder)
     split_by_name = find_split_names(path.name for path in subfolders)
     split_by_path = {folder / name: split for name, split in split_by_name.items()}
@@ -152,7 +153,7 @@ def _find_wrapped_folder(folder: Path) -> Path | None:
         return None
 
     grandchildren = list_folder(child)
-    if any(LabelFiles.is_named_like_one(entry.name) for entry in grandchildren):
+    if any(is_named_like_label_file(entry.name) for entry in grandchildren):
         return child
     has_folders = any(is_folder(entry) for entry in grandchildren)
     has_images = any(has_image_suffix(entry.name) for entry in grandchildren)
@@ -162,52 +163,64 @@ def _find_wrapped_folder(folder: Path) -> Path | None:
 def _list_class_folders(root: Path, request: ReadRequest) -> Listing:
     """List the images under `root`. A class is a top folder, or a whole folder path if `data.nested` is path."""
     key = request.key
+    labels_by_path = request.settings.nested == "path"
+    may_guess = request.settings.format != FolderReader.name  # With `format: folders`, every folder is a class.
     listing = Listing()
     real_root = os.path.realpath(root)
-    nested_classes = set()
     class_names = []
+    nested_classes = set()
     masks: set[str] = set()
-    may_guess = request.settings.format != FolderReader.name
     for entry in list_folder(root):
         if not is_folder(entry):
             reason = "no_label" if looks_like_image(entry.path) else "not_an_image"
             listing.skip(reason, entry.path)
             continue
-        count_before = len(listing.images)
-        for path in files_under(entry.path, ancestors=(real_root,)):
-            if not looks_like_image(path):
-                listing.skip("not_an_image", path)
-                continue
-            label = entry.name
-            parent, _, _ = path.rpartition(os.sep)
-            subfolder = parent.removeprefix(entry.path)
+        images = _collect_images(entry.path, real_root, listing)
+        if not images:
+            listing.skip("empty_class_folder", entry.path)
+            continue
+        class_names.append(entry.name)
+        for path in images:
+            subfolder = _get_subfolder(path, entry.path)
             if subfolder:
                 nested_classes.add(entry.name)
-                if request.settings.nested == "path":
-                    label += subfolder.replace(os.sep, "/")
-            listing.add(path, label)
-        if len(listing.images) == count_before:
-            listing.skip("empty_class_folder", entry.path)
-        else:
-            class_names.append(entry.name)
-        if may_guess and request.settings.nested != "path":
-            masks |= find_masks(list(map(str, listing.images[count_before:])), entry.path)
+            listing.add(path, entry.name + subfolder if labels_by_path else entry.name)
+        if may_guess and not labels_by_path:
+            masks |= find_masks(images, entry.path)
 
     if not listing.images:
         raise InputError(f"{key}: cannot use {root}: {_explain_emptiness(listing)}")
     if may_guess:
         new_names = [name for name in class_names if name not in request.known_classes]
         _check_class_names(new_names, nested_classes, root, key)
-        listing = _without_unlabelled_folders(listing, new_names, class_names)
+        listing = _drop_unlabelled_folders(listing, new_names, class_names)
     if masks:
         warn_of_masks(masks, "To keep them, set data.format: folders.")
         listing = listing.only([index for index, image in enumerate(listing.images) if image not in masks])
-    if nested_classes and request.settings.nested != "path":
+    if nested_classes and not labels_by_path:
         note(f"{key}: the top folders are the classes. With data.nested: path, each folder inside them would be one.")
     return listing
 
 
+def _collect_images(class_folder: str, real_root: str, listing: Listing) -> list[str]:
+    """Return the images under a class folder, and record its other files in `listing` as skipped."""
+    images = []
+    for path in files_under(class_folder, ancestors=(real_root,)):
+        if looks_like_image(path):
+            images.append(path)
+        else:
+            listing.skip("not_an_image", path)
+    return images
+
+
+def _get_subfolder(image: str, class_folder: str) -> str:
+    """Return the folders between a class folder and an image, as in /indoor/night, or "" if there are none."""
+    parent, _, _ = image.rpartition(os.sep)
+    return parent.removeprefix(class_folder).replace(os.sep, "/")
+
+
 def _explain_emptiness(listing: Listing) -> str:
+    """Say why a folder gave no labelled image, judging by what was skipped, and what to do about it."""
     advice = "Give a folder for each class, as in cats/001.jpg, or a table."
     if "no_label" in listing.skipped:
         return f"its images lie in no class folder.\n{advice}\n{_PATTERN_ADVICE}"
@@ -225,14 +238,14 @@ def _check_class_names(names: list[str], nested_classes: set[str], root: Path, k
             "Give the file that labels the images, or the folder that holds the class folders. If they are classes "
             f"after all, set data.format: folders.\n{_PATTERN_ADVICE}"
         )
-    for name in nested_classes.intersection(names):
+    for name in sorted(nested_classes.intersection(names)):
         if parse_split_name(name):
             warn(f"{key}: the folder {name} is read as one class. If it holds the classes, give {root / name}.")
 
 
-def _without_unlabelled_folders(listing: Listing, names: list[str], all_names: list[str]) -> Listing:
-    """Leave out a folder such as no_label, unless the other classes show that the task is about labels on things."""
-    unlabelled = {name for name in names if name.lower() in _UNLABELLED_FOLDERS}
+def _drop_unlabelled_folders(listing: Listing, new_names: list[str], all_names: list[str]) -> Listing:
+    """Skip the images in a folder such as no_label, unless it is a class, as it is beside a folder named label."""
+    unlabelled = {name for name in new_names if name.lower() in _UNLABELLED_FOLDERS}
     others = set(all_names) - unlabelled
     if not unlabelled or len(others) < 2 or any("label" in name.lower() for name in others):
         return listing
