@@ -3,9 +3,9 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from finetune.config.data import DataConfig
 from finetune.data import archives
@@ -18,11 +18,11 @@ ALL_ROWS = "all"  # takes the place of a split's name in a source that is not di
 
 
 class NoImagesError(InputError):
-    """A file names no images. If it was only found in a folder, it is simply not a label file."""
+    """Raised when a file names no images. A search for label files then passes over the file."""
 
 
 class NoLabelsError(NoImagesError):
-    """A file lists images, and gives no labels for them."""
+    """Raised when a file lists images, but gives no labels for them."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,11 @@ class ReadRequest:
         """The name of the setting that gave the source, such as `data.train`. Messages start with it."""
         return f"data.{self.split}"
 
+    def with_label_columns(self, label: int | str | list[int | str]) -> Self:
+        """Return a copy of the request in which `data.table.label` has this value."""
+        table = replace(self.settings.table, label=label)
+        return replace(self, settings=replace(self.settings, table=table))
+
 
 class Reader(ABC):
     """Lists the examples of one kind of data source.
@@ -70,7 +75,7 @@ class Reader(ABC):
         """Return whether the source looks like this reader's kind. This must be quick, and print nothing."""
 
     def accepts(self, source: Any) -> bool:
-        """Return whether this reader can try a source when `data.format` names it."""
+        """Return whether this reader can try a source, when `data.format` asks for this reader."""
         return self.matches(source)
 
     def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
@@ -92,7 +97,8 @@ class LabelFileReader(Reader):
     suffixes: ClassVar[tuple[str, ...]]
 
     def __init__(self) -> None:
-        # The values keep an object alive, so that its id stays its own.
+        # Maps a path or an object's id, with a task, to the source and its listings. Holding on to the source keeps
+        # Python from giving its id to another object.
         self._loaded: dict[tuple[Any, Task | None], tuple[Any, dict[str, Listing]]] = {}
 
     def recognizes(self, path: Path) -> bool:
@@ -128,7 +134,10 @@ class LabelFileReader(Reader):
             listings[request.split].has_other_splits = len(listings) > 1
             return listings[request.split]
         if len(listings) > 1:
-            raise InputError(f"{request.key}: the file is divided into splits, and has no {request.split} rows.")
+            raise InputError(
+                f"{request.key}: the file is divided into splits, and has no {request.split} rows. "
+                f"Add some, or give another source as {request.key}."
+            )
         return next(iter(listings.values()))
 
     def _load_once(self, source: Any, request: ReadRequest) -> dict[str, Listing]:

@@ -14,7 +14,11 @@ from finetune.errors import InputError, did_you_mean
 
 
 class ReaderChoice:
-    """Chooses each source's reader, by the source's looks and by `data.format`."""
+    """Chooses each source's reader, by what the source looks like and by `data.format`.
+
+    Attributes:
+        preferred: The reader that `data.format` or `data.label_pattern` asks for, if there is one.
+    """
 
     def __init__(self, settings: DataConfig) -> None:
         self.settings = settings
@@ -30,7 +34,7 @@ class ReaderChoice:
             name = FileNameReader.name
         self.preferred = next((reader for reader in self.readers if reader.name == name), None)
         if name == FileNameReader.name and not settings.label_pattern:
-            raise InputError(f"data.format: {name} needs data.label_pattern.")
+            raise InputError(f"data.format: {name} needs data.label_pattern. Set that too, or use data.format: auto.")
         self._by_path: dict[str, Reader | None] = {}
 
     def find(self, source: Any) -> Reader | None:
@@ -54,7 +58,7 @@ class ReaderChoice:
         raise InputError(f"{key}: {name_source(source)} is not a known kind of data source.\n{advice}")
 
     def is_allowed(self, reader: Reader) -> bool:
-        """Return whether `data.format` lets a file that was only found be read by this reader."""
+        """Return whether `data.format` lets this reader read a label file that was found in a folder."""
         return self.settings.format in ("auto", reader.name)
 
     def check_settings_are_used(self, sources: list[Any]) -> None:
@@ -65,11 +69,14 @@ class ReaderChoice:
         readers = [reader for reader in map(self.find, parts) if reader]
         subject = f"{name_source(parts[0])} is read as {readers[0].description}" if readers else "there is no file"
         if self.settings.format != "auto" and self.preferred not in readers:
-            raise InputError(f"data.format is {self.settings.format}, but no such data was found: {subject}.")
+            raise InputError(
+                f"data.format is {self.settings.format}, but no such data was found: {subject}. "
+                "Give data in that format, or use data.format: auto."
+            )
         for name in self.settings.list_reading_settings():
             if not any(name in reader.uses for reader in readers):
                 kind = "not a table that uses it" if name.startswith("table") else "not a folder or a list of images"
-                raise InputError(f"data.{name} is set, but data.train is {kind}: {subject}.")
+                raise InputError(f"data.{name} is set, but data.train is {kind}: {subject}. Remove that setting.")
 
     def _find(self, source: Any) -> Reader | None:
         if self.preferred and self.preferred.accepts(source):
@@ -78,14 +85,16 @@ class ReaderChoice:
 
 
 def name_source(source: Any) -> str:
-    """Name a source for a message."""
+    """Return what a message calls a source: its absolute path, its URL, or its type."""
     if not is_path(source):
         return f"an object of type {type(source).__name__}"
-    return os.fspath(source if "://" in str(source) else to_absolute(source))
+    if "://" in str(source):
+        return os.fspath(source)
+    return os.fspath(to_absolute(source))
 
 
 def _check_exists(source: Any, key: str) -> None:
-    """Raise an error that suggests similar names if a path does not exist."""
+    """If a path does not exist, raise an error that suggests similar names."""
     path = to_absolute(source)
     if os.path.exists(path) or archives.is_file(path):  # noqa: PTH110 (Path's own raises on a long name)
         return

@@ -29,31 +29,36 @@ class CocoReader(LabelFileReader):
 
     def load(self, source: Path, request: ReadRequest) -> dict[str, Listing]:
         content = read_json(source, request.settings.table.encoding, _drop_geometry)
-        category_names = {}
-        for category in _get_section(content, "categories"):
-            category_names[_get_field(category, "id")] = _get_field(category, "name").strip()
-        images = {}
-        for image in _get_section(content, "images"):
-            image_id = _get_field(image, "id")
-            if image_id in images:
-                raise InputError(f"two images have the id {image_id}, so its annotations could be for either.")
-            images[image_id] = TaggedImage(_get_file_name(image), set())
+        images = _parse_images(content)
+        task = choose_task(images, request)
+        return {ALL_ROWS: list_tagged_images(images, task, source, request)}
 
-        for annotation in _get_section(content, "annotations"):
-            image_id = _get_field(annotation, "image_id")
-            if image_id not in images:
-                raise InputError(f"an annotation is for the image {image_id}, which `images` does not list.")
-            for category_id in _list_category_ids(annotation):
-                if category_id not in category_names:
-                    raise InputError(f"an annotation has the category {category_id}, which `categories` does not list.")
-                images[image_id].tags.add(category_names[category_id])
 
-        tagged = list(images.values())
-        return {ALL_ROWS: list_tagged_images(tagged, choose_task(tagged, request), source, request)}
+def _parse_images(content: Any) -> list[TaggedImage]:
+    """Return every image of a COCO file, tagged with the categories of its annotations."""
+    category_names = {}
+    for category in _get_section(content, "categories"):
+        category_names[_get_field(category, "id")] = _get_field(category, "name").strip()
+    images = {}
+    for image in _get_section(content, "images"):
+        image_id = _get_field(image, "id")
+        if image_id in images:
+            raise InputError(f"two images have the id {image_id}, so its annotations could be for either.")
+        images[image_id] = TaggedImage(_get_file_name(image), set())
+
+    for annotation in _get_section(content, "annotations"):
+        image_id = _get_field(annotation, "image_id")
+        if image_id not in images:
+            raise InputError(f"an annotation is for the image {image_id}, which `images` does not list.")
+        for category_id in _list_category_ids(annotation):
+            if category_id not in category_names:
+                raise InputError(f"an annotation has the category {category_id}, which `categories` does not list.")
+            images[image_id].tags.add(category_names[category_id])
+    return list(images.values())
 
 
 def _drop_geometry(record: dict[str, Any]) -> dict[str, Any]:
-    """Forget the coordinates as soon as they are parsed, since they are most of a file."""
+    """Drop a record's coordinates as soon as they are parsed, since they would take most of the memory."""
     for key in _GEOMETRY_KEYS:
         record.pop(key, None)
     return record
@@ -75,9 +80,9 @@ def _get_field(record: Any, name: str) -> str:
 
 
 def _get_file_name(image: Any) -> str:
-    """LVIS has only an image's address."""
-    has_only_address = isinstance(image, dict) and "coco_url" in image and "file_name" not in image
-    return _get_field(image, "coco_url" if has_only_address else "file_name")
+    """Return an image's file name, or its URL if it has only that, as in LVIS."""
+    has_only_url = isinstance(image, dict) and "coco_url" in image and "file_name" not in image
+    return _get_field(image, "coco_url" if has_only_url else "file_name")
 
 
 def _list_category_ids(annotation: dict[str, Any]) -> list[str]:

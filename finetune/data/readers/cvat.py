@@ -36,23 +36,27 @@ class CvatReader(LabelFileReader):
                 'no image has a tag, and shapes are not read. Export tags as "CVAT for images", or shapes as COCO.'
             )
 
-        has_splits = any(parse_split_name(subset) == "train" for subset in by_subset)
-        by_split: dict[str, list[TaggedImage]] = defaultdict(list)
-        for subset, images in by_subset.items():
-            # A project keeps each subset's images in a folder of their own, and their names may repeat.
-            if subset and archives.is_dir(source.parent / "images" / subset):
-                images = [TaggedImage(f"{subset}/{image.name}", image.tags) for image in images]
-            split = parse_split_name(subset) or ("train" if has_splits else ALL_ROWS)
-            by_split[split] += images
-        if len(by_split) > 1 and ALL_ROWS in by_split:
-            by_split["train"] = by_split.pop(ALL_ROWS)
-
         task = choose_task(all_images, request)
         listings = {}
-        for split, images in by_split.items():
+        for split, images in _group_by_split(by_subset, source.parent / "images").items():
             if any(image.tags for image in images) or split == "train":
                 listings[split] = list_tagged_images(images, task, source, request)
         return listings
+
+
+def _group_by_split(by_subset: dict[str, list[TaggedImage]], image_folder: Path) -> dict[str, list[TaggedImage]]:
+    """Assign CVAT's subsets to splits. If any is named like a split, those that are not are training data."""
+    has_train = any(parse_split_name(subset) == "train" for subset in by_subset)
+    default_split = "train" if has_train else ALL_ROWS
+    by_split: dict[str, list[TaggedImage]] = defaultdict(list)
+    for subset, images in by_subset.items():
+        # A project keeps each subset's images in a folder of their own, and their names may repeat.
+        if subset and archives.is_dir(image_folder / subset):
+            images = [TaggedImage(f"{subset}/{image.name}", image.tags) for image in images]
+        by_split[parse_split_name(subset) or default_split] += images
+    if len(by_split) > 1 and ALL_ROWS in by_split:
+        by_split["train"] = by_split.pop(ALL_ROWS)
+    return by_split
 
 
 def _parse_images(path: Path) -> Iterator[tuple[str, TaggedImage]]:
@@ -70,5 +74,5 @@ def _parse_images(path: Path) -> Iterator[tuple[str, TaggedImage]]:
                     element.clear()
     except InputError:
         raise
-    except Exception as error:  # The parser, a codec and an archive each have their own.
+    except Exception as error:  # The parser, a codec and an archive each raise their own exceptions.
         raise InputError(f"cannot read it: {first_line(error)}. Export it again.") from error

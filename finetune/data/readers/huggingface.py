@@ -28,7 +28,7 @@ _LARGE_ROW_GROUP_BYTES = parquet_images.MEMORY_BYTES // 2
 
 
 class MetadataReader(TableReader):
-    """Reads the metadata file of an image folder, whose `file_name` column starts from the file's own folder."""
+    """Reads the metadata file of an image folder, whose `file_name` column is relative to the file's folder."""
 
     name = "imagefolder"
     description = "a Hugging Face metadata file"
@@ -43,16 +43,7 @@ class MetadataReader(TableReader):
         listings = super().load(source, request)
         if ALL_ROWS not in listings or request.settings.table.split is False:
             return listings
-        listing = listings[ALL_ROWS]
-        prefix = os.fspath(source.parent) + os.sep
-        rows_by_folder: dict[str, list[int]] = {}
-        for row, image in enumerate(listing.images):
-            top_folder = str(image).removeprefix(prefix).partition(os.sep)[0]
-            rows_by_folder.setdefault(top_folder, []).append(row)
-        rows_by_split = {parse_split_name(folder) or ALL_ROWS: rows for folder, rows in rows_by_folder.items()}
-        if ALL_ROWS in rows_by_split or "train" not in rows_by_split or len(rows_by_split) < len(rows_by_folder):
-            return listings
-        return {split: listing.only(rows, keep_skipped=split == "train") for split, rows in rows_by_split.items()}
+        return _split_by_top_folder(listings[ALL_ROWS], source.parent) or listings
 
 
 class _EmbeddedImagesReader(TableReader):
@@ -65,23 +56,26 @@ class _EmbeddedImagesReader(TableReader):
         table_name: str,
         image_column: str,
         images: Sequence[ImageRef],
-        columns: tuple[list[str], Iterable[Sequence[Any]]],
+        names: list[str],
+        rows: Iterable[Sequence[Any]],
         features: Mapping[str, Any],
         request: ReadRequest,
     ) -> dict[str, Listing]:
-        """List the images with the labels in `columns`, which are the other columns' names and rows.
+        """List the images with their labels. `names` and `rows` hold the table's other columns.
 
         `features` describes the columns as `datasets.Features.to_dict` does.
         """
-        names, rows = columns
         if not names or not images:
             raise InputError("it has no rows, or no column besides the images.")
         is_regression = request.task is not None and not request.task.is_classification
         class_names = {} if is_regression else _find_class_names(features)
         named_rows = _name_classes(rows, [class_names.get(name) for name in names])
-        table = build_table([image_column, *names], ((image_column, *row) for row in named_rows))
+        # A table must have a column of paths, so the image column's name fills its cells.
+        table_rows = ((image_column, *row) for row in named_rows)
+        table = build_table([image_column, *names], table_rows)
         request = _prefer_class_column(table, class_names, features, request)
-        return self.list_table(table, table_name, ([image] for image in images), "", request)
+        candidates = ([image] for image in images)
+        return self.list_table(table, table_name, candidates, where="", request=request)
 
 
 class ParquetReader(_EmbeddedImagesReader):
@@ -110,11 +104,10 @@ class ParquetReader(_EmbeddedImagesReader):
             image_columns = _list_image_columns(schema)
             image_column = _choose_image_column(image_columns, request)
             images = _list_parquet_items(source, image_column, file.metadata)
-            description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            features = description.get("info", {}).get("features", {})
+            features = _parse_features(schema)
             names = [name for name in schema.names if name not in image_columns]
-            columns = (names, iterate_parquet_rows(file, names))
-            return self.list_rows(source.name, image_column, images, columns, features, request)
+            rows = iterate_parquet_rows(file, names)
+            return self.list_rows(source.name, image_column, images, names, rows, features, request)
 
 
 class HubDatasetReader(_EmbeddedImagesReader):
@@ -125,8 +118,12 @@ class HubDatasetReader(_EmbeddedImagesReader):
 
     def accepts(self, source: Any) -> bool:
         datasets = sys.modules.get("datasets")  # Whoever has such an object has imported the library.
-        classes = [getattr(datasets, name, None) for name in ("Dataset", "DatasetDict")]
-        return all(classes) and isinstance(source, tuple(filter(None, classes)))
+        # A user's own module may be named datasets too, and lack these classes.
+        dataset_class = getattr(datasets, "Dataset", None)
+        dict_class = getattr(datasets, "DatasetDict", None)
+        if dataset_class is None or dict_class is None:
+            return False
+        return isinstance(source, (dataset_class, dict_class))
 
     def find_splits(self, source: Any, request: ReadRequest) -> dict[str, Any]:
         if not isinstance(source, Mapping):
@@ -158,18 +155,19 @@ class HubDatasetReader(_EmbeddedImagesReader):
         names = [name for name in dataset.column_names if name not in image_columns]
         batches = dataset.select_columns(names).with_format("arrow").iter(batch_size=10_000)
         rows = chain.from_iterable(zip(*batch.to_pydict().values(), strict=True) for batch in batches)
-        return self.list_rows("the Dataset", image_column, images, (names, rows), features, request)
+        return self.list_rows("the Dataset", image_column, images, names, rows, features, request)
 
 
 class HubDataset:
-    """Gives a Dataset's images undecoded, so that they go through the same decoder as files do."""
+    """Wraps a Dataset to give its images undecoded, so that they go through the same decoder as files do."""
 
     def __init__(self, dataset: Any, column: str) -> None:
         self.dataset = dataset
         self.column = column
 
     def __getitem__(self, index: int) -> tuple[bytes | str]:
-        return (parquet_images.unpack_image(self.dataset[index][self.column], Path()),)
+        cell = self.dataset[index][self.column]
+        return (parquet_images.unpack_image(cell, Path()),)  # `DatasetItem` takes the image from a tuple.
 
 
 def list_embedded_images(path: Path) -> list[ImageRef]:
@@ -178,8 +176,28 @@ def list_embedded_images(path: Path) -> list[ImageRef]:
 
     with reading_errors(), archives.open_stream(path) as stream:
         file = pyarrow.parquet.ParquetFile(stream)
-        columns = _list_image_columns(file.schema_arrow)
-        return [item for column in columns for item in _list_parquet_items(path, column, file.metadata)]
+        images = []
+        for column in _list_image_columns(file.schema_arrow):
+            images += _list_parquet_items(path, column, file.metadata)
+        return images
+
+
+def _split_by_top_folder(listing: Listing, root: Path) -> dict[str, Listing]:
+    """Divide a listing by the folders in `root`. Return {} unless each is a different split, and one is train."""
+    prefix = os.fspath(root) + os.sep
+    rows_by_folder: dict[str, list[int]] = {}
+    for row, image in enumerate(listing.images):
+        top_folder = str(image).removeprefix(prefix).partition(os.sep)[0]
+        rows_by_folder.setdefault(top_folder, []).append(row)
+    rows_by_split = {}
+    for folder, rows in rows_by_folder.items():
+        split = parse_split_name(folder)
+        if split is None or split in rows_by_split:
+            return {}
+        rows_by_split[split] = rows
+    if "train" not in rows_by_split:
+        return {}
+    return {split: listing.only(rows, keep_skipped=split == "train") for split, rows in rows_by_split.items()}
 
 
 def _list_image_columns(schema: Any) -> list[str]:
@@ -199,6 +217,7 @@ def _list_image_columns(schema: Any) -> list[str]:
 
 
 def _choose_image_column(names: list[str], request: ReadRequest) -> str:
+    """Return the image column that `data.table.path` names, or else the only one."""
     wanted = request.settings.table.path
     if not names:
         raise InputError("it has no column of images. In a Dataset, cast the column of paths to datasets.Image().")
@@ -227,6 +246,13 @@ def _list_parquet_items(path: Path, column: str, metadata: Any) -> list[ImageRef
             "If that is slow or fills the memory, write the file again with row_group_size=100.",
         )
     return items
+
+
+def _parse_features(schema: Any) -> dict[str, Any]:
+    """Return the descriptions of the columns that Hugging Face stores in a Parquet file, or {} if there are none."""
+    metadata = schema.metadata or {}
+    description = json.loads(metadata.get(b"huggingface", "{}"))
+    return description.get("info", {}).get("features", {})
 
 
 def _find_class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -268,9 +294,11 @@ def _name_classes(rows: Iterable[Sequence[Any]], names_by_column: list[list[str]
 def _prefer_class_column(
     table: Table, class_names: dict[str, list[str]], features: Mapping[str, Any], request: ReadRequest
 ) -> ReadRequest:
-    """Take the labels from the only ClassLabel column. Its names are never split, whatever they contain."""
-    settings = request.settings
-    label = settings.table.label
+    """Return a request that takes the labels from the only ClassLabel column, unless `data.table.label` is set.
+
+    A ClassLabel column makes the task multi-class, so that a name such as "ant; worker" is not split into two labels.
+    """
+    label = request.settings.table.label
     if label is None and len(class_names) > 1:
         raise InputError(f"the columns {join_names(class_names)} all hold classes. Set data.table.label to one.")
     if label is None and class_names:
@@ -278,7 +306,6 @@ def _prefer_class_column(
     if label is None or isinstance(label, list):
         return request
     name = table.names[table.find_column(label, "label")]
-    feature = features.get(name)
-    is_single_class = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    task = request.task or (MULTICLASS if is_single_class else None)
-    return replace(request, task=task, settings=replace(settings, table=replace(settings.table, label=label)))
+    if request.task is None and _is_class_label(features.get(name)):
+        request = replace(request, task=MULTICLASS)
+    return request.with_label_columns(label)

@@ -1,7 +1,8 @@
 """Reads Label Studio's JSON, JSON-MIN and CSV exports.
 
-The last two are tables with a row for every annotation, and a column for every control, such as `choice`. The full JSON
-is brought into that form first, so the settings of `data.table` apply to all three.
+In Label Studio's terms, a task is one image, a control is one input of the labelling form, such as `choice`, and a
+region is a box or another shape. JSON-MIN and CSV are tables with a row for every annotation, and a column for every
+control. The full JSON is brought into that form first, so the settings of `data.table` apply to all three.
 """
 
 import json
@@ -28,6 +29,7 @@ _BOOKKEEPING_COLUMNS = ("id", "annotation_id", "annotator", "created_at", "updat
 _JSON_MARK = re.compile(r'"(annotations|completions|annotation_id)"\s*:|data\\?/(upload|local-files)')
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _LINES_BEFORE_HEADER = 10
+_LABEL_KEYS = ("choices", "taxonomy", "number", "rating")  # where each kind of control keeps its value
 _CONTROL_MARK = "from_name"  # an extra key of a record, whose value lists the record's controls
 
 
@@ -46,7 +48,7 @@ class LabelStudioReader(TableReader):
         return any("annotation_id" in line and "annotator" in line for line in first_lines)
 
     def make_resolver(self, path: Path | None, image_folder: str | None) -> PathResolver:
-        return _AddressResolver(path, image_folder)
+        return _UrlResolver(path, image_folder)
 
     def parse(self, source: Any, request: ReadRequest) -> list[RawTable]:
         if source.suffix.lower() != ".json":
@@ -64,14 +66,11 @@ class LabelStudioReader(TableReader):
 
     def find_labels(self, table: Table, request: ReadRequest, reserved: Collection[int | None]) -> Labels:
         """Convert Label Studio's JSON cells to plain labels, and then find the label column as in any table."""
-        for column, cells in enumerate(table.columns):
-            converted = {cell: _convert_cell(cell) for cell in set(cells) if cell.startswith(("{", "[{"))}
-            if converted:
-                table.columns[column] = [converted.get(cell, cell) for cell in cells]
+        _convert_json_cells(table)
         table.has_explicit_lists = True
         labels = super().find_labels(table, request, [*reserved, *_find_other_columns(table)])
 
-        # An empty cell is a valid multi-label answer only if somebody has looked at the image.
+        # An empty cell means "none of the classes" only if somebody has looked at the image.
         if labels.task is MULTILABEL and "annotation_id" in table.names:
             annotation_ids = table.columns[table.names.index("annotation_id")]
             pairs = zip(labels.values, annotation_ids, strict=True)
@@ -80,7 +79,7 @@ class LabelStudioReader(TableReader):
         return labels
 
     def resolve_repeats(self, listing: Listing, table_name: str) -> Listing:
-        """Keep one row for each image. Several rows are several opinions, so an image is skipped if they disagree."""
+        """Keep one row for each image, and skip an image whose annotations disagree."""
         rows_by_image: dict[ImageRef, list[int]] = defaultdict(list)
         for row, image in enumerate(listing.images):
             rows_by_image[image].append(row)
@@ -93,8 +92,8 @@ class LabelStudioReader(TableReader):
         return listing.only(kept)
 
 
-class _AddressResolver(PathResolver):
-    """Finds the files behind the addresses at which Label Studio serves them."""
+class _UrlResolver(PathResolver):
+    """Finds the files behind the URLs at which Label Studio serves them."""
 
     def to_path(self, cell: str) -> str:
         if "/data/local-files" in cell:
@@ -112,7 +111,7 @@ class _AddressResolver(PathResolver):
         return super().find_in_folders(name, folders) or super().find_in_folders(_UPLOAD_PREFIX.sub("", name), folders)
 
     def normalize_name(self, name: str) -> str:
-        """Also normalise as an upload does, which turns spaces into underscores and drops punctuation."""
+        """Normalize a name as Label Studio does on upload: spaces become underscores, and punctuation is dropped."""
         name = super().normalize_name(name).replace(" ", "_")
         return re.sub(r"[^-\w.]", "", name)
 
@@ -124,39 +123,48 @@ def _flatten_task(task: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for annotation in _list_objects(task.get("annotations", task.get("completions"))):
         if not annotation.get("was_cancelled") and not annotation.get("skipped"):
             annotations.append(annotation)
-    accepted = [annotation for annotation in annotations if annotation.get("ground_truth")]
     if not annotations:
         yield data | {"annotation_id": None}
-    for number, annotation in enumerate(accepted or annotations, start=1):
-        results = _list_objects(annotation.get("result"))
-        # A choice that shares its id with a box or another region is about that region.
-        region_ids = [result.get("id") for result in results if "original_width" in result and not _get_answer(result)]
-        answers = {}
-        for result in results:
-            answer = _get_answer(result)
-            if answer and not (result.get("id") and result["id"] in region_ids):
-                answers[str(result.get("from_name"))] = answer
-        yield data | answers | {"annotation_id": number, _CONTROL_MARK: list(answers)}
+    ground_truth = [annotation for annotation in annotations if annotation.get("ground_truth")]
+    for number, annotation in enumerate(ground_truth or annotations, start=1):
+        labels = _collect_image_labels(annotation)
+        yield data | labels | {"annotation_id": number, _CONTROL_MARK: list(labels)}
+
+
+def _collect_image_labels(annotation: dict[str, Any]) -> dict[str, str]:
+    """Return the label that each control gives to the whole image in an annotation."""
+    results = _list_objects(annotation.get("result"))
+    # A choice that shares its id with a box or another region is about that region.
+    region_ids = [result.get("id") for result in results if "original_width" in result and not _get_label(result)]
+    labels = {}
+    for result in results:
+        label = _get_label(result)
+        is_about_region = result.get("id") and result["id"] in region_ids
+        if label and not is_about_region:
+            labels[str(result.get("from_name"))] = label
+    return labels
 
 
 def _list_objects(value: Any) -> list[dict[str, Any]]:
+    """Return the objects in a JSON list, or [] if the value is not a list."""
     if not isinstance(value, list):
         return []
     return [item for item in value if isinstance(item, dict)]
 
 
-def _get_answer(result: dict[str, Any]) -> str:
+def _get_label(result: dict[str, Any]) -> str:
+    """Return the label in one of an annotation's results, or "" if it has none."""
     value = result.get("value")
-    return _format_answer(value) if isinstance(value, dict) else ""
+    return _format_label(value) if isinstance(value, dict) else ""
 
 
-def _format_answer(value: dict[str, Any]) -> str:
+def _format_label(value: dict[str, Any]) -> str:
     """Write a control's value as a cell: one name or number, a JSON list of names, or nothing if it is a region."""
-    answer = next((value[key] for key in ("choices", "taxonomy", "number", "rating") if key in value), None)
-    if not isinstance(answer, list):
-        return answer if isinstance(answer, str) else ""
-    # A taxonomy's answers, and nested choices, are paths through a tree.
-    names = ["/".join(map(str, item)) if isinstance(item, list) else str(item) for item in answer]
+    label = next((value[key] for key in _LABEL_KEYS if key in value), None)
+    if not isinstance(label, list):
+        return label if isinstance(label, str) else ""
+    # A taxonomy's labels, and nested choices, are paths through a tree.
+    names = ["/".join(map(str, item)) if isinstance(item, list) else str(item) for item in label]
     if len(names) > 1:
         return json.dumps(names, ensure_ascii=False)
     return names[0] if names else ""
@@ -167,10 +175,18 @@ def _to_cell(value: Any) -> Any:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
         value = value[0]
     if isinstance(value, dict):
-        return _format_answer(value)
+        return _format_label(value)
     if _list_objects(value):
         return ""  # These are regions.
     return value
+
+
+def _convert_json_cells(table: Table) -> None:
+    """Replace the table's cells that hold JSON objects with plain labels."""
+    for column, cells in enumerate(table.columns):
+        converted = {cell: _convert_cell(cell) for cell in set(cells) if cell.startswith(("{", "[{"))}
+        if converted:
+            table.columns[column] = [converted.get(cell, cell) for cell in cells]
 
 
 def _convert_cell(cell: str) -> str:

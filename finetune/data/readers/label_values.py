@@ -42,12 +42,7 @@ def build_listing(
     if matrix is None or not (np.abs(matrix) < np.finfo(np.float32).max).all():
         raise InputError(f"{key}: for regression, each label must be a finite number, or a row of equally many.")
 
-    column_count = matrix.shape[1]
-    columns = names
-    if len(columns) != column_count:
-        columns = [str(index) for index in range(column_count)]
-    if not task.is_classification and columns == ["0"]:
-        columns = ["value"]
+    columns = _name_columns(matrix.shape[1], names, task)
     decoded = [task.decode(row, columns) for row in matrix]
     return Listing(images, decoded, task, columns)
 
@@ -57,6 +52,15 @@ def _infer_task(rows: list[list[Any]]) -> Task:
     if all(len(row) == 1 for row in rows):
         return MULTICLASS
     return MULTILABEL
+
+
+def _name_columns(column_count: int, names: list[str], task: Task) -> list[str]:
+    """Return `names` if there is one for each column, or else number the columns. A lone target is called value."""
+    if len(names) != column_count:
+        names = [str(index) for index in range(column_count)]
+    if not task.is_classification and names == ["0"]:
+        return ["value"]
+    return names
 
 
 def _is_multi_hot(matrix: np.ndarray | None) -> bool:
@@ -87,7 +91,10 @@ def _get_class_name(value: Any, names: list[str], key: str) -> str:
     if not names or not isinstance(value, int):
         return str(value)
     if not 0 <= value < len(names):
-        raise InputError(f"{key}: there is a label {value}, but `classes` has {len(names)} names.")
+        raise InputError(
+            f"{key}: there is a label {value}, but `classes` has {len(names)} names. "
+            f"Number the classes from 0 to {len(names) - 1}, or add the missing names."
+        )
     return names[value]
 
 

@@ -28,10 +28,10 @@ class ListReader(LabelFileReader):
 
     def recognizes(self, path: Path) -> bool:
         if path.suffix.lower() == ".csv":
-            return False
+            return False  # It is read as a table, unless `data.format` asks for a list.
         lines = [line for _, line in _number_lines(read_head(path))][:_SAMPLED_LINES]
-        undivided = [line for line in lines if not re.search(r"[\t;,| ]", line)]
-        if 2 * len(undivided) > len(lines):
+        single_column_lines = [line for line in lines if not re.search(r"[\t;,| ]", line)]
+        if 2 * len(single_column_lines) > len(lines):
             return True
         # The spaces may be inside the names, as in apple pie/1.jpg. Then whole lines name files.
         location = PathResolver(path, None).locate(line for line in lines if "/" in line)
@@ -55,19 +55,18 @@ class ListReader(LabelFileReader):
         root = Path(os.path.commonpath({path.rpartition(os.sep)[0] for path in paths}))
         if request.settings.label_pattern:
             listing = label_by_pattern(paths, root, request)
-            origin = "data.label_pattern"
+            label_source = "data.label_pattern"
         else:
-            listing = build_listing(
-                list(paths), _name_folders(paths, root, request), key=request.key, task=request.task
-            )
-            origin = "their folders"
+            labels = _label_by_folder(paths, root, request)
+            listing = build_listing(list(paths), labels, key=request.key, task=request.task)
+            label_source = "their folders"
         listing.skipped.update(skipped.skipped)
-        listing.details = [f"Files {found.description}; labels from {origin}."]
+        listing.details = [f"Files {found.description}; labels from {label_source}."]
         return {ALL_ROWS: listing}
 
 
 def _number_lines(text: str) -> list[tuple[int, str]]:
-    """Return the lines that are not empty or comments, each after its number."""
+    """Return the lines that are not empty or comments, as pairs of a line number and the text."""
     lines = []
     for number, raw_line in enumerate(text.splitlines(), start=1):
         line = raw_line.strip()
@@ -76,7 +75,7 @@ def _number_lines(text: str) -> list[tuple[int, str]]:
     return lines
 
 
-def _name_folders(paths: list[str], root: Path, request: ReadRequest) -> list[str]:
+def _label_by_folder(paths: list[str], root: Path, request: ReadRequest) -> list[str]:
     """Return each image's class, as class folders under `root` would give it."""
     folders = _list_relative_folders(paths, root)
     known = set(request.known_classes)
@@ -102,5 +101,6 @@ def _name_folders(paths: list[str], root: Path, request: ReadRequest) -> list[st
 
 
 def _list_relative_folders(paths: list[str], root: Path) -> list[str]:
+    """Return each file's folder relative to `root`, with forward slashes. It is "" for a file directly in `root`."""
     prefix = os.fspath(root) + os.sep
     return [path.removeprefix(prefix).rpartition(os.sep)[0].replace(os.sep, "/") for path in paths]

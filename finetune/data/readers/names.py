@@ -1,4 +1,4 @@
-"""What the names of files and folders say about them: a split, a part of a download, or masks."""
+"""Tells from the name of a file or a folder whether it is a split, a part of a download, or a folder of masks."""
 
 import re
 from collections import defaultdict
@@ -72,13 +72,19 @@ def find_split_names(names: Iterable[str]) -> dict[str, str]:
         plain_split = parse_split_name(name)
         if plain_split:
             splits[name] = plain_split
-        elif split := find_split_word(name):
-            remainder = _WORD.sub(lambda word: "" if word[0].lower() in _SPLIT_ALIASES else word[0], name)
-            by_remainder[remainder][name] = split
+            continue
+        split = find_split_word(name)
+        if split:
+            by_remainder[_remove_split_words(name)][name] = split
     for siblings in by_remainder.values():
         if len(set(siblings.values())) > 1:
             splits.update(siblings)
     return splits
+
+
+def _remove_split_words(name: str) -> str:
+    """Remove the words that name a split, so that cars_train and cars_test both become cars_."""
+    return _WORD.sub(lambda word: "" if word[0].lower() in _SPLIT_ALIASES else word[0], name)
 
 
 def find_non_classes(names: list[str]) -> list[str]:
@@ -88,10 +94,10 @@ def find_non_classes(names: list[str]) -> list[str]:
     splits.update(name for name in names if parse_split_name(name.rstrip("0123456789")))
     containers = {name for name in names if _CONTAINER_FOLDER.fullmatch(name) or is_named_like_images(name)}
     masks = set(filter(is_named_like_masks, names))
-    telling = splits | containers | masks
+    structural = splits | containers | masks
     # Masks alone say nothing, since mask and no_mask are well-known classes.
-    if containers and len(telling) > max(1, len(names) / 2):
-        return [name for name in names if name in telling or name in parts]
+    if containers and len(structural) > max(1, len(names) / 2):
+        return [name for name in names if name in structural or name in parts]
     if parts or len(splits) > 1:
         return [name for name in names if name in parts or name in splits]
     return []

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,23 +34,37 @@ class RoboflowReader(TableReader):
 
     def find_labels(self, table: Table, request: ReadRequest, reserved: Collection[int | None]) -> Labels:
         """Take every other column as a class, except the one that marks the images which nobody has labelled."""
-        settings = request.settings
-        if settings.table.label is not None:
+        if request.settings.table.label is not None:
             return super().find_labels(table, request, reserved)
         columns = [column for column in range(len(table.names)) if column not in reserved]
-        markers = []
-        for column in columns:
-            name = table.names[column]
-            if name.lower() in _UNLABELLED_COLUMNS and name not in request.known_classes and len(columns) > 2:
-                markers.append(column)
-        is_unlabelled = [any(table.columns[column][row] == "1" for column in markers) for row in range(table.row_count)]
+        markers = _find_unlabelled_markers(table, columns, request.known_classes)
+        _clear_marked_rows(table, columns, markers)
         classes: list[int | str] = [column for column in columns if column not in markers]
-        # Empty cells are missing labels, so these rows are reported, and do not make one-hot columns multi-label.
-        for column in columns:
-            cells = zip(table.columns[column], is_unlabelled, strict=True)
-            table.columns[column] = ["" if is_marked else cell for cell, is_marked in cells]
-        settings = replace(settings, table=replace(settings.table, label=classes))
-        return super().find_labels(table, replace(request, settings=settings), reserved)
+        return super().find_labels(table, request.with_label_columns(classes), reserved)
+
+
+def _find_unlabelled_markers(table: Table, columns: list[int], known_classes: Collection[str]) -> list[int]:
+    """Return the columns that mark unlabelled images. One of only two columns is a class, whatever its name."""
+    if len(columns) <= 2:
+        return []
+    markers = []
+    for column in columns:
+        name = table.names[column]
+        if name.lower() in _UNLABELLED_COLUMNS and name not in known_classes:
+            markers.append(column)
+    return markers
+
+
+def _clear_marked_rows(table: Table, columns: list[int], markers: list[int]) -> None:
+    """Empty these columns in every row that has a 1 in a marker column.
+
+    Empty cells are missing labels, so the rows are reported, and do not make one-hot columns look multi-label.
+    """
+    marked_rows: set[int] = set()
+    for marker in markers:
+        marked_rows.update(row for row, cell in enumerate(table.columns[marker]) if cell == "1")
+    for column in columns:
+        table.columns[column] = ["" if row in marked_rows else cell for row, cell in enumerate(table.columns[column])]
 
 
 def _group_augmented_copies(listing: Listing) -> list[str] | None:

@@ -49,7 +49,6 @@ class ShardReader(Reader):
     description = "tar shards"
 
     def matches(self, source: Any) -> bool:
-        """Match what `names_shards` does."""
         return names_shards(source)
 
     def read(self, source: Any, request: ReadRequest) -> Listing:
@@ -245,12 +244,11 @@ def _scan_shard(url: str) -> Iterator[_IndexEntry]:
         for key, members in groupby(_iterate_files(tar), _get_sample_key):
             by_extension = {_get_extension(member): member for member in members}
             label = _read_label(tar, by_extension)
-            for member in by_extension.values():
-                if has_image_suffix(member.name):
-                    yield key, member.name, member.offset_data, member.size, label
-                    break
-            else:
+            image = next((member for member in by_extension.values() if has_image_suffix(member.name)), None)
+            if image is None:
                 yield key, None, 0, 0, label
+            else:
+                yield key, image.name, image.offset_data, image.size, label
 
         # `tarfile` takes a damaged header for the end of the archive. The real end is a block of zeros.
         file.seek(tar.offset)

@@ -31,7 +31,10 @@ def choose_task(images: Iterable[TaggedImage], request: ReadRequest) -> Task:
 
 
 def list_tagged_images(images: list[TaggedImage], task: Task, path: Path, request: ReadRequest) -> Listing:
-    """Find the images near the label file. One with no tag is a negative for multi-label, and is otherwise skipped."""
+    """List the images that the label file at `path` names, with their tags as labels.
+
+    An image with no tag is a negative example for multi-label classification, and is otherwise skipped.
+    """
     found = resolve_names([image.name for image in images], path, request.settings.table.images)
     keeps_untagged = task.is_classification and not task.is_single_label
     raw = Listing()
@@ -43,7 +46,7 @@ def list_tagged_images(images: list[TaggedImage], task: Task, path: Path, reques
         else:
             raw.skip("no_label", candidates[0], path.name)
     if not raw.images:
-        raise InputError("no image has both a file and a label.")
+        raise InputError("no image has both a file and a label. If the files are elsewhere, set data.table.images.")
 
     details = [f"Files {found.description}."]
     if keeps_untagged:

@@ -37,11 +37,18 @@ def read_text(path: Path, encoding: str | None) -> str:
         try:
             return data.decode(encoding).removeprefix("\ufeff")
         except UnicodeError as error:
-            raise InputError(f"data.table.encoding is {encoding}, but the file is not: {error}.") from error
+            raise InputError(
+                f"data.table.encoding is {encoding}, but the file is not: {error}. Correct that setting, or remove it."
+            ) from error
+    return _decode_unknown_encoding(data, path.name)
 
+
+def _decode_unknown_encoding(data: bytes, file_name: str) -> str:
+    """Decode a file as UTF-8, UTF-16 or Windows-1252. Refuse it if it seems to be in any other encoding."""
     # The library judges by how much a text looks like prose, which a table does not. So no decoding is ruled out for
     # that, and valid UTF-8 comes first.
     matches = charset_normalizer.from_bytes(data, threshold=1e6, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    # NUL characters show that UTF-16 was decoded byte by byte.
     readable = (match for match in matches if "\0" not in str(match)[:10])
     match = min(readable, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
     if match is None:
@@ -51,7 +58,7 @@ def read_text(path: Path, encoding: str | None) -> str:
         garbled = _GARBLED.search(text)
         if garbled:
             raise InputError(f"it is not UTF-8, and as Windows-1252 it would hold {garbled[0]!r}.\n{_ENCODING_ADVICE}")
-        note(f"{path.name} is not UTF-8, so it is read as Windows-1252. If that is wrong, set data.table.encoding.")
+        note(f"{file_name} is not UTF-8, so it is read as Windows-1252. If that is wrong, set data.table.encoding.")
     return text
 
 
@@ -109,6 +116,7 @@ def read_json(path: Path, encoding: str | None, object_hook: Callable[[dict[str,
 
 
 def _measure_depth(value: Any) -> int:
+    """Return how deeply the lists and objects of a JSON value are nested."""
     depth = 0
     level = [value] if isinstance(value, list | dict) else []
     while level:
