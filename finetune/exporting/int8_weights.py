@@ -1,4 +1,13 @@
-"""Prepares a backbone's weights, still in fp32, so that quantising them loses less. `inputs` are batches of one."""
+"""Prepares a backbone's weights, still in fp32, so that quantising them loses less.
+
+An activation is quantised with one scale for all its channels, so a few large channels leave few levels for the rest.
+Smoothing (for linear layers) and equalising (for convolutions) divide each channel by a factor, and multiply the
+weights that read it by the same factor. In exact arithmetic the graph's result stays the same. Rounding then puts the
+convolutions' weights on the quantiser's levels, with less error than rounding each to the nearest.
+
+A graph is changed in place. `inputs` are the calibration images, each as a batch of one. A convolution's weight has the
+shape (output channels, input channels per group, height, width), and a linear layer's (inputs, outputs).
+"""
 
 import copy
 from collections import defaultdict
@@ -12,85 +21,140 @@ from finetune.inference.onnx_model import open_session
 
 TOP_LEVEL = 64  # of ONNX Runtime's 7-bit weights, whose levels are symmetric about zero
 _SMOOTHING_FLOOR = 0.2  # as a fraction of the mean, so that a channel which is idle in calibration is not blown up
-_SCALE_PRESERVING = ("Relu", "MaxPool", "Add")
+_SCALE_PRESERVING = ("Relu", "MaxPool", "Add")  # scaling a channel of their inputs scales that of their output alike
 _TINY = 1e-12
+# The indices of a layer's inputs.
+_ACTIVATION = 0
+_WEIGHT = 1
+_BIAS = 2
+
+# The names of tensors that are joined by scale-preserving operators, and so must have the same factors.
+_Stream = set[str]
+
+
+# Smoothing linear layers
 
 
 def smooth_linear_layers(model: ModelProto, layers: list[NodeProto], inputs: Sequence[np.ndarray]) -> None:
-    """Move half of each input channel's size into the weights, as in SmoothQuant (Xiao et al., 2023).
+    """Move part of each input channel's magnitude into the weights, as in SmoothQuant (Xiao et al., 2023).
 
-    A few channels of a transformer are far larger than the others, and would use up the 256 levels. In exact arithmetic
-    the graph's result stays the same.
+    A few channels of a transformer are far larger than the others, and would use up the 256 levels.
     """
-    readers = defaultdict(list)  # attention's query, key and value read one tensor
+    readers_of = defaultdict(list)  # attention's query, key and value read one tensor
     for layer in layers:
-        readers[layer.input[0]].append(layer)
-    largest = _measure_channels(model, list(readers), inputs, axis=-1)
+        readers_of[layer.input[_ACTIVATION]].append(layer)
+    maxima_of = _measure_channel_maxima(model, list(readers_of), inputs, channel_axis=-1)
 
-    for name, input_sizes in largest.items():
-        matrices = [_read_weight(model, layer.input[1]) for layer in readers[name]]
-        joined = np.concatenate(matrices, axis=1)
-        joined = joined / (np.abs(joined).max(axis=0) + _TINY)  # each output channel gets a scale of its own
-        weight_sizes = np.sqrt(np.square(joined).mean(axis=1))
-        factors = np.sqrt(_apply_floor(input_sizes) / _apply_floor(weight_sizes)).astype(np.float32)
+    for name, readers in readers_of.items():
+        weights = [_read_parameter(model, layer, _WEIGHT) for layer in readers]
+        factors = _choose_smoothing_factors(maxima_of[name], weights)
+        _insert_multiplication(model, readers, name, 1 / factors)
+        for layer, weight in zip(readers, weights, strict=True):
+            _replace_parameter(model, layer, _WEIGHT, weight * factors[:, None])
 
-        _scale_input(model, readers[name], name, 1 / factors)
-        for layer, matrix in zip(readers[name], matrices, strict=True):
-            _replace_weight(model, layer, 1, matrix * factors[:, None])
+
+def _choose_smoothing_factors(input_maxima: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:
+    """Return the factor for each input channel that makes it as large as the weights that read it."""
+    joined = np.concatenate(weights, axis=1)
+    # The quantiser gives each output channel a scale of its own, so a weight counts relative to its column.
+    column_maxima = np.abs(joined).max(axis=0)
+    relative = joined / (column_maxima + _TINY)
+    weight_rms = np.sqrt(np.square(relative).mean(axis=1))
+    ratios = _apply_floor(input_maxima) / _apply_floor(weight_rms)
+    return np.asarray(np.sqrt(ratios), dtype=np.float32)
+
+
+def _apply_floor(magnitudes: np.ndarray) -> np.ndarray:
+    """Raise the magnitudes that are far below the mean."""
+    floor = _SMOOTHING_FLOOR * magnitudes.mean() + _TINY
+    return np.asarray(np.maximum(magnitudes, floor))
+
+
+# Equalising convolutions
 
 
 def equalize_convolutions(model: ModelProto, inputs: Sequence[np.ndarray]) -> None:
-    """Do the same between convolutions, where the ones before a tensor can divide and the ones after it multiply.
+    """Even out the channels between convolutions: those that write a channel divide, and those that read it multiply.
 
     This is cross-layer equalisation (Nagel et al., 2019), over whole residual streams.
     """
     streams = _find_streams(model)
-    largest = _measure_channels(model, [name for stream in streams for name in stream], inputs, axis=1)
+    names = [name for stream in streams for name in stream]
+    maxima_of = _measure_channel_maxima(model, names, inputs, channel_axis=1)
     for stream in streams:
-        # Each tensor has its own range, so it is a channel's share of that range which counts.
-        sizes = np.max([largest[name] / (largest[name].max() + _TINY) for name in stream], axis=0)
-        factors = np.sqrt(_apply_floor(sizes))
+        factors = _choose_equalizing_factors([maxima_of[name] for name in stream])
         for node in list(model.graph.node):
             if node.op_type == "Conv":
                 _scale_convolution(model, node, stream, factors)
             elif node.output[0] not in stream:
+                # Any other reader has no weights to take the factors, so it gets its input multiplied back.
                 for name in sorted(stream.intersection(node.input)):
-                    _scale_input(model, [node], name, factors.reshape(-1, 1, 1))
+                    _insert_multiplication(model, [node], name, factors.reshape(-1, 1, 1))
 
 
-def _find_streams(model: ModelProto) -> list[set[str]]:
-    """List the sets of tensors that come from convolutions alone, through operators that a scale passes through."""
-    shapes = {weight.name: weight.dims for weight in model.graph.initializer}
-    stream_of: dict[str, set[str]] = {}
-    channels: dict[str, int] = {}
+def _find_streams(model: ModelProto) -> list[_Stream]:
+    """List the streams that only convolutions write to, and whose channels can be scaled."""
+    shapes = {parameter.name: parameter.dims for parameter in model.graph.initializer}
+    stream_of: dict[str, _Stream] = {}
+    channel_counts: dict[str, int] = {}
     unscalable = {output.name for output in model.graph.output}
     for node in model.graph.node:
-        if node.op_type == "Conv" and len(shapes.get(node.input[1], ())) == 4 and set(node.input[1:]) <= {*shapes, ""}:
-            stream_of[node.output[0]] = {node.output[0]}
-            channels[node.output[0]] = shapes[node.input[1]][0]
-        elif node.op_type == "Conv":
-            unscalable.update(node.input)
-        elif node.op_type in _SCALE_PRESERVING and set(node.input) <= stream_of.keys():
-            if len({channels[name] for name in node.input}) > 1:
+        if node.op_type == "Conv":
+            is_2d = len(shapes.get(node.input[_WEIGHT], ())) == 4
+            has_stored_parameters = all(name in shapes for name in node.input[_WEIGHT:] if name)
+            if is_2d and has_stored_parameters:
+                output = node.output[0]
+                stream_of[output] = {output}
+                channel_counts[output] = shapes[node.input[_WEIGHT]][0]
+            else:
+                unscalable.update(node.input)
+        elif node.op_type in _SCALE_PRESERVING and all(name in stream_of for name in node.input):
+            input_channel_counts = {channel_counts[name] for name in node.input}
+            if len(input_channel_counts) > 1:
                 continue  # a single channel that is added to all the others cannot have each one's factor
-            channels[node.output[0]] = channels[node.input[0]]
-            stream = {node.output[0]}.union(*(stream_of[name] for name in node.input))
-            stream_of |= dict.fromkeys(stream, stream)
-    streams = {min(stream): stream for stream in stream_of.values()}
-    return [stream for stream in streams.values() if len(stream) > 1 and not stream & unscalable]
+            output = node.output[0]
+            channel_counts[output] = input_channel_counts.pop()
+            merged = {output}
+            for name in node.input:
+                merged |= stream_of[name]
+            for name in merged:
+                stream_of[name] = merged
+
+    distinct = {frozenset(stream): stream for stream in stream_of.values()}
+    return [stream for stream in distinct.values() if len(stream) > 1 and stream.isdisjoint(unscalable)]
 
 
-def _scale_convolution(model: ModelProto, layer: NodeProto, stream: set[str], factors: np.ndarray) -> None:
+def _choose_equalizing_factors(maxima_by_tensor: list[np.ndarray]) -> np.ndarray:
+    """Return the factor for each channel of a stream, from the channels' maxima in each of its tensors."""
+    # Each tensor is quantised over its own range, so it is a channel's share of that range which counts.
+    shares = [maxima / (maxima.max() + _TINY) for maxima in maxima_by_tensor]
+    largest_shares = np.max(shares, axis=0)
+    return np.asarray(np.sqrt(_apply_floor(largest_shares)))
+
+
+def _scale_convolution(model: ModelProto, layer: NodeProto, stream: _Stream, factors: np.ndarray) -> None:
     """Make a convolution read and write the stream's tensors as they are once divided by `factors`."""
-    if layer.input[0] in stream:
-        weight = _read_weight(model, layer.input[1])
-        _replace_weight(model, layer, 1, weight * _spread_over_weights(factors, weight)[:, :, None, None])
+    if layer.input[_ACTIVATION] in stream:
+        weight = _read_parameter(model, layer, _WEIGHT)
+        kernel_factors = _spread_over_kernels(factors, weight)
+        _replace_parameter(model, layer, _WEIGHT, weight * kernel_factors[:, :, None, None])
     if layer.output[0] in stream:
-        weight = _read_weight(model, layer.input[1])
-        _replace_weight(model, layer, 1, weight / factors[:, None, None, None])
-        has_bias = len(layer.input) > 2 and layer.input[2]
-        if has_bias:
-            _replace_weight(model, layer, 2, _read_weight(model, layer.input[2]) / factors)
+        weight = _read_parameter(model, layer, _WEIGHT)
+        _replace_parameter(model, layer, _WEIGHT, weight / factors[:, None, None, None])
+        if _has_stored_bias(model, layer):
+            bias = _read_parameter(model, layer, _BIAS)
+            _replace_parameter(model, layer, _BIAS, bias / factors)
+
+
+def _spread_over_kernels(channel_values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Give each kernel of a convolution, which may be grouped, the value of the input channel that it reads."""
+    output_count, inputs_per_group = weight.shape[:2]
+    values_by_group = channel_values.reshape(-1, inputs_per_group)
+    outputs_per_group = output_count // len(values_by_group)
+    return values_by_group.repeat(outputs_per_group, axis=0)
+
+
+# Rounding convolutions
 
 
 def round_convolutions(model: ModelProto, layers: list[NodeProto], inputs: Sequence[np.ndarray]) -> None:
@@ -98,20 +162,18 @@ def round_convolutions(model: ModelProto, layers: list[NodeProto], inputs: Seque
 
     The second step is the bias correction of Nagel et al. (2019).
     """
-    means: dict[str, np.ndarray] = {}
-    for name, tensor in _observe(model, list({layer.input[0] for layer in layers}), inputs):
-        channel_means = tensor.reshape(tensor.shape[1], -1).mean(axis=1)
-        means[name] = means.get(name, 0) + channel_means / len(inputs)
-
-    stored = {weight.name for weight in model.graph.initializer}
+    names = {layer.input[_ACTIVATION] for layer in layers}
+    means_of = _measure_channel_means(model, list(names), inputs)
     for layer in layers:
-        weight = _read_weight(model, layer.input[1])
+        weight = _read_parameter(model, layer, _WEIGHT)
         rounded = round_kernels(weight)
-        _replace_weight(model, layer, 1, rounded)
-        if stored.intersection(layer.input[2:]):
-            errors = (weight - rounded).reshape(*weight.shape[:2], -1).sum(axis=2)
-            mean_errors = (errors * _spread_over_weights(means[layer.input[0]], weight)).sum(axis=1)
-            _replace_weight(model, layer, 2, _read_weight(model, layer.input[2]) + mean_errors)
+        _replace_parameter(model, layer, _WEIGHT, rounded)
+        if _has_stored_bias(model, layer):
+            kernel_errors = _flatten_kernels(weight - rounded).sum(axis=2)
+            input_means = _spread_over_kernels(means_of[layer.input[_ACTIVATION]], weight)
+            output_errors = (kernel_errors * input_means).sum(axis=1)
+            bias = _read_parameter(model, layer, _BIAS)
+            _replace_parameter(model, layer, _BIAS, bias + output_errors)
 
 
 def round_kernels(weight: np.ndarray) -> np.ndarray:
@@ -119,67 +181,104 @@ def round_kernels(weight: np.ndarray) -> np.ndarray:
 
     Neighbouring pixels are much alike, so the sum of a kernel matters more than any one of its weights.
     """
-    kernels = weight.reshape(*weight.shape[:2], -1)
-    steps = np.abs(kernels).max(axis=(1, 2), keepdims=True) / TOP_LEVEL + _TINY
-    levels = np.round(kernels / steps)
-    errors = kernels / steps - levels
-    missing = np.round(errors.sum(axis=2, keepdims=True))
-    direction = np.sign(missing)
-    # The weights that were nearest to being rounded the other way make up for what is missing.
-    places = np.argsort(np.argsort(-errors * direction, axis=2), axis=2)
-    levels += direction * (places < np.abs(missing))
+    kernels = _flatten_kernels(weight)
+    output_maxima = np.abs(kernels).max(axis=(1, 2), keepdims=True)
+    steps = output_maxima / TOP_LEVEL + _TINY
+    exact_levels = kernels / steps
+    levels = np.round(exact_levels)
+    errors = exact_levels - levels
+
+    # A kernel's sum is now short by this many levels, or over if that is negative.
+    shortfall = np.round(errors.sum(axis=2, keepdims=True))
+    direction = np.sign(shortfall)
+    # As many weights move by one level: those that were nearest to being rounded that way.
+    nearest_first = np.argsort(-errors * direction, axis=2)
+    turn = np.argsort(nearest_first, axis=2)
+    is_moved = turn < np.abs(shortfall)
+    levels += direction * is_moved
     return np.asarray(levels * steps).reshape(weight.shape)
 
 
-def _spread_over_weights(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Give each kernel of a convolution, which may be grouped, the value of the input channel that it reads."""
-    by_group = values.reshape(-1, weight.shape[1])
-    return by_group.repeat(len(weight) // len(by_group), axis=0)
+def _flatten_kernels(weight: np.ndarray) -> np.ndarray:
+    """Reshape a convolution's weight to (output channels, input channels per group, weights per kernel)."""
+    return weight.reshape(*weight.shape[:2], -1)
 
 
-def _measure_channels(
-    model: ModelProto, names: list[str], inputs: Sequence[np.ndarray], axis: int
+# Measuring activations
+
+
+def _measure_channel_maxima(
+    model: ModelProto, names: list[str], inputs: Sequence[np.ndarray], channel_axis: int
 ) -> dict[str, np.ndarray]:
-    """Return the largest magnitude in each channel of these tensors."""
-    largest: dict[str, np.ndarray] = {}
-    for name, tensor in _observe(model, names, inputs):
-        sizes = np.abs(np.moveaxis(tensor, axis, 0)).reshape(tensor.shape[axis], -1).max(axis=1)
-        largest[name] = np.maximum(largest.get(name, 0), sizes)
-    return largest
+    """Return the largest magnitude in each channel of these tensors, by name."""
+    maxima_of: dict[str, np.ndarray] = {}
+    for name, tensor in _compute_tensors(model, names, inputs):
+        channels_first = np.moveaxis(tensor, channel_axis, 0)
+        channels = channels_first.reshape(len(channels_first), -1)
+        maxima = np.abs(channels).max(axis=1)
+        maxima_of[name] = np.maximum(maxima_of.get(name, 0), maxima)
+    return maxima_of
 
 
-def _observe(model: ModelProto, names: list[str], inputs: Sequence[np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each of these tensors for each input, with its name."""
+def _measure_channel_means(model: ModelProto, names: list[str], inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the mean of each channel of these feature maps, by name."""
+    means_of: dict[str, np.ndarray] = {}
+    for name, tensor in _compute_tensors(model, names, inputs):
+        channels = tensor.reshape(tensor.shape[1], -1)
+        means_of[name] = means_of.get(name, 0) + channels.mean(axis=1) / len(inputs)
+    return means_of
+
+
+def _compute_tensors(
+    model: ModelProto, names: list[str], inputs: Sequence[np.ndarray]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Run the graph on each input, and yield each of these tensors with its name."""
     if not names:
         return
-    probed = copy.deepcopy(model)
-    del probed.graph.output[:]
-    probed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    session = open_session(probed.SerializeToString())
+    exposed = copy.deepcopy(model)
+    del exposed.graph.output[:]
+    for name in names:
+        exposed.graph.output.append(helper.make_empty_tensor_value_info(name))
+    session = open_session(exposed.SerializeToString())
     for pixels in inputs:
-        yield from zip(names, session.run(names, {PIXELS: pixels}), strict=True)
+        tensors = session.run(names, {PIXELS: pixels})
+        yield from zip(names, tensors, strict=True)
 
 
-def _scale_input(model: ModelProto, nodes: list[NodeProto], name: str, factors: np.ndarray) -> None:
+# Editing the graph
+
+
+def _insert_multiplication(model: ModelProto, readers: list[NodeProto], name: str, factors: np.ndarray) -> None:
     """Make these nodes read the tensor `name` multiplied by `factors`."""
-    graph = model.graph
-    scaled = f"{name}_for_{nodes[0].name}"
-    graph.initializer.append(numpy_helper.from_array(factors.astype(np.float32), f"{scaled}_factors"))
-    position = next(index for index, node in enumerate(graph.node) if node.name == nodes[0].name)
-    graph.node.insert(position, helper.make_node("Mul", [name, f"{scaled}_factors"], [scaled], scaled))
-    for node in nodes:
-        node.input[:] = [scaled if given == name else given for given in node.input]
+    first_reader = readers[0].name
+    product_name = f"{name}_for_{first_reader}"
+    factors_name = f"{product_name}_factors"
+    _store(model, factors_name, factors)
+    multiplication = helper.make_node("Mul", [name, factors_name], [product_name], name=product_name)
+    node_names = [node.name for node in model.graph.node]
+    model.graph.node.insert(node_names.index(first_reader), multiplication)
+    for node in readers:
+        node.input[:] = [product_name if input_name == name else input_name for input_name in node.input]
 
 
-def _read_weight(model: ModelProto, name: str) -> np.ndarray:
-    return next(numpy_helper.to_array(weight) for weight in model.graph.initializer if weight.name == name)
+def _has_stored_bias(model: ModelProto, layer: NodeProto) -> bool:
+    stored = {parameter.name for parameter in model.graph.initializer}
+    return len(layer.input) > _BIAS and layer.input[_BIAS] in stored
 
 
-def _replace_weight(model: ModelProto, layer: NodeProto, position: int, values: np.ndarray) -> None:
-    """Give a layer a tensor of its own, as the exporter stores equal ones once."""
-    layer.input[position] = f"{layer.name}_weight_{len(model.graph.initializer)}"
-    model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), layer.input[position]))
+def _read_parameter(model: ModelProto, layer: NodeProto, index: int) -> np.ndarray:
+    """Return a layer's weight or bias."""
+    stored = {parameter.name: parameter for parameter in model.graph.initializer}
+    return numpy_helper.to_array(stored[layer.input[index]])
 
 
-def _apply_floor(sizes: np.ndarray) -> np.ndarray:
-    return np.asarray(np.maximum(sizes, _SMOOTHING_FLOOR * sizes.mean() + _TINY))
+def _replace_parameter(model: ModelProto, layer: NodeProto, index: int, values: np.ndarray) -> None:
+    """Give a layer a new weight or bias. The old one stays, as the exporter lets layers share equal tensors."""
+    name = f"{layer.name}_weight_{len(model.graph.initializer)}"
+    _store(model, name, values)
+    layer.input[index] = name
+
+
+def _store(model: ModelProto, name: str, values: np.ndarray) -> None:
+    tensor = numpy_helper.from_array(values.astype(np.float32), name)
+    model.graph.initializer.append(tensor)
