@@ -199,6 +199,17 @@ def was_refitted_on_validation(folder: Path) -> bool:
     return bool(validation.get("joined"))
 
 
+def has_trained_backbone(folder: Path) -> bool:
+    """Tell whether the saved backbone may have been trained in this run. It may if the summary does not say."""
+    summary = read_summary(folder)
+    if summary.get("kept") == INITIAL_PROBE:
+        return False
+    # The last row is the head, or else layers that a subclass adds, which count as training. Names cannot tell, as a
+    # backbone may have a block that is called "head" too.
+    blocks = summary.get("blocks", [])[:-1]
+    return not blocks or any(block["trains"] != "no" for block in blocks)
+
+
 def list_trained_splits(with_validation: bool) -> list[str]:
     """Name the splits of `images.csv` that a model was trained on. A teacher gave `unlabelled` its labels."""
     return ["train", "unlabelled", "val"] if with_validation else ["train", "unlabelled"]

@@ -23,8 +23,6 @@ from finetune.review.quick_probe import FOLD_COUNT, CompactFeatures
 from finetune.tasks import Task
 from finetune.utils.console import note, warn
 
-_HEAD_ROW = "head"  # in the summary's table of blocks
-
 
 @dataclass(frozen=True)
 class ReviewImages:
@@ -139,11 +137,8 @@ def _report_unreadable(problems: dict[int, str], names: list[str], own_count: in
 
 def _with_untouched_backbone(run: Path, model: Classifier) -> Classifier:
     """Return the model with its pretrained backbone, since a fine-tuned one has memorised the wrong labels too."""
-    summary = run_folder.read_summary(run)
     stored = run_folder.read_config(run).get("model") or {}
-    has_trained = any(block["trains"] != "no" for block in summary.get("blocks", []) if block["block"] != _HEAD_ROW)
-    has_changed = has_trained and summary.get("kept") != run_folder.INITIAL_PROBE
-    if not has_changed and not stored.get("init_from"):
+    if not run_folder.has_trained_backbone(run) and not stored.get("init_from"):
         return model
     info = model.architecture.backbone
     backbone = None
@@ -153,5 +148,5 @@ def _with_untouched_backbone(run: Path, model: Classifier) -> Classifier:
     if backbone is None:
         warn("The backbone may have been trained on these labels. It then hides wrong ones, and flatters a refit.")
         return model
-    note("The backbone was fine-tuned on these labels, so the review uses its pretrained weights instead.")
+    note("The backbone may have been fine-tuned on these labels, so the review uses its pretrained weights instead.")
     return Classifier(backbone, model.architecture).to(model.normalize.mean.device).eval()
