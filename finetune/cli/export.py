@@ -61,8 +61,8 @@ def _build_parser() -> PlainParser:
     parser.add_argument(
         "--max_drop",
         type=float | None,
-        help="Fail if the run's metric falls by more than this, where 0.01 is one point of accuracy. "
-        "By default it is 0.02 for --quantize, and there is no limit for hub.",
+        help="Fail if the run's metric, or a multi-label model's macro F1, falls by more than this, where 0.01 is one "
+        "point of accuracy. By default it is 0.02 for --quantize (0.1 without labels), and there is no limit for hub.",
     )
     parser.add_argument(
         "--fixed_size", action="store_true", help="Leave resizing out, for OpenVINO and others that cannot do it."

@@ -21,6 +21,7 @@ from finetune.exporting.graph import PIXELS
 from finetune.exporting.int8_weights import equalize_convolutions, round_convolutions, smooth_linear_layers
 from finetune.inference.onnx_model import import_onnxruntime
 
+CALIBRATION_IMAGES = 64
 # The operators between two convolutions are quantised with them, so that the tensors can stay in int8 all the way.
 _CONVOLUTIONAL_OPERATORS = ("Conv", "Gemm", "Add", "Relu", "Clip", "MaxPool")
 _FEW_WEIGHTS = 0.1  # convolutions with a smaller share of the weights, such as a transformer's stem, stay in fp32

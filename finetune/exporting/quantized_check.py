@@ -13,15 +13,16 @@ from torch import Tensor
 from finetune import run_folder
 from finetune.data import splits
 from finetune.errors import InputError
-from finetune.exporting.accuracy import AccuracyChange, find_metric, measure_change
+from finetune.exporting.accuracy import AccuracyChange, find_agreements, find_metric, measure_changes
 from finetune.exporting.correction import OutputCorrection
 from finetune.exporting.graph import FEATURES, EndToEndModel, reporting_failures
+from finetune.exporting.quantization import CALIBRATION_IMAGES
 from finetune.exporting.run_images import (
     LabelledImages,
     encode_labels,
     find_fitted_images,
     find_scored_images,
-    has_trained_backbone,
+    has_many_lone_classes,
     is_balanced,
     list_sample_images,
 )
@@ -66,19 +67,26 @@ def gather_evidence(model: Classifier, run: Path, given: list[Any] | None) -> Ev
     return Evidence(images.select(readable), "held_out" if held_out else "fitted", expected)
 
 
-def score_file(path: Path, model: EndToEndModel, run: Path, evidence: Evidence) -> AccuracyChange:
-    """Run the file as it was written, and compare it with the original."""
+def score_file(path: Path, model: EndToEndModel, run: Path, evidence: Evidence) -> tuple[list[AccuracyChange], float]:
+    """Run the file as it was written. Return how the metrics change, and the fraction of predictions that stay."""
     classifier = model.classifier
     images = evidence.images
-    if evidence.method == "out_of_fold":
+    is_out_of_fold = evidence.method == "out_of_fold"
+    if is_out_of_fold:
         features = _read_features(path, model, images)
-        original, exported = _cross_validate(classifier, run, images, torch.from_numpy(evidence.expected), features)
+        original, exported = _cross_validate(model, run, images, torch.from_numpy(evidence.expected), features)
     else:
         (actual,) = _open_and_run(path, model, images)
         original = _recover_outputs(classifier, evidence.expected)
         exported = _recover_outputs(classifier, actual)
     metric = find_metric(run, classifier)
-    return measure_change(classifier, metric, images, original, exported, evidence.method == "out_of_fold")
+    thresholds = classifier.architecture.thresholds
+    changes = measure_changes(
+        classifier, metric, images, (original, exported), (thresholds, thresholds), is_out_of_fold
+    )
+    activate = classifier.task.activate
+    agrees = find_agreements(classifier, activate(original).numpy(), activate(exported).numpy())
+    return changes, float(agrees.mean())
 
 
 def _open_and_run(file: Path | bytes, model: EndToEndModel, images: LabelledImages) -> list[np.ndarray]:
@@ -106,9 +114,14 @@ def _recover_outputs(model: Classifier, activated: np.ndarray) -> Tensor:
 
 
 def _can_cross_validate(model: Classifier, run: Path, images: LabelledImages) -> bool:
+    """Tell whether out-of-fold scores would be fair, and would say something about the saved head."""
+    if run_folder.has_trained_backbone(run) or has_many_lone_classes(model, images):
+        return False
+    # A Hub folder gets a new probe, and so needs no more than that. Here the folds' probes stand in for the saved head,
+    # so they must be like it. It may not be if it was inherited from an earlier run, or fitted on a teacher's labels.
     is_probe = model.fc.is_linear and model.fc.standardize is not None and not model.architecture.subclass
     has_enough = len(images) >= _FEWEST_PER_CLASS * len(model.classes) and len(set(images.groups)) >= _FOLD_COUNT
-    return is_probe and has_enough and not has_trained_backbone(run) and not run_folder.list_earlier_runs(run)
+    return is_probe and has_enough and not run_folder.list_earlier_runs(run)
 
 
 def _extract_features(model: Classifier, images: LabelledImages) -> Evidence:
@@ -137,25 +150,30 @@ def _read_features(path: Path, model: EndToEndModel, images: LabelledImages) -> 
 
 @torch.no_grad()
 def _cross_validate(
-    model: Classifier, run: Path, images: LabelledImages, original: Tensor, quantized: Tensor
+    model: EndToEndModel, run: Path, images: LabelledImages, original: Tensor, quantized: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return out-of-fold outputs for both sets of features. Like the saved probe, each is fitted on the original's.
 
     The saved probe is too sure of the images that it was fitted on for quantisation to change their labels.
     """
-    head = copy.deepcopy(model.fc)
+    classifier = model.classifier
+    head = copy.deepcopy(classifier.fc)
     everything = np.arange(len(images))
     data = ProbeData(original.__getitem__, images.labels, images.groups, everything, is_balanced(run))
     hyperparameters = fit_probe(head, data, seed=0)
-    folds = splits.folds(images.groups, model.task.strata(images.labels), _FOLD_COUNT, seed=0)
+    folds = splits.folds(images.groups, classifier.task.strata(images.labels), _FOLD_COUNT, seed=0)
 
     outputs = torch.empty(2, len(images), head.out_features)
     for fold in np.unique(folds):
         fitted = everything[folds != fold]
         held_out = everything[folds == fold]
         fit_probe(head, replace(data, indices=fitted), 0, hyperparameters)
-        correction = OutputCorrection(head(original[fitted]), head(quantized[fitted]))
         outputs[0, held_out] = head(original[held_out])
-        outputs[1, held_out] = correction(head(quantized[held_out]))
-    outputs /= model.architecture.temperature
+        outputs[1, held_out] = head(quantized[held_out])
+        if isinstance(model.head.correction, OutputCorrection):
+            # The file's own shift suits only the saved probe, so this probe's is measured in the same way.
+            calibration = fitted[:CALIBRATION_IMAGES]
+            correction = OutputCorrection(head(original[calibration]), head(quantized[calibration]))
+            outputs[1, held_out] = correction(outputs[1, held_out])
+    outputs /= classifier.architecture.temperature
     return outputs[0], outputs[1]

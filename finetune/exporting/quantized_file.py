@@ -10,9 +10,9 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
-from finetune.errors import InputError, TrainingError
+from finetune.errors import InputError
 from finetune.exporting import graph, quantization
-from finetune.exporting.accuracy import AccuracyChange
+from finetune.exporting.accuracy import AccuracyChange, require_small_drop
 from finetune.exporting.correction import OutputCorrection
 from finetune.exporting.quantized_check import Evidence, gather_evidence, score_file
 from finetune.exporting.run_images import list_images
@@ -27,11 +27,13 @@ from finetune.utils.units import format_bytes, format_difference, format_metric,
 DEFAULT_MAX_DROP = 0.02
 # Without labels, every changed prediction counts as a loss, though about half of them change for the better.
 DEFAULT_MAX_DROP_UNLABELLED = 0.1
-_CALIBRATION_IMAGES = 64
 _MAX_ERROR = 0.15  # of the outputs, as a fraction of how much they differ between images
 _TIMED_TURNS = 5
 _PASSES_PER_TURN = 5
-_ROUNDING = 1e-9
+_CAVEATS = {
+    "fitted": "The model was fitted on these images, so it may lose more on new ones.",
+    "unlabelled": "These images have no labels, so the original's predictions count as right.",
+}
 
 
 def export_quantized(
@@ -45,7 +47,7 @@ def export_quantized(
         output: The file to write.
         given: Unlabelled images to check on, in place of the run's.
         kind: int8 or fp16.
-        max_drop: The most that the run's metric may fall. With None, it is the default.
+        max_drop: The most that each metric may fall. With None, it is the default.
     """
     calibration, uses_given = _read_calibration_inputs(model, run, given) if kind == "int8" else ([], False)
     evidence = gather_evidence(model.classifier, run, given)
@@ -64,10 +66,11 @@ def export_quantized(
 
     with files.atomic_write(output) as temporary:
         sizes = [len(original_content), temporary.write_bytes(graph.serialize_onnx(quantized, model.describe(kind)))]
-        change = score_file(temporary, model, run, evidence)
-        _require_small_drop(change, evidence, kind, max_drop)
+        changes, agreement = score_file(temporary, model, run, evidence)
+        _enforce_max_drop(changes, evidence, kind, max_drop)
         seconds = _measure_latencies([original_content, temporary], read_input(model, evidence.images.refs[0]))
-    return [_format_comparison(kind, sizes, seconds, change), *_describe_check(change, evidence), method]
+    table = _format_comparison(kind, sizes, seconds, agreement, changes)
+    return [table, *_describe_check(kind, sizes, changes, evidence), method]
 
 
 @torch.no_grad()
@@ -77,11 +80,11 @@ def _read_calibration_inputs(
     """Return the backbone's input for some training images, or else for given ones, and whether it is the latter."""
     classifier = model.classifier
     try:
-        training = list_images(run, classifier, "train", most=_CALIBRATION_IMAGES)
+        training = list_images(run, classifier, "train", most=quantization.CALIBRATION_IMAGES)
     except InputError:  # shards are opened to find their images
         training = None
     training_images = training.refs if training else []
-    given_images = (given or [])[-_CALIBRATION_IMAGES:]
+    given_images = (given or [])[-quantization.CALIBRATION_IMAGES :]
     for images in (training_images, given_images):
         decoded = [pixels for batch in decode_batches(classifier, iter(images), 16) for _, pixels in batch]
         readable = [pixels.permute(1, 2, 0)[None] for pixels in decoded if isinstance(pixels, Tensor)]
@@ -129,27 +132,22 @@ def _compute_outputs(model: graph.EndToEndModel, backbone: ModelProto, inputs: l
     return outputs
 
 
-def _require_small_drop(change: AccuracyChange, evidence: Evidence, kind: str, max_drop: float | None) -> None:
-    if evidence.method == "unlabelled" and change.original <= 0:
+def _enforce_max_drop(changes: list[AccuracyChange], evidence: Evidence, kind: str, max_drop: float | None) -> None:
+    """Apply `--max_drop`, or else the default that suits the evidence."""
+    is_unlabelled = evidence.method == "unlabelled"
+    if is_unlabelled and changes[0].original <= 0:
         raise InputError(
-            f"The {kind} file cannot be checked on {change.images}, as the model's predictions for them are all "
+            f"The {kind} file cannot be checked on {changes[0].images}, as the model's predictions for them are all "
             "alike. Give more varied ones with --images FOLDER."
         )
+    advice = "Try --quantize fp16." if kind == "int8" else "Export it without --quantize."
+    if evidence.method in _CAVEATS:
+        advice = f"{_CAVEATS[evidence.method]}\n{advice}"
     if max_drop is None:
-        default = DEFAULT_MAX_DROP_UNLABELLED if evidence.method == "unlabelled" else DEFAULT_MAX_DROP
-        max_drop = max(default, change.one_image)  # one image among very few says nothing
-    if change.drop <= max_drop + _ROUNDING:
-        return
-    allowed = format_difference(change.metric, max_drop).removeprefix("+")
-    advice = ["Try --quantize fp16." if kind == "int8" else "Export it without --quantize."]
-    needed = np.ceil(100 * change.drop) / 100
-    if needed < 1:  # --max_drop takes no more
-        advice.append(f"Or allow more with, say, --max_drop {needed:g}.")
-    raise TrainingError(
-        f"The {kind} file loses more than the {allowed} that --max_drop allows, so it was not kept.\n"
-        f"{_describe_change(change, evidence)}\n"
-        f"{' '.join(advice)}"
-    )
+        default = DEFAULT_MAX_DROP_UNLABELLED if is_unlabelled else DEFAULT_MAX_DROP
+        require_small_drop(changes, default, advice, allows_one_image=True)  # one image among very few says nothing
+    else:
+        require_small_drop(changes, max_drop, advice)
 
 
 def _measure_latencies(models: list[bytes | Path], batch: np.ndarray) -> list[float]:
@@ -166,34 +164,31 @@ def _measure_latencies(models: list[bytes | Path], batch: np.ndarray) -> list[fl
     return [median(times) for times in seconds]
 
 
-def _format_comparison(kind: str, sizes: list[int], seconds: list[float], change: AccuracyChange) -> str:
-    metric = change.metric
+def _format_comparison(
+    kind: str, sizes: list[int], seconds: list[float], agreement: float, changes: list[AccuracyChange]
+) -> str:
     rows = [
         ["size", *map(format_bytes, sizes), f"{sizes[1] / sizes[0]:.2f} of the size"],
         ["latency", *(f"{1000 * value:.1f} ms" for value in seconds), f"{seconds[0] / seconds[1]:.2f} times the speed"],
-        ["agreement", "", f"{change.agreement:.1%}", ""],
-        [
-            name_metric(metric),
-            *(format_metric(metric, value) for value in (change.original, change.exported)),
-            format_difference(metric, -change.drop),
-        ],
+        ["agreement", "", f"{agreement:.1%}", ""],
     ]
+    for change in changes:
+        metric = change.metric
+        values = [format_metric(metric, value) for value in (change.original, change.exported)]
+        rows.append([name_metric(metric), *values, format_difference(metric, -change.drop)])
     return format_table(["", "fp32", kind, ""], rows, right=[1, 2])
 
 
-def _describe_change(change: AccuracyChange, evidence: Evidence) -> str:
-    caveats = {
-        "fitted": " The model was fitted on these images, so it may lose more on new ones.",
-        "unlabelled": " These images have no labels, so the original's predictions count as right.",
-    }
-    return change.describe() + caveats.get(evidence.method, "")
-
-
-def _describe_check(change: AccuracyChange, evidence: Evidence) -> list[str]:
-    lines = [
-        _describe_change(change, evidence),
-        f"The latency is for one image in ONNX Runtime, on {torch.get_num_threads()} of this CPU's threads.",
-    ]
+def _describe_check(kind: str, sizes: list[int], changes: list[AccuracyChange], evidence: Evidence) -> list[str]:
+    lines = [change.describe() for change in changes]
+    if evidence.method in _CAVEATS:
+        lines.append(_CAVEATS[evidence.method])
+    lines.append(f"The latency is for one image in ONNX Runtime, on {torch.get_num_threads()} of this CPU's threads.")
     if evidence.images.kind == "sample":
         lines.append("This model has no images of its own. To check it on yours, add --images FOLDER.")
+    if sizes[1] >= sizes[0]:
+        lines.append(
+            f"The {kind} file is no smaller than the fp32 one, as this backbone has too few weights to make up for "
+            "what the conversion adds. For the smaller file, leave out --quantize."
+        )
     return lines

@@ -13,10 +13,12 @@ from finetune.cache.keys import hex_digest
 from finetune.data.decoding import Size, decode
 from finetune.data.readers.stored_names import images_named
 from finetune.data.refs import ImageRef
+from finetune.data.splits import count_images_of_lone_classes
 from finetune.errors import InputError
 from finetune.inference.cached_features import open_images
 from finetune.inference.classifier import Classifier
 from finetune.inference.image_inputs import each_image
+from finetune.model.linear_probe import MOST_LONE
 from finetune.model.network import Network
 from finetune.utils.console import warn
 from finetune.utils.shipped_files import shipped
@@ -124,13 +126,11 @@ def drop_missing(run: Path, model: Classifier, images: LabelledImages) -> tuple[
     return images.select(np.setdiff1d(np.arange(len(images)), missing)), problem
 
 
-def has_trained_backbone(run: Path) -> bool:
-    """Tell whether the saved backbone may have been trained in this run."""
-    summary = run_folder.read_summary(run)
-    if summary.get("kept") == run_folder.INITIAL_PROBE:
+def has_many_lone_classes(model: Network, images: LabelledImages) -> bool:
+    """Tell whether too many images for cross-validation are of a class that no other fold would have."""
+    if not model.task.is_single_label:
         return False
-    backbone_blocks = summary.get("blocks", [])[:-1]  # the last row is the head
-    return not backbone_blocks or any(block["trains"] != "no" for block in backbone_blocks)
+    return count_images_of_lone_classes(images.labels, images.groups) > MOST_LONE * len(images)
 
 
 def is_balanced(run: Path) -> bool:

@@ -126,6 +126,7 @@ def test_an_export_that_a_resumed_run_leaves_behind_is_named(fit, cli):
         (["--fixed_size", "--format=hub"], "--fixed_size is for"),
         (["--max_drop=0.01"], "--max_drop is for"),
         (["--quantize=int8", "--max_drop=2"], "0.01 for one point"),
+        (["--format=hub", "--max_drop=.nan"], "0.01 for one point"),
     ],
 )
 def test_an_option_that_would_be_ignored_is_refused(run, cli, flags, message):

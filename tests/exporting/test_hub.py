@@ -126,6 +126,7 @@ def test_timm_gives_the_right_classes_and_the_card_works(run, other_photos, monk
     printed = export(run.path, images=[*paths, __file__])
 
     assert "a linear probe was fitted on its features of 42 images" in printed
+    assert "licence is not known" in printed  # the run did not start from the published weights
     assert "agrees with `predict` on 15 of 15 given images" in printed
     assert [list(COLOURS)[index] for index in predict_with_timm(paths).argmax(1)] == [p.parent.name for p in paths]
     scores = run_example(paths[0])["scores"]
@@ -165,13 +166,37 @@ def test_exact_features_are_in_fp32_whatever_engine_the_fit_used(run, photos, mo
 )
 def test_the_card_says_why_its_metrics_are_too_good(run, kind, change, caveat):
     def render(folder, kind):
-        return render_card(folder, stock, "", None, Scores(SimpleNamespace(images=""), {}, kind, is_estimate=False))
+        return render_card(folder, stock, "", None, Scores([SimpleNamespace(images="")], {}, kind, is_estimate=False))
 
     stock = TimmModel.build(finetune.load(run.path))
     changed = {key: (run.summary.get(key) or {}) | value for key, value in change.items()}
     Path(shutil.copytree(run.path, "run"), "summary.json").write_text(json.dumps(run.summary | changed))
     assert caveat in render(Path("run"), kind)
     assert caveat not in render(run.path, "test")
+
+
+@pytest.mark.parametrize(
+    ("settings", "earlier_settings", "licence"),
+    [
+        ({}, {}, "apache-2.0"),
+        ({"pretrained": "mine.safetensors"}, {}, "unknown"),
+        ({"pretrained": False}, {}, "unknown"),
+        ({"init_from": "earlier"}, {}, "apache-2.0"),
+        ({"init_from": "earlier"}, {"pretrained": "mine.safetensors"}, "unknown"),
+        ({"init_from": "earlier"}, {"backbone": "another"}, "unknown"),
+        ({"init_from": "gone"}, {}, "unknown"),
+        ({"init_from": "run"}, {}, "unknown"),
+    ],
+)
+def test_the_card_names_a_licence_only_for_the_published_weights(run, settings, earlier_settings, licence):
+    for name, changes in (("run", settings), ("earlier", earlier_settings)):
+        Path(name).mkdir()
+        config = {"model": {"backbone": "test_resnet", "pretrained": True} | changes}
+        Path(name, "config.yaml").write_text(json.dumps(config))
+    card = ModelCard(render_card(Path("run"), TimmModel.build(finetune.load(run.path)), "", None, None))
+    assert card.data.license == licence
+    assert ("licence is not known" in card.text) == (licence == "unknown")
+    assert (card.data.base_model is None) == (licence == "unknown")
 
 
 def test_classes_of_one_image_are_not_cross_validated():
@@ -186,7 +211,7 @@ def test_a_loss_beyond_max_drop_keeps_nothing(run, monkeypatch):
 
     fit_probe = refit.fit_probe
     monkeypatch.setattr(refit, "fit_probe", fit_on_wrong_labels)
-    with pytest.raises(TrainingError, match=r"(?s)100.0% to 0.0%.*1.0 points of --max_drop"):
+    with pytest.raises(TrainingError, match=r"(?s)1.0 points that --max_drop allows.*100.0% to 0.0%"):
         export(run.path, max_drop=0.01)
     assert not list(Path().iterdir())
 
@@ -276,7 +301,9 @@ def test_a_fine_tuned_timm_backbone_carries_over(photos, other_photos):
 def test_a_multilabel_card_applies_the_thresholds(capsys):
     table = make_table(Path("data"), 36)
     run = quick_fit(table, task="multilabel", table={"label": ["red", "blue"]})
-    assert "mean average precision goes from" in export(run)
+    printed = export(run)
+    assert "mean average precision goes from" in printed
+    assert "macro f1 goes from" in printed
 
     capsys.readouterr()
     example = run_example("data/003.png")

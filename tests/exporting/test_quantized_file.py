@@ -13,11 +13,13 @@ from kit import COLOURS, TINY, make_photos, make_table, tiny_transformers_folder
 from PIL import Image
 
 import finetune
+from finetune import run_folder
 from finetune.cli.main import main
 from finetune.errors import InputError, TrainingError
 from finetune.exporting import graph, quantization, quantized_check, quantized_file
 from finetune.exporting.accuracy import AccuracyChange
 from finetune.exporting.correction import OutputCorrection
+from finetune.exporting.run_images import LabelledImages
 from finetune.inference.onnx_model import OnnxModel, open_session
 
 onnx = pytest.importorskip("onnx")
@@ -120,6 +122,7 @@ def test_a_run_without_held_out_images_is_scored_out_of_fold(fit, cli, photos):
     assert done.status == 0, done.err
     assert "42 training and validation images, out of fold" in done.out
     assert "0.5" in next(line for line in done.out.splitlines() if line.startswith("size"))
+    assert "no smaller" not in done.out
 
     # A file of the first release has only this metadata, and resizes inside.
     old = onnx.load("run/model-fp16.onnx")
@@ -156,9 +159,9 @@ def test_a_file_that_loses_accuracy_is_not_kept(run, cli, monkeypatch):
     ],
 )
 def test_the_limit_on_the_drop(method, drop, one_image, max_drop, is_kept):
-    change = AccuracyChange("accuracy", 0.9, 0.9 - drop, None, 0.9, "20 test images", one_image)
+    change = AccuracyChange("accuracy", 0.9, 0.9 - drop, None, "20 test images", one_image)
     try:
-        quantized_file._require_small_drop(change, quantized_check.Evidence(None, method, None), "int8", max_drop)
+        quantized_file._enforce_max_drop([change], quantized_check.Evidence(None, method, None), "int8", max_drop)
     except TrainingError:
         assert not is_kept
     else:
@@ -166,9 +169,9 @@ def test_the_limit_on_the_drop(method, drop, one_image, max_drop, is_kept):
 
 
 def test_unlabelled_images_on_which_the_metric_cannot_fall_are_refused():
-    change = AccuracyChange("mean_average_precision", 0.0, 0.0, None, 0.0, "20 given images", 0.0)
+    change = AccuracyChange("mean_average_precision", 0.0, 0.0, None, "20 given images", 0.0)
     with pytest.raises(InputError, match="more varied"):
-        quantized_file._require_small_drop(change, quantized_check.Evidence(None, "unlabelled", None), "int8", None)
+        quantized_file._enforce_max_drop([change], quantized_check.Evidence(None, "unlabelled", None), "int8", None)
 
 
 def test_a_file_that_does_not_load_gives_a_short_error(run):
@@ -186,18 +189,50 @@ def test_one_image_is_too_few_to_calibrate_on(run, photos, cli):
     assert "Give several" in done.err
 
 
+def make_images(labels):
+    return LabelledImages([""] * len(labels), labels, np.arange(len(labels)), "training")
+
+
 def test_out_of_fold_scores_show_damage_that_the_fitted_images_hide(run):
     """With random labels, only a probe that has seen an image can get it right."""
-    model = finetune.load(run.path)
-    evidence = quantized_check.gather_evidence(model, run.path, None)
-    rng = np.random.default_rng(0)
-    images = replace(evidence.images, refs=[""] * 60, labels=rng.integers(3, size=60), groups=np.arange(60))
-    features = torch.rand(60, model.fc.in_features)
+    model = graph.EndToEndModel(finetune.load(run.path), fixed_size=True)
+    images = make_images(np.random.default_rng(0).integers(3, size=60))
+    features = torch.rand(60, model.classifier.fc.in_features)
     original, exported = quantized_check._cross_validate(model, run.path, images, features, features)
     assert (original.argmax(dim=1).numpy() == images.labels).mean() < 0.6
     assert torch.equal(original, exported)
     _, damaged = quantized_check._cross_validate(model, run.path, images, features, features.flip(0))
     assert not torch.equal(damaged.argmax(dim=1), original.argmax(dim=1))
+
+
+def test_out_of_fold_outputs_are_shifted_only_if_the_files_are(run):
+    model = graph.EndToEndModel(finetune.load(run.path), fixed_size=True)
+    images = make_images(np.arange(30) % 3)
+    features = torch.rand(30, model.classifier.fc.in_features)
+    features[np.arange(30), images.labels] += 5
+    model.classifier.fc.standardize.rooted.fill_(False)  # the probe is then linear, and a shift undoes an offset
+    damaged = features + 1
+
+    original, without_shift = quantized_check._cross_validate(model, run.path, images, features, damaged)
+    model.head.correction = OutputCorrection(torch.zeros(1, 3), torch.zeros(1, 3))
+    _, with_shift = quantized_check._cross_validate(model, run.path, images, features, damaged)
+    assert (without_shift - original).abs().max() > 0.01
+    torch.testing.assert_close(with_shift, original, atol=1e-3, rtol=1e-3)
+
+
+def test_classes_of_one_group_are_not_scored_out_of_fold(run, monkeypatch):
+    monkeypatch.setattr(run_folder, "has_trained_backbone", lambda _: False)
+    model = finetune.load(run.path)
+    images = make_images(np.arange(30) % 3)
+    assert quantized_check._can_cross_validate(model, run.path, images)
+    one_scene = replace(images, groups=np.where(images.labels == 0, 0, images.groups))
+    assert not quantized_check._can_cross_validate(model, run.path, one_scene)
+
+
+def test_a_file_that_is_no_smaller_is_pointed_out():
+    evidence = quantized_check.Evidence(make_images(np.arange(3)), "held_out", None)
+    assert "no smaller" in quantized_file._describe_check("int8", [900, 1000], [], evidence)[-1]
+    assert "no smaller" not in quantized_file._describe_check("int8", [1000, 900], [], evidence)[-1]
 
 
 def test_an_image_that_was_replaced_is_not_scored_under_its_old_label(capsys):
@@ -250,6 +285,7 @@ def test_every_task_and_a_transformer_can_be_quantised(way, kind, fit, cli, phot
     assert fit(*flags, "--report=false").status == 0
     done = cli("export", "run", f"--quantize={kind}", "--max_drop=0.05", "--output=m.onnx")
     assert done.status == 0, done.err
+    assert ("macro f1" in done.out) == (way == "multilabel")
     pictures = read_pictures(photos, (32, 32))
     (expected,) = open_session(Path("m.onnx")).run(None, {"image": pictures})
     np.testing.assert_allclose(run_in_openvino(openvino, "m.onnx", pictures), expected, atol=0.1, rtol=0.1)

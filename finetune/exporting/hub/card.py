@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from finetune import run_folder
-from finetune.exporting.hub.licences import Licence
+from finetune.exporting.hub.licences import find_licence, has_published_weights
 from finetune.exporting.hub.scoring import Scores
 from finetune.exporting.hub.stock import StockModel
 from finetune.utils.units import format_metric, name_metric
@@ -25,10 +25,8 @@ def render_card(
 ) -> str:
     """Return the text of `README.md`."""
     model = stock.model
-    licence = Licence.parse(model.architecture.backbone.licence)
-    # A checkpoint does not say which weights it started from.
-    has_published_weights = run_folder.read_option(run, "model", "pretrained", run.is_dir()) is True
-    base_model = stock.find_base_model() if has_published_weights else None
+    licence = find_licence(run, model)
+    base_model = stock.find_base_model() if has_published_weights(run) else None
     metadata: dict[str, Any] = {"library_name": stock.library, "pipeline_tag": "image-classification"}
     if base_model:
         metadata["base_model"] = base_model

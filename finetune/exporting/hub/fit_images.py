@@ -9,7 +9,7 @@ import numpy as np
 from finetune import run_folder
 from finetune.data.readers.stored_names import images_named
 from finetune.errors import InputError
-from finetune.exporting.run_images import LabelledImages, drop_missing, encode_labels, has_trained_backbone, list_images
+from finetune.exporting.run_images import LabelledImages, drop_missing, encode_labels, list_images
 from finetune.inference.classifier import Classifier
 from finetune.utils.console import warn
 
@@ -59,7 +59,7 @@ def find_fit_images(run: Path, model: Classifier, most: int) -> FitImages:
     is_training = is_labelled & np.array([name not in validation_names for name in names])
     inherited_names = _list_inherited_names(run)
     is_unseen = is_labelled & np.array([name not in inherited_names for name in names])
-    if has_trained_backbone(run):
+    if run_folder.has_trained_backbone(run):
         is_unseen &= ~is_training
     is_fitted = is_labelled if run_folder.was_refitted_on_validation(run) else is_training
     return FitImages(images, is_training, is_fitted, is_unseen, ~is_labelled, is_sample=len(sample) < len(listed))

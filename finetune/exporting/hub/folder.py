@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from PIL import Image
 
-from finetune.errors import InputError, TrainingError
+from finetune.errors import InputError
+from finetune.exporting.accuracy import require_small_drop
 from finetune.exporting.hub import destination
 from finetune.exporting.hub.card import render_card
 from finetune.exporting.hub.check import load_checked
 from finetune.exporting.hub.fit_images import limit_rows
 from finetune.exporting.hub.for_timm import TimmModel
 from finetune.exporting.hub.for_transformers import TransformersModel
-from finetune.exporting.hub.licences import Licence
+from finetune.exporting.hub.licences import Licence, find_licence
 from finetune.exporting.hub.linear_head import copy_head
 from finetune.exporting.hub.plain_decoding import PlainDecoder
 from finetune.exporting.hub.refit import Refit
@@ -25,12 +26,11 @@ from finetune.inference.classifier import Classifier
 from finetune.inference.image_inputs import each_image
 from finetune.utils import files
 from finetune.utils.shipped_files import shipped
-from finetune.utils.units import format_bytes, format_difference
+from finetune.utils.units import format_bytes
 
 _MOST_SCORED = 5000  # images
 _CHECKED_IMAGES = 16
 _LARGEST_CHECKED_SIDE = 2048  # pixels
-_ROUNDING = 1e-9
 
 
 def export_hub(
@@ -43,7 +43,7 @@ def export_hub(
         run: A run folder, or a bare checkpoint.
         output: The folder to write. It is left as it was if anything fails.
         images: Unlabelled images to check on, in place of the run's.
-        max_drop: The most that the run's metric may fall, as a fraction. With None, any loss is only printed.
+        max_drop: The most that each metric may fall, as a fraction. With None, any loss is only printed.
     """
     destination.check_destination(output)
     with torch.random.fork_rng(devices=[]):  # building draws random weights, which must not shift the caller's draws
@@ -84,13 +84,13 @@ def _export(model: Classifier, run: Path, output: Path, given: list[Any] | None,
         scores = summarise(run, model, pair, head.thresholds, is_estimate=not scored) if pair else None
         if scores or refit:
             _enforce_max_drop(scores, max_drop)
-            lines.append(_describe_cost(scores))
+            lines += _describe_cost(scores)
 
         card = render_card(run, stock, _describe_head_for_card(refit), head.thresholds, scores)
         files.write_text(folder / "README.md", card)
         size = sum(path.stat().st_size for path in folder.iterdir())
     written = f"Wrote {output} ({format_bytes(size)}), for the class {stock.class_name} of {stock.library}."
-    return [written, *lines, *_list_cautions(stock, refit, decoder)]
+    return [written, *lines, *_list_cautions(stock, refit, decoder, find_licence(run, model))]
 
 
 def _build_stock_model(model: Classifier) -> StockModel:
@@ -139,13 +139,7 @@ def _enforce_max_drop(scores: Scores | None, max_drop: float | None) -> None:
             "--max_drop: the loss cannot be measured, as the run has no images that can be held out.\n"
             "Leave the option out, or fit with data.val or data.test."
         )
-    change = scores.change
-    if change.drop > max_drop + _ROUNDING:
-        allowed = format_difference(change.metric, max_drop).removeprefix("+")
-        raise TrainingError(
-            f"{change.describe()}\nThat is more than the {allowed} of --max_drop, so nothing was written. "
-            "Allow more, or use --format onnx, which exports the model as it is."
-        )
+    require_small_drop(scores.changes, max_drop, "Use --format onnx, which exports the model as it is.")
 
 
 def _describe_head(stock: StockModel, refit: Refit | None) -> str:
@@ -163,16 +157,18 @@ def _describe_head_for_card(refit: Refit | None) -> str:
     return f"Its output layer is a linear probe, fitted in closed form on {refit.fitted_count:,} images."
 
 
-def _describe_cost(scores: Scores | None) -> str:
+def _describe_cost(scores: Scores | None) -> list[str]:
     if scores is None:
-        return "What that costs is not known, as the run has no images that can be held out."
+        return ["What that costs is not known, as the run has no images that can be held out."]
+    lines = [change.describe() for change in scores.changes]
     if scores.is_estimate:
-        method = "That compares linear probes on the run's features and on these, both fitted without those images."
-        return f"{scores.change.describe()} {method}"
-    return scores.change.describe()
+        lines.append(
+            "That compares linear probes on the run's features and on these, both fitted without those images."
+        )
+    return lines
 
 
-def _list_cautions(stock: StockModel, refit: Refit | None, decoder: PlainDecoder) -> list[str]:
+def _list_cautions(stock: StockModel, refit: Refit | None, decoder: PlainDecoder, licence: Licence) -> list[str]:
     model = stock.model
     cautions = []
     if stock.size != model.image_size:
@@ -184,7 +180,6 @@ def _list_cautions(stock: StockModel, refit: Refit | None, decoder: PlainDecoder
         cautions.append(f"{stock.library} applies no decision thresholds. The example in README.md does.")
     if decoder.saw_transparency:
         cautions.append("Some images are transparent. Put them on white first, as the example in README.md does.")
-    licence_caution = Licence.parse(model.architecture.backbone.licence).caution
-    if licence_caution:
-        cautions.append(licence_caution)
+    if licence.caution:
+        cautions.append(licence.caution)
     return cautions

@@ -1,7 +1,11 @@
-"""Translates the licence of a backbone's weights into the Hub's terms."""
+"""Finds the licence of a backbone's weights, and translates it into the Hub's terms."""
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
+
+from finetune import run_folder
+from finetune.model.network import Network
 
 # The Hub rejects a card whose licence it does not know. These are its identifiers that image models use.
 _PERMISSIVE = {
@@ -45,3 +49,28 @@ class Licence:
         if self.name == "unknown":
             return "The backbone's licence is not known. Find it out before you share or use this model."
         return f"The backbone's licence ({self.name}) has terms of its own. Read them before you share this model."
+
+
+def find_licence(run: Path, model: Network) -> Licence:
+    """Return the licence of the weights that a run started from. A model only records that of the published ones."""
+    return Licence.parse(model.architecture.backbone.licence if has_published_weights(run) else None)
+
+
+def has_published_weights(run: Path) -> bool:
+    """Tell whether a run is known to have started from its backbone's published weights, also through `init_from`.
+
+    That is not known for a checkpoint outside a run, or if an earlier run has gone.
+    """
+    folder = run_folder.run_behind(run).resolve()
+    backbone = run_folder.read_option(folder, "model", "backbone", None)
+    visited = set()
+    while folder not in visited:
+        visited.add(folder)
+        is_pretrained = run_folder.read_option(folder, "model", "pretrained", None) is True
+        if not is_pretrained or run_folder.read_option(folder, "model", "backbone", None) != backbone:
+            return False
+        earlier = run_folder.read_option(folder, "model", "init_from", None)
+        if not earlier:
+            return True
+        folder = run_folder.run_behind(earlier).resolve()
+    return False

@@ -11,20 +11,13 @@ from finetune import metrics
 from finetune.analysis.calibration import best_temperature
 from finetune.cache.images import ImageCache
 from finetune.config.model import HeadSettings
-from finetune.data.splits import count_images_of_lone_classes
 from finetune.exporting.hub.fit_images import find_fit_images
 from finetune.exporting.hub.linear_head import LinearHead
 from finetune.exporting.hub.stock import StockModel
-from finetune.exporting.run_images import LabelledImages, is_balanced
+from finetune.exporting.run_images import LabelledImages, has_many_lone_classes, is_balanced
 from finetune.inference.cached_features import load_features
 from finetune.model.head import Head
-from finetune.model.linear_probe import (
-    MOST_LONE,
-    ProbeData,
-    fit_probe,
-    predict_out_of_fold,
-    tune_and_predict_out_of_fold,
-)
+from finetune.model.linear_probe import ProbeData, fit_probe, predict_out_of_fold, tune_and_predict_out_of_fold
 from finetune.model.pooling import OUTPUT, Tap
 from finetune.tasks.closed_forms import FeatureReader
 from finetune.utils.batching import batched
@@ -41,11 +34,16 @@ _SEED = 0
 
 @dataclass(frozen=True)
 class HeldOutPair:
-    """The outputs of two probes that were not fitted on `images`: on the run's features, and on the stock ones."""
+    """The outputs of two heads that were not fitted on `images`: on the run's features, and on the stock ones.
+
+    Attributes:
+        original_thresholds: The decision thresholds that belong to `original`, if it has any.
+    """
 
     images: LabelledImages
     original: Tensor
     exported: Tensor
+    original_thresholds: list[float] | None
     is_out_of_fold: bool
 
 
@@ -85,7 +83,8 @@ class Refit:
         self._probe = self._fit([self._describe_features(width, columns)], features)
         self.fitted_count = len(self._select(self.fit_images.is_fitted | self.fit_images.is_teacher_labelled))
         self.is_calibrated = len(self._probe.held_out) > 0
-        self.head = LinearHead(self._probe.head, slice(None), self._probe.temperature, self._tune_thresholds())
+        thresholds = self._tune_thresholds(self._probe)
+        self.head = LinearHead(self._probe.head, slice(None), self._probe.temperature, thresholds)
 
     def compare_without_test_images(self) -> HeldOutPair | None:
         """Fit a probe on the run's own features in the same way, and pair the held-out outputs of the two."""
@@ -95,18 +94,16 @@ class Refit:
         original = self._fit(self._model.fc.taps, features)
         images = self.fit_images.images.select(self._probe.held_out)
         images = replace(images, kind="training" if self._may_cross_validate else "validation")
-        return HeldOutPair(images, original.outputs, self._probe.outputs, self._may_cross_validate)
+        thresholds = self._tune_thresholds(original)
+        return HeldOutPair(images, original.outputs, self._probe.outputs, thresholds, self._may_cross_validate)
 
     def _is_cross_validation_fair(self) -> bool:
         """Tell whether a held-out fold would be new to the backbone, and of classes that the other folds have too."""
         is_fitted = self.fit_images.is_fitted
         if not self.fit_images.is_unseen[is_fitted].all():
             return False
-        if not self._model.task.is_single_label:
-            return True
-        images = self.fit_images.images
-        lone_count = count_images_of_lone_classes(images.labels[is_fitted], images.groups[is_fitted])
-        return bool(lone_count <= MOST_LONE * is_fitted.sum())
+        fitted = self.fit_images.images.select(np.flatnonzero(is_fitted))
+        return not has_many_lone_classes(self._model, fitted)
 
     def _read_cached_features(self, columns: slice) -> tuple[FeatureReader, np.ndarray]:
         cached = load_features(self._run, self._model, self.fit_images.images.refs)
@@ -156,12 +153,12 @@ class Refit:
             fit_probe(head, data, _SEED, hyperparameters)
         return batches
 
-    def _tune_thresholds(self) -> list[float] | None:
+    def _tune_thresholds(self, probe: _Probe) -> list[float] | None:
         task = self._model.task
         if not task.has_thresholds or not self.is_calibrated:
             return None
-        targets = torch.from_numpy(self.fit_images.images.labels[self._probe.held_out]) > 0.5
-        return metrics.best_thresholds(task.activate(self._probe.outputs), targets)
+        targets = torch.from_numpy(self.fit_images.images.labels[probe.held_out]) > 0.5
+        return metrics.best_thresholds(task.activate(probe.outputs), targets)
 
 
 def _fit_and_cross_validate(head: Head, data: ProbeData) -> list[tuple[np.ndarray, Tensor]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from finetune.errors import InputError
-from finetune.exporting.accuracy import AccuracyChange, find_agreements, find_metric, measure_change
+from finetune.exporting.accuracy import DEFAULT_THRESHOLD, AccuracyChange, find_agreements, find_metric, measure_changes
 from finetune.exporting.hub.check import run_on_images
 from finetune.exporting.hub.plain_decoding import PlainDecoder
 from finetune.exporting.hub.refit import HeldOutPair
@@ -20,21 +20,19 @@ from finetune.inference.cached_features import load_features
 from finetune.inference.classifier import Classifier
 from finetune.utils.batching import batched
 
-_DEFAULT_THRESHOLD = 0.5
-
 
 @dataclass(frozen=True)
 class Scores:
     """What an export scores.
 
     Attributes:
-        change: The run's headline metric before and after.
+        changes: The run's metric before and after, and then a multi-label model's macro F1.
         metrics: The export's metrics by name.
         kind: What was scored: "test", "validation" or "training" images.
         is_estimate: The scores are those of probes that left these images out, and not of the folder itself.
     """
 
-    change: AccuracyChange
+    changes: list[AccuracyChange]
     metrics: dict[str, float]
     kind: str
     is_estimate: bool
@@ -51,7 +49,8 @@ def score_folder(
     images = images.select(readable)
     features = load_features(run, model, images.refs, exact=True)
     original = torch.cat([model.fc(features.pooled(indices)) for indices in batched(np.arange(len(images)))])
-    return HeldOutPair(images, original / model.architecture.temperature, exported, is_out_of_fold=False)
+    original /= model.architecture.temperature
+    return HeldOutPair(images, original, exported, model.architecture.thresholds, is_out_of_fold=False)
 
 
 def summarise(
@@ -60,12 +59,14 @@ def summarise(
     """Compute the metrics from the outputs. `thresholds` are the export's."""
     task = model.task
     metric = find_metric(run, model)
-    change = measure_change(model, metric, pair.images, pair.original, pair.exported, pair.is_out_of_fold)
+    outputs = (pair.original, pair.exported)
+    both_thresholds = (pair.original_thresholds, thresholds)
+    changes = measure_changes(model, metric, pair.images, outputs, both_thresholds, pair.is_out_of_fold)
     metrics = task.metrics(task.per_image_rows(pair.exported, torch.from_numpy(pair.images.labels)), thresholds)
     if thresholds and pair.images.kind != "test":
         # The thresholds may have been tuned on these images, which flatters the metrics that depend on them.
         metrics = {name: metrics[name] for name in (metric, "log_loss")}
-    return Scores(change, metrics, pair.images.kind, is_estimate)
+    return Scores(changes, metrics, pair.images.kind, is_estimate)
 
 
 def count_agreements(
@@ -77,6 +78,6 @@ def count_agreements(
     actual: Tensor = model.task.activate(outputs)
     if model.task.has_thresholds:
         # Each model decides by its own thresholds, so the export's probabilities are shifted to suit the run's.
-        own_thresholds = torch.tensor(model.architecture.thresholds or _DEFAULT_THRESHOLD)
-        actual = actual - torch.tensor(thresholds or _DEFAULT_THRESHOLD) + own_thresholds
+        own_thresholds = torch.tensor(model.architecture.thresholds or DEFAULT_THRESHOLD)
+        actual = actual - torch.tensor(thresholds or DEFAULT_THRESHOLD) + own_thresholds
     return int(find_agreements(model, expected, actual.numpy()).sum()), len(readable)
