@@ -1,5 +1,6 @@
 """The entry point. It imports nothing heavy until a command needs it."""
 
+import atexit
 import gc
 import os
 import signal
@@ -7,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import finetune
 from finetune.errors import InputError, TrainingError, did_you_mean
@@ -90,12 +91,24 @@ def _run_command(name: str, args: list[str]) -> int:
 
 
 def run() -> None:
+    """Run the command that the process was started with, and exit with its status."""
+    atexit.register(_skip_last_collection)  # registered first, so it runs after the libraries' own exit handlers
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with handling_stops(stop_at_once):
             status = main(sys.argv[1:])
-        gc.freeze()  # or the interpreter would spend most of a second collecting the libraries' objects as it exits
         sys.exit(status)
     except BrokenPipeError:  # as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
         sys.exit(1)
+
+
+def _skip_last_collection() -> None:
+    """Save the second or so that the interpreter would spend collecting the libraries' objects as it shuts down."""
+    gc.freeze()
+    _discard(sys.stderr)  # Triton would list its uncollected objects there as leaks
+
+
+def _discard(stream: TextIO) -> None:
+    """Send all further output of a standard stream nowhere, also that of compiled code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
