@@ -91,7 +91,8 @@ def difference_interval(
     variance += 2 * task.weigh_one_image(rows, metric) ** 2
     half_width = uncertainty.quantile * math.sqrt(variance)
     difference = compute_difference(both)
-    return difference - half_width, difference + half_width
+    limit = 1.0 if task.is_classification else math.inf  # its metrics are from 0 to 1, while R² has no lower limit
+    return max(difference - half_width, -limit), min(difference + half_width, limit)
 
 
 def _jackknife(task: Task, compute: Callable[[Tensor], float], rows: Tensor, groups: np.ndarray) -> _Uncertainty | None:

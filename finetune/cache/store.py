@@ -135,7 +135,8 @@ class Store:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            warn(f"Cannot write to {folder} ({error.strerror}), so the cache lasts for this run. Set FINETUNE_CACHE.")
+            cause = f"Cannot write to {folder} ({error.strerror})"
+            warn(f"{cause}, so the cache lasts for this run. Set FINETUNE_CACHE.", once=True)
             return cls.scratch(limit)
         return cls(folder, limit)
 

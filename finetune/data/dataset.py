@@ -126,7 +126,8 @@ class ImageDataset:
             indices = dataset.indices(split)
             absent = dataset._classes_where(dataset.counts(indices) == 0)
             if len(indices) and absent:
-                note(f"No {split} images of {join_names(absent)}, so the {split} metrics say nothing of that.")
+                those = "that class" if len(absent) == 1 else "those classes"
+                note(f"No {split} images of {join_names(absent)}, so the {split} metrics say nothing of {those}.")
         return replace(dataset, is_split=True)
 
     def find_held_out(

@@ -102,15 +102,11 @@ def _measure_change(
     labels = torch.from_numpy(images.labels)
     original_rows = task.per_image_rows(original, labels)
     exported_rows = task.per_image_rows(exported, labels)
-    interval = difference_interval(task, metric, original_rows, exported_rows, images.groups, out_of_fold)
-    if interval and task.is_classification:  # its metrics are between 0 and 1, while R² has no lower limit
-        low, high = interval
-        interval = (max(low, -1.0), min(high, 1.0))
     return AccuracyChange(
         metric=metric,
         original=task.metrics(original_rows)[metric],
         exported=task.metrics(exported_rows)[metric],
-        interval=interval,
+        interval=difference_interval(task, metric, original_rows, exported_rows, images.groups, out_of_fold),
         images=f"{len(images):,} {images.kind} images" + (", out of fold" if out_of_fold else ""),
         one_image=task.weigh_one_image(original_rows, metric),
     )

@@ -73,7 +73,7 @@ def format_seconds(seconds: float) -> str:
 
 def name_metric(metric: str) -> str:
     """Turn a metric's key in `summary.json` into words."""
-    return "R²" if metric == "r2" else metric.replace("_", " ")
+    return "R²" if metric == "r2" else metric.replace("_f1", "_F1").replace("_", " ")
 
 
 def format_metric(metric: str, value: float) -> str:

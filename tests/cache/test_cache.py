@@ -283,10 +283,12 @@ def test_the_features_after_fine_tuning_may_take_the_space_of_those_before(fit, 
     assert summary()["val"] == summary("roomy")["val"]
 
 
-def test_an_unusable_cache_folder_is_a_warning(fit, tmp_path):
+def test_an_unusable_cache_folder_is_a_warning(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr("finetune.utils.console._warned", set())
     (tmp_path / "cache").write_text("a file")
     done = fit()
-    assert (done.status, "Set FINETUNE_CACHE" in done.err) == (0, True)
+    assert done.status == 0
+    assert done.err.count("Set FINETUNE_CACHE") == 1
 
 
 @pytest.mark.parametrize(("limit", "views"), [("1GB", 4), ("10KB", None)])

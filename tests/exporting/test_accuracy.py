@@ -29,7 +29,7 @@ def test_multilabel_decisions_that_move_fail_though_the_ranking_stays():
     assert precision.drop == 0
     assert f1.original == 1
     assert f1.exported == pytest.approx(2 * 5 / (5 + 10))
-    with pytest.raises(TrainingError, match=r"(?s)macro f1 goes from 1.000 to 0.667.*--max_drop 0.34"):
+    with pytest.raises(TrainingError, match=r"(?s)macro F1 goes from 1.000 to 0.667.*--max_drop 0.34"):
         require_small_drop([precision, f1], 0.02, "")
 
 

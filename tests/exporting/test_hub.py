@@ -303,7 +303,7 @@ def test_a_multilabel_card_applies_the_thresholds(capsys):
     run = quick_fit(table, task="multilabel", table={"label": ["red", "blue"]})
     printed = export(run)
     assert "mean average precision goes from" in printed
-    assert "macro f1 goes from" in printed
+    assert "macro F1 goes from" in printed
 
     capsys.readouterr()
     example = run_example("data/003.png")

@@ -285,7 +285,7 @@ def test_every_task_and_a_transformer_can_be_quantised(way, kind, fit, cli, phot
     assert fit(*flags, "--report=false").status == 0
     done = cli("export", "run", f"--quantize={kind}", "--max_drop=0.05", "--output=m.onnx")
     assert done.status == 0, done.err
-    assert ("macro f1" in done.out) == (way == "multilabel")
+    assert ("macro F1" in done.out) == (way == "multilabel")
     pictures = read_pictures(photos, (32, 32))
     (expected,) = open_session(Path("m.onnx")).run(None, {"image": pictures})
     np.testing.assert_allclose(run_in_openvino(openvino, "m.onnx", pictures), expected, atol=0.1, rtol=0.1)
