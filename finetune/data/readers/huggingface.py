@@ -14,9 +14,10 @@ from finetune.data import archives, parquet_images
 from finetune.data.listing import Listing
 from finetune.data.readers.base import ALL_ROWS, ReadRequest
 from finetune.data.readers.names import parse_split_name
-from finetune.data.readers.tables.detection import Table, build_table
+from finetune.data.readers.tables.detection import build_table
 from finetune.data.readers.tables.formats import PARQUET_SUFFIXES, iterate_parquet_rows, reading_errors
 from finetune.data.readers.tables.reader import COLUMN_SETTINGS, TableReader
+from finetune.data.readers.tables.table import Table
 from finetune.data.readers.text import check_table_size, read_head
 from finetune.data.refs import DatasetItem, ImageRef, ParquetItem
 from finetune.errors import InputError, join_names

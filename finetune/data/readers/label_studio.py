@@ -15,11 +15,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from finetune.data.listing import Listing
 from finetune.data.readers.base import NoImagesError, ReadRequest
-from finetune.data.readers.tables.detection import Table
 from finetune.data.readers.tables.formats import RawTable, parse_records
 from finetune.data.readers.tables.parsed_labels import Labels
 from finetune.data.readers.tables.paths import PathResolver
 from finetune.data.readers.tables.reader import TableReader
+from finetune.data.readers.tables.table import Table
 from finetune.data.readers.text import parse_json, read_head, read_json
 from finetune.data.refs import ImageRef
 from finetune.errors import InputError

@@ -7,9 +7,9 @@ from typing import Any
 
 from finetune.data.listing import Listing
 from finetune.data.readers.base import ReadRequest
-from finetune.data.readers.tables.detection import Table
 from finetune.data.readers.tables.parsed_labels import Labels
 from finetune.data.readers.tables.reader import TableReader
+from finetune.data.readers.tables.table import Table
 
 _UNLABELLED_COLUMNS = ("unlabeled", "unlabelled")
 _EXPORTED_NAME = re.compile(r"(.+)\.rf\.\w+\.\w+")  # as in IMG_1_jpg.rf.0a1b.jpg

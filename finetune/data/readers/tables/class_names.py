@@ -8,24 +8,24 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import pairwise
 
-from finetune.data.readers.tables.detection import Table
 from finetune.data.readers.tables.formats import to_text
 from finetune.data.readers.tables.indicators import FALSE_VALUES, TRUE_VALUES
 from finetune.data.readers.tables.numbers import is_number
-from finetune.data.readers.tables.parsed_labels import Labels, find_spreadsheet_errors
+from finetune.data.readers.tables.parsed_labels import MIN_ROWS_FOR_OUTLIER, Labels, find_spreadsheet_errors
+from finetune.data.readers.tables.table import Table
 from finetune.errors import InputError
 from finetune.tasks import MULTICLASS, MULTILABEL, Task
 from finetune.utils.console import warn
 
 _HTML_ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
 _INTERVAL = re.compile(r"\[(-?[\d.]+|-inf), ?(-?[\d.]+|inf)\]")
-# Cells with several parts count as odd, and not as a sign of the task, if they are this rare.
-_ODD_FRACTION = 0.02
-_MIN_ROWS_FOR_ODD_ONE = 20
+# Cells with several parts are taken for remarks, and not for a sign of multi-label data, if they are this rare.
+_MAX_REMARK_FRACTION = 0.02
+_MIN_LABELS_TO_DETECT_REMARKS = 10
 
 
 def parse_name_column(table: Table, column: int, task: Task | None, delimiter: str | None) -> Labels:
-    """Parse the column. If `task` is None, its cells decide between multi-class and multi-label."""
+    """Parse a column of class names. If `task` is None, its cells decide between multi-class and multi-label."""
     cells = table.columns[column]
     errors = find_spreadsheet_errors(table, column)
     counts = Counter(cell for cell in cells if cell and cell not in errors)
@@ -36,12 +36,15 @@ def parse_name_column(table: Table, column: int, task: Task | None, delimiter: s
 
 
 def _parse_cells(table: Table, column: int, counts: Counter[str], task: Task | None, delimiter: str | None) -> Labels:
-    """Parse a column whose distinct cells have these `counts`."""
+    """Detect how a column writes its labels, and parse it. `counts` has every cell but the empty ones and errors."""
     cells = table.columns[column]
     description = table.quote_name(column)
     if task is not None and task.is_single_label:
         if delimiter:
-            raise InputError("data.table.delimiter gives a row several labels, but data.task is multiclass.")
+            raise InputError(
+                "data.table.delimiter gives a row several labels, but data.task is multiclass. "
+                "Remove the delimiter, or set data.task: multilabel."
+            )
         return _parse_single_names(cells, description)
     is_inferred = task is None and not delimiter
     if is_inferred and _are_intervals(counts, description):
@@ -60,39 +63,56 @@ def _parse_cells(table: Table, column: int, counts: Counter[str], task: Task | N
         return _parse_single_names(cells, description)
 
     labels = _parse_name_sets(cells, lists, delimiter, description)
-    if is_inferred:
-        marked_cells = set(lists) or {cell for cell in counts if delimiter and delimiter in cell}
-        return _reject_odd_cells(table, column, labels, counts, marked_cells) or labels
+    if not is_inferred:
+        return labels
+    compound_cells = set(lists)
+    if delimiter:
+        compound_cells = {cell for cell in counts if delimiter in cell}
+    if _are_remarks(table, column, labels, counts, compound_cells):
+        return _skip_remarks(table, column, compound_cells)
     return labels
 
 
-def _reject_odd_cells(
-    table: Table, column: int, labels: Labels, counts: Counter[str], marked_cells: set[str]
-) -> Labels | None:
-    """Return multi-class labels if only a few remarks make the column look multi-label, and otherwise None.
+def _are_remarks(table: Table, column: int, labels: Labels, counts: Counter[str], compound_cells: set[str]) -> bool:
+    """Return whether the cells that are written as several labels are only remarks, such as `cat; check again`.
 
-    `marked_cells` are those that are written as several labels.
+    They are if they are rare, and none of them combines classes that other rows have. If exactly one row of a long
+    table does, the task is in doubt, and an error asks for it.
     """
-    marked_count = sum(counts[cell] for cell in marked_cells)
-    if counts.total() < _MIN_ROWS_FOR_ODD_ONE // 2 or marked_count > max(2, _ODD_FRACTION * counts.total()):
-        return None
-    cells = table.columns[column]
-    plain_names = counts.keys() - marked_cells
-    rows = [row for row, cell in enumerate(cells) if cell in marked_cells]
-    combinations = [row for row in rows if len(labels.values[row]) > 1 and plain_names.issuperset(labels.values[row])]
-    if len(combinations) == 1 and len(cells) >= _MIN_ROWS_FOR_ODD_ONE:
+    label_count = counts.total()
+    compound_count = sum(counts[cell] for cell in compound_cells)
+    max_remark_count = max(2, _MAX_REMARK_FRACTION * label_count)
+    if label_count < _MIN_LABELS_TO_DETECT_REMARKS or compound_count > max_remark_count:
+        return False
+
+    plain_names = counts.keys() - compound_cells
+    combining_rows = []
+    for row in _find_rows(table, column, compound_cells):
+        names = labels.values[row]
+        if len(names) > 1 and plain_names.issuperset(names):
+            combining_rows.append(row)
+    if len(combining_rows) == 1 and table.row_count >= MIN_ROWS_FOR_OUTLIER:
         raise InputError(
-            f"{table.describe_cell(combinations[0], column)}, and no other row has several of the classes.\n"
+            f"{table.describe_cell(combining_rows[0], column)}, and no other row has several of the classes.\n"
             "If an image can have several, set data.task: multilabel. Otherwise fix that cell."
         )
-    if combinations:
-        return None
-    for row in rows[:3]:
+    return not combining_rows
+
+
+def _skip_remarks(table: Table, column: int, remarks: set[str]) -> Labels:
+    """Parse a column as multi-class, with the remarks as missing labels, and warn of the first few."""
+    for row in _find_rows(table, column, remarks)[:3]:
         warn(
             f"{table.describe_cell(row, column)}, which is unlike the other labels, so its row is skipped. "
             "If it is several labels, set data.task: multilabel."
         )
-    return _parse_single_names(["" if cell in marked_cells else cell for cell in cells], table.quote_name(column))
+    cells = ["" if cell in remarks else cell for cell in table.columns[column]]
+    return _parse_single_names(cells, table.quote_name(column))
+
+
+def _find_rows(table: Table, column: int, wanted_cells: set[str]) -> list[int]:
+    """Return the rows that have one of these cells in a column."""
+    return [row for row, cell in enumerate(table.columns[column]) if cell in wanted_cells]
 
 
 def _are_intervals(cells: Collection[str], description: str) -> bool:
@@ -105,7 +125,8 @@ def _are_intervals(cells: Collection[str], description: str) -> bool:
     except ValueError:
         return False
     is_ascending = all(low < high for low, high in bounds)
-    if not is_ascending or any(high > next_low for (_, high), (next_low, _) in pairwise(bounds)):
+    has_overlap = any(high > next_low for (_, high), (next_low, _) in pairwise(bounds))
+    if not is_ascending or has_overlap:
         return False
     if all(high - low == 1 for low, high in bounds):
         raise InputError(
@@ -207,8 +228,8 @@ def _restore_commas(text: str) -> str:
 def _detect_delimiter(cells: set[str], is_multilabel: bool) -> str | None:
     """Detect the character that separates several labels in a cell, if there is one.
 
-    Class names often contain commas and spaces. So those count only if the parts also occur in other cells, or if
-    the task is known to be multi-label.
+    Class names often contain commas and spaces. So a comma counts only if the parts also occur in other cells, or if
+    the task is known to be multi-label. A space needs both.
     """
     for delimiter in ";|":
         for cell in cells:

@@ -1,91 +1,24 @@
-"""Detects a table's structure: its separator or sheet, its header, and the column that names the image files.
+"""Detects a table's structure: its separator or sheet, and the column that names the image files.
 
 The files on the disk decide. The right separator, and the right column, is the one whose cells name the most images.
 """
 
-import re
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any
 
 from finetune import limits
-from finetune.data.listing import folded
 from finetune.data.readers.base import NoImagesError
 from finetune.data.readers.filesystem import has_image_suffix
-from finetune.data.readers.tables.formats import ALIGNED, SPACE_SEPARATORS, RawTable, Row, TypedTable
+from finetune.data.readers.tables.formats import ALIGNED, SPACE_SEPARATORS, RawTable, Row, TypedTable, get_cell, pad_row
+from finetune.data.readers.tables.header import count_columns, detect_header, is_path_column_name
 from finetune.data.readers.tables.paths import ImageLocation, PathResolver
+from finetune.data.readers.tables.table import Table, describe_columns, match_columns
 from finetune.data.readers.text import check_table_size
-from finetune.errors import InputError, did_you_mean, join_names
-
-_PATH_COLUMN_NAME = re.compile(r"(image|img|file|photo|picture)?[_.-]?(s|path|name|filename|filepath|file|id)?|fname")
-_MAX_ROWS_BEFORE_DATA = 1000
-
-
-@dataclass
-class Table:
-    """A table whose structure is known. Columns are referred to by their index.
-
-    Attributes:
-        names: The name of every column. It is empty if the column has none.
-        columns: The cells of every column, without the header.
-        line_numbers: Every row's line number in the file.
-        path_column: The column that names the image files.
-        location: Where those files are.
-        separator: The separator, if the table is delimited text.
-        sheet: The name of the sheet, if the table is in a workbook.
-        has_explicit_lists: Whether the format writes several labels as a list, so that punctuation separates nothing.
-    """
-
-    names: list[str]
-    columns: list[list[str]]
-    line_numbers: Sequence[int]
-    path_column: int
-    location: ImageLocation
-    separator: str | None
-    sheet: str | None
-    has_explicit_lists: bool = False
-
-    @property
-    def row_count(self) -> int:
-        """The number of data rows."""
-        return len(self.line_numbers)
-
-    def get_name(self, column: int) -> str:
-        """Return a column's name, or `column N` if it has none."""
-        return self.names[column] or f"column {column}"
-
-    def quote_name(self, column: int) -> str:
-        """Return a column's name as a message shows it."""
-        name = self.names[column]
-        return repr(name) if name else f"column {column}"
-
-    def describe_cell(self, row: int, column: int) -> str:
-        """Say where a cell is and what it holds, for an error message."""
-        line_number = self.line_numbers[row]
-        cell = self.columns[column][row]
-        return f"line {line_number} has {cell!r} in {self.quote_name(column)}"
-
-    def describe_columns(self) -> str:
-        """Return a sentence that lists the columns, for an error message."""
-        first_row = [cells[0] for cells in self.columns]
-        return _describe_columns(self.names, first_row)
-
-    def find_column(self, wanted: int | str, setting: str) -> int:
-        """Return the index of the column that the setting `data.table.<setting>` gives by name or by number."""
-        columns = range(len(self.names))
-        names = [self.get_name(column) for column in columns]
-        matches = _match_columns(names, wanted)
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            problem = f"{len(matches)} columns are called {wanted!r}. Give a number. "
-        else:
-            suggestion = did_you_mean(str(wanted), self.names)
-            problem = f"there is no column {wanted!r}. {suggestion}"
-        raise InputError(f"data.table.{setting}: {problem}\n{self.describe_columns()}")
+from finetune.errors import InputError, join_names
 
 
 @dataclass
@@ -112,11 +45,34 @@ class _Candidate:
 def build_table(names: list[str], rows: Iterable[Iterable[Any]]) -> Table:
     """Make a table whose structure is known already. Its first column stands for the images, and is never empty."""
     raw = TypedTable(rows, names=names)
-    return _load_rows(raw, 0, names, 0, ImageLocation(folders=(), matches={}))
+    no_location = ImageLocation(folders=(), matches={})
+    return _load_rows(raw, skipped_rows=0, names=names, path_column=0, location=no_location)
 
 
 def detect_table(parses: list[RawTable], resolver: PathResolver, path_setting: int | str | None) -> Table:
     """Choose among the parses of a source, and detect its structure. `path_setting` is `data.table.path`."""
+    candidates = _list_candidates(parses, resolver, path_setting)
+    if not candidates:
+        raise NoImagesError("it has no rows, or only one column. It needs a column of files and a column of labels.")
+
+    best = _choose_candidate(candidates)
+    _check_only_one_sheet_names_images(candidates, best)
+    _check_images_were_found(best, path_setting, resolver)
+    path_column = _choose_path_column(best)
+    location = best.locations[path_column]
+    skipped_rows, names = detect_header(best.raw, path_column, location)
+    width = count_columns(best.raw, names, path_column, location)
+    names = pad_row(names, width)
+    table = _load_rows(best.raw, skipped_rows, names, path_column, location)
+    if not table.row_count:
+        raise NoImagesError("it has no rows below its header.")
+    return table
+
+
+def _list_candidates(
+    parses: list[RawTable], resolver: PathResolver, path_setting: int | str | None
+) -> list[_Candidate]:
+    """Look for the files of every possible path column, in each parse that has two columns or more."""
     candidates = []
     for raw in parses:
         width = max(map(len, raw.sample), default=0)
@@ -130,66 +86,17 @@ def detect_table(parses: list[RawTable], resolver: PathResolver, path_setting: i
             cells = _get_cells(raw.sample, column)
             locations[column] = resolver.locate(cells)
         candidates.append(_Candidate(raw, locations))
-    if not candidates:
-        raise NoImagesError("it has no rows, or only one column. It needs a column of files and a column of labels.")
-
-    best = _choose_candidate(candidates)
-    _check_only_one_sheet_names_images(candidates, best)
-    _check_images_were_found(best, path_setting, resolver)
-    path_column = _choose_path_column(best)
-    location = best.locations[path_column]
-    skipped_rows, names = _detect_header(best.raw, path_column, location)
-    names = _pad(names, _count_columns(best.raw, names, path_column, location))
-    table = _load_rows(best.raw, skipped_rows, names, path_column, location)
-    if not table.row_count:
-        raise NoImagesError("it has no rows below its header.")
-    return table
-
-
-def _get_cell(row: Row, column: int) -> str:
-    """Return a cell of a row, which may be too short to have it."""
-    if column >= len(row):
-        return ""
-    return row[column]
+    return candidates
 
 
 def _get_cells(rows: list[Row], column: int) -> list[str]:
-    return [_get_cell(row, column) for row in rows]
+    """Return one column's cell from every row."""
+    return [get_cell(row, column) for row in rows]
 
 
-def _pad(row: Row, width: int) -> Row:
-    """Add empty cells to a row that has fewer than `width`."""
-    return row + [""] * (width - len(row))
-
-
-def _match_columns(names: Row, wanted: int | str) -> list[int]:
-    """Return the columns with a given number or name. Case and spaces are ignored if no name matches exactly."""
-    if isinstance(wanted, int):
-        exists = 0 <= wanted < len(names)
-        return [wanted] if exists else []
-    if wanted not in names:
-        names = [folded(name) for name in names]
-        wanted = folded(wanted)
-    return [column for column, name in enumerate(names) if name == wanted]
-
-
-def _is_path_column_name(name: str) -> bool:
-    """Return whether a header cell is a common name for the column of images, such as `filename` or `image_id`."""
-    return bool(name and _PATH_COLUMN_NAME.fullmatch(folded(name)))
-
-
-def _has_image_suffixes(cells: Iterable[str]) -> bool:
+def _has_any_image_suffix(cells: Iterable[str]) -> bool:
+    """Return whether any of the cells ends in an image suffix, such as .jpg."""
     return any(has_image_suffix(cell) for cell in cells)
-
-
-def _describe_columns(names: Row, example_row: Row) -> str:
-    """Return a sentence that lists the columns by number and name. A column with no name shows an example."""
-    descriptions = []
-    named_examples = zip(names, example_row, strict=False)
-    for column, (name, example) in enumerate(named_examples):
-        description = name or f"no name, as in {example!r}"
-        descriptions.append(f"{column} ({description})")
-    return f"Its columns are {join_names(descriptions, 30)}."
 
 
 def _list_possible_path_columns(raw: RawTable, path_setting: int | str | None) -> list[int]:
@@ -203,7 +110,7 @@ def _list_possible_path_columns(raw: RawTable, path_setting: int | str | None) -
     # The header is not known yet, so it is taken to be the first row that has this name.
     possible_headers = [raw.names] if raw.names else raw.sample
     for row in possible_headers:
-        matches = _match_columns(row, path_setting)
+        matches = match_columns(row, path_setting)
         if matches:
             return matches
     return []
@@ -235,7 +142,7 @@ def _check_only_one_sheet_names_images(candidates: list[_Candidate], best: _Cand
         if not candidate.raw.sheet:
             continue
         locations = candidate.locations.values()
-        has_file_names = any(_has_image_suffixes(location.matches) for location in locations)
+        has_file_names = any(_has_any_image_suffix(location.matches) for location in locations)
         if has_file_names or candidate.file_count > max_chance_matches:
             sheets.append(candidate.raw.sheet)
     if len(sheets) > 1:
@@ -251,10 +158,11 @@ def _check_images_were_found(
     if candidate.file_count:
         return
     widest_row = max(candidate.raw.sample[:20], key=len)
-    columns = _describe_columns(candidate.raw.names or widest_row, widest_row)
+    columns = describe_columns(candidate.raw.names or widest_row, widest_row)
     if not candidate.locations:
         raise NoImagesError(f"data.table.path: there is no column {path_setting!r}.\n{columns}")
-    if len(candidate.raw.sample) == 1 and not _has_image_suffixes(widest_row) and candidate.raw.names is None:
+    has_one_row = candidate.raw.names is None and len(candidate.raw.sample) == 1
+    if has_one_row and not _has_any_image_suffix(widest_row):
         raise NoImagesError("it has no rows below its header.")
     subject = "no cell"
     if path_setting is not None:
@@ -262,163 +170,44 @@ def _check_images_were_found(
     example = next(filter(has_image_suffix, candidate.raw.sample[-1]), None)
     if example:
         subject += f", such as {example!r},"
-    raise NoImagesError(f"{subject} names an image in or near {resolver.root}.\n{resolver.advise()} {columns}")
+    raise NoImagesError(f"{subject} names an image in or near {resolver.root}.\n{resolver.suggest_fix()} {columns}")
 
 
 def _choose_path_column(candidate: _Candidate) -> int:
-    """Choose the column that names the images. Raise an error if it, or its images' folder, is ambiguous."""
-    raw = candidate.raw
+    """Choose the column that names the images. Raise an error if several columns name different ones."""
     locations = candidate.locations
     # A column of a few labels such as 1, 2 and 3 may name images too, but far fewer.
-    columns = []
-    for column, location in locations.items():
-        if 2 * location.file_count > candidate.file_count:
-            columns.append(column)
-    with_suffixes = []
-    for column in columns:
-        matched_cells = locations[column].matches
-        if _has_image_suffixes(matched_cells):
-            with_suffixes.append(column)
+    columns = [column for column in locations if 2 * locations[column].file_count > candidate.file_count]
+
+    with_suffixes = [column for column in columns if _has_any_image_suffix(locations[column].matches)]
     columns = with_suffixes or columns
-    first_column = columns[0]
-    _, names = _detect_header(raw, first_column, locations[first_column])
-    with_path_names = []
-    for column in columns:
-        name = _get_cell(names, column)
-        if _is_path_column_name(name):
-            with_path_names.append(column)
+
+    _, names = detect_header(candidate.raw, columns[0], locations[columns[0]])
+    with_path_names = [column for column in columns if is_path_column_name(get_cell(names, column))]
     columns = with_path_names or columns
 
-    # Several columns are fine if they name the same files, as an id and a file name do.
+    _check_columns_name_same_files(candidate, columns, names)
+    return columns[0]
+
+
+def _check_columns_name_same_files(candidate: _Candidate, columns: list[int], names: Row) -> None:
+    """Refuse several columns of images, unless they name the same files, as an id and a file name do."""
+    sample = candidate.raw.sample
     file_sequences = set()
     for column in columns:
-        cells = _get_cells(raw.sample, column)
-        matches = locations[column].matches
-        files = tuple(map(matches.get, cells))
+        matches = candidate.locations[column].matches
+        files = tuple(matches.get(cell) for cell in _get_cells(sample, column))
         file_sequences.add(files)
     if len(file_sequences) > 1:
-        example_row = max(raw.sample[-5:], key=len)
-        names = _pad(names, len(example_row))
-        description = _describe_columns(names, example_row)
+        example_row = max(sample[-5:], key=len)
+        description = describe_columns(pad_row(names, len(example_row)), example_row)
         raise InputError(
             f"the columns {join_names(columns)} all name images. Set data.table.path to one.\n{description}"
         )
 
-    return columns[0]
-
-
-def _get_matched_rows(raw: RawTable, path_column: int, location: ImageLocation) -> list[Row]:
-    """Return the sampled rows whose image was found, which are certainly data."""
-    matched_rows = []
-    for row in raw.sample:
-        path_cell = _get_cell(row, path_column)
-        if path_cell in location.matches:
-            matched_rows.append(row)
-    return matched_rows
-
-
-def _read_rows_before_data(raw: RawTable, path_column: int, location: ImageLocation) -> list[Row]:
-    """Return the rows above the first data row: titles, comments and the header."""
-    matched_rows = _get_matched_rows(raw, path_column, location)
-    has_numeric_ids = all(row[path_column].isdigit() for row in matched_rows)
-
-    def get_other_cells(row: Row) -> set[tuple[int, str]]:
-        """Return the column and the text of a row's cells, without the path and the empty ones."""
-        other_cells = set()
-        for column, cell in enumerate(row):
-            if cell and column != path_column:
-                other_cells.add((column, cell))
-        return other_cells
-
-    data_cells: set[tuple[int, str]] = set()
-    for row in matched_rows:
-        data_cells |= get_other_cells(row)
-
-    def is_data(row: Row) -> bool:
-        path_cell = _get_cell(row, path_column)
-        if path_cell in location.matches:
-            return True
-        # A row whose file is missing must be reported as that, and not be taken for a header.
-        looks_like_id = has_numeric_ids and path_cell.isdigit()
-        looks_like_path = looks_like_id or has_image_suffix(path_cell)
-        if looks_like_path and len(row) > 1:
-            return True
-        if _is_path_column_name(path_cell):
-            return False
-        # It is also data if most of its other cells occur in the same columns of data rows.
-        other_cells = get_other_cells(row)
-        familiar_cells = other_cells & data_cells
-        return 2 * len(familiar_cells) > len(other_cells)
-
-    rows = []
-    for _, row in islice(raw.iterate_rows(), _MAX_ROWS_BEFORE_DATA):
-        if is_data(row):
-            break
-        rows.append(row)
-    return rows
-
-
-def _detect_header(raw: RawTable, path_column: int, location: ImageLocation) -> tuple[int, Row]:
-    """Return the number of rows to skip before the data, and the column names. With no header, there are no names."""
-    if raw.names is not None:
-        return 0, [name.strip() for name in raw.names]
-    rows = _read_rows_before_data(raw, path_column, location)
-    matched_rows = _get_matched_rows(raw, path_column, location)
-    data_widths = set(map(len, matched_rows))
-
-    def score_as_header(index: int) -> tuple[bool, int, int]:
-        """Prefer a row that names the path column, then one as wide as the data, then a later one."""
-        row = rows[index]
-        names_path_column = _is_path_column_name(_get_cell(row, path_column))
-        width_difference = abs(len(row) - max(data_widths))
-        return names_path_column, -width_difference, index
-
-    def is_commented_header(index: int) -> bool:
-        """Any sentence splits at spaces, so a comment must have a word for every column, and be last or name one."""
-        words = [word.lstrip("# ") for word in rows[index] if word != "#"]
-        is_last = index == len(rows) - 1
-        return len(words) in data_widths and (is_last or _is_path_column_name(_get_cell(words, path_column)))
-
-    possible_headers = []
-    for index, row in enumerate(rows):
-        is_comment = row[0].startswith("#") and raw.separator in SPACE_SEPARATORS
-        if len(row) > 1 and (not is_comment or is_commented_header(index)):
-            possible_headers.append(index)
-    if not possible_headers:
-        return len(rows), []
-    header_index = max(possible_headers, key=score_as_header)
-    names = rows[header_index]
-    if names[0] == "#" and raw.separator in SPACE_SEPARATORS:
-        names = names[1:]  # The header is written as a comment.
-    names = _pad(names, raw.count_written_cells(header_index))
-
-    # R, among others, writes no name above the column of row names.
-    lacks_one_name = data_widths == {len(names) + 1}
-    is_aligned = _is_path_column_name(_get_cell(names, path_column))
-    if lacks_one_name and not is_aligned and not raw.sheet:
-        names = ["", *names]
-    following = rows[header_index + 1 :]
-    comment_count = len(list(takewhile(lambda row: row[0].startswith("#"), following)))
-    return header_index + 1 + comment_count, names
-
-
-def _count_columns(raw: RawTable, names: Row, path_column: int, location: ImageLocation) -> int:
-    """Decide how many columns the table has, from its header or else from its data rows."""
-    matched_rows = _get_matched_rows(raw, path_column, location)
-    row_widths = Counter(map(len, matched_rows))
-    if raw.separator is None:
-        # In a format that has cells of its own, a wide row cannot come from a stray separator.
-        return max(len(names), *row_widths)
-    if names:
-        width = len(names)
-    elif raw.separator in SPACE_SEPARATORS:
-        width, _ = row_widths.most_common(1)[0]
-    else:
-        width = max(row_widths)
-    return max(width, path_column + 1)
-
 
 def _is_comment(row: Row) -> bool:
+    """Return whether a row is a single cell that starts with # and is not the name of an image."""
     if len(row) != 1:
         return False
     cell = row[0]
@@ -440,8 +229,8 @@ def _is_malformed(
     if separator not in SPACE_SEPARATORS or len(row) == 1:
         return False
     # Spaces cannot mark an empty cell, so there is no telling which cell a short data row lacks.
-    path_cell = _get_cell(row, path_column)
-    return path_cell in location.matches or _has_image_suffixes(row)
+    path_cell = get_cell(row, path_column)
+    return path_cell in location.matches or _has_any_image_suffix(row)
 
 
 def _load_rows(raw: RawTable, skipped_rows: int, names: Row, path_column: int, location: ImageLocation) -> Table:
@@ -460,9 +249,10 @@ def _load_rows(raw: RawTable, skipped_rows: int, names: Row, path_column: int, l
             if _is_malformed(row, width, raw.separator, path_column, location):
                 raise InputError(
                     f"line {line_number} has {len(row)} cells, and the table has {width} columns.\n"
-                    "Put quotation marks around a cell that holds the separator, and leave none out."
+                    "Put quotation marks around a cell that holds the separator, and leave no cell out."
                 )
-            row = _pad(row, width)[:width]
+            row = pad_row(row, width)[:width]
+        # A table from `build_table` has no location, and no header among its rows.
         if row == names and location.matches:
             continue  # The header is repeated where tables were concatenated.
         line_numbers.append(line_number)

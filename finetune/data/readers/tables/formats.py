@@ -59,7 +59,7 @@ class RawTable(ABC):
 
     @abstractmethod
     def iterate_rows(self) -> Iterator[tuple[int, Row]]:
-        """Yield every row that is not empty, after the line number that an editor shows beside it."""
+        """Yield the line number, as an editor shows it, and the cells of every row that is not empty."""
 
     def count_written_cells(self, row_index: int) -> int:
         """Count the cells that a row was written with, including empty ones at its end. Return 0 if that is unknown."""
@@ -90,12 +90,13 @@ class _DelimitedTable(RawTable):
         line_number = 1
         try:
             for cells in reader:
-                if reader.line_num > line_number:
+                spans_lines = reader.line_num > line_number
+                if spans_lines:
                     spanned_lines = self._lines[line_number - 1 : reader.line_num]
                     if self._has_unclosed_quote(spanned_lines):
                         raise csv.Error("a quotation mark is opened and not closed")
                 row = _clean_row(cells)
-                if self._has_long_lines or reader.line_num > line_number:
+                if self._has_long_lines or spans_lines:
                     _check_cell_lengths(row, line_number)
                 if row:
                     yield line_number, row
@@ -240,6 +241,18 @@ def to_text(value: Any) -> str:
     return str(value)
 
 
+def get_cell(row: Row, column: int) -> str:
+    """Return a cell of a row, which may be too short to have it."""
+    if column >= len(row):
+        return ""
+    return row[column]
+
+
+def pad_row(row: Row, width: int) -> Row:
+    """Add empty cells to a row that has fewer than `width`."""
+    return row + [""] * (width - len(row))
+
+
 def _parse_delimited(path: Path, encoding: str | None) -> list[RawTable]:
     """Return a table for every separator that occurs in a text file."""
     text = read_text(path, encoding).rstrip("\x1a")  # the end-of-file mark of DOS
@@ -280,6 +293,7 @@ def _get_displayed_value(cell: Any) -> Any:
 
 
 def _parse_parquet(path: Path) -> RawTable:
+    """Read all columns of a Parquet file."""
     import pyarrow.parquet
 
     with archives.open_stream(path) as stream:
@@ -290,6 +304,7 @@ def _parse_parquet(path: Path) -> RawTable:
 
 
 def _parse_json(path: Path, encoding: str | None) -> RawTable:
+    """Read a JSON file that holds a list with an object for every row."""
     records = read_json(path, encoding)
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise NoImagesError("it is not a COCO file, a Label Studio export, or a list with an object for each image.")
@@ -335,9 +350,11 @@ def _clean_row(cells: Iterable[str], unescape: bool = True) -> Row:
 
 
 def _check_cell_lengths(row: Row, line_number: int) -> None:
+    """Refuse a row with a cell that is past the limit on length."""
     if row and max(map(len, row)) > limits.CELL_CHARACTERS:
         raise InputError(
-            f"line {line_number} has a cell of more than {limits.CELL_CHARACTERS:,} characters, which is the limit."
+            f"line {line_number} has a cell of more than {limits.CELL_CHARACTERS:,} characters, which is the limit. "
+            "Shorten that cell, or remove its column."
         )
 
 

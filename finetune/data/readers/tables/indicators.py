@@ -1,11 +1,12 @@
 """Parses labels that are written as an indicator (0/1) column for every class."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from finetune.config.data import TableSettings
-from finetune.data.readers.tables.detection import Table
-from finetune.data.readers.tables.parsed_labels import Labels, find_spreadsheet_errors
-from finetune.errors import InputError, join_names
+from finetune.data.readers.tables.parsed_labels import MIN_ROWS_FOR_OUTLIER, Labels, find_spreadsheet_errors
+from finetune.data.readers.tables.table import Table
+from finetune.errors import InputError
 from finetune.tasks import MULTICLASS, MULTILABEL, Task
 from finetune.utils.console import warn
 
@@ -14,8 +15,13 @@ FALSE_VALUES = {"0", "0.0", "0,0", "false", "no"}
 # CelebA writes -1 for no. CheXpert writes it for uncertain, beside 0 for no.
 _MINUS_ONES = {"-1", "-1.0", "-1,0"}
 _VALID_VALUES = TRUE_VALUES | FALSE_VALUES | _MINUS_ONES
+# What the values of `data.table.uncertain` and `data.table.empty` make of a cell. None leaves its row out.
 _MEANINGS: dict[str | None, bool | None] = {"positive": True, "negative": False, "skip": None}
-_MIN_ROWS_FOR_ODD_ONE = 20
+
+
+def has_false_value(cells: Iterable[str]) -> bool:
+    """Return whether any of the cells is a spelling of no, such as 0 or false."""
+    return any(cell.lower() in FALSE_VALUES for cell in cells)
 
 
 def is_indicator(cells: list[str]) -> bool:
@@ -24,8 +30,10 @@ def is_indicator(cells: list[str]) -> bool:
     return bool(values) and values <= _VALID_VALUES
 
 
-def is_nearly_indicator(cells: list[str]) -> bool:
-    """Return whether a column would be an indicator but for one value, which few of its cells have."""
+def is_mostly_indicator(cells: list[str]) -> bool:
+    """Return whether a column is an indicator, or would be but for one value that few of its cells have."""
+    if is_indicator(cells):
+        return True
     counts = Counter(filter(None, cells))
     invalid_values = [cell for cell in counts if cell.lower() not in _VALID_VALUES]
     if len(invalid_values) != 1:
@@ -44,7 +52,7 @@ def may_mark_uncertainty(cells: list[str]) -> bool:
 def parse_indicator_columns(table: Table, columns: list[int], task: Task | None, settings: TableSettings) -> Labels:
     """Parse an indicator column for every class. One-hot rows are multi-class, unless the task says otherwise."""
     names = [table.get_name(column) for column in columns]
-    description = join_names(map(table.quote_name, columns), 8)
+    description = table.quote_names(columns)
     meanings = _interpret_cells(table, columns, settings)
 
     def parse_row(row: tuple[str, ...]) -> tuple[str, ...] | None:
@@ -56,47 +64,54 @@ def parse_indicator_columns(table: Table, columns: list[int], task: Task | None,
     rows = list(zip(*(table.columns[column] for column in columns), strict=True))
     label_by_row = {row: parse_row(row) for row in set(rows)}
     labels = [label_by_row[row] for row in rows]
-    if settings.empty is None and meanings.get("", False) is None:
+    skips_empty_cells = "" in meanings and meanings[""] is None
+    if skips_empty_cells and settings.empty is None:
         _report_rows_with_gaps(rows)
 
-    is_not_one_hot = [label is not None and len(label) != 1 for label in labels]
     if task is None:
-        task = MULTILABEL if any(is_not_one_hot) or len(columns) == 1 else MULTICLASS
-        if sum(is_not_one_hot) == 1 and len(columns) > 1 and len(rows) >= _MIN_ROWS_FOR_ODD_ONE:
-            odd_row = is_not_one_hot.index(True)
-            _report_odd_row(table.line_numbers[odd_row], is_empty=not labels[odd_row])
-            task = MULTICLASS
+        task = _infer_task(table, labels, len(columns))
     if not task.is_single_label:
         return Labels(MULTILABEL, labels, names, description)
+    return Labels(MULTICLASS, _to_single_names(table, labels), None, description)
 
-    values = []
+
+def _infer_task(table: Table, labels: list[tuple[str, ...] | None], class_count: int) -> Task:
+    """Return multi-class if the rows are one-hot, and otherwise multi-label. A single row does not decide it."""
+    if class_count == 1:
+        return MULTILABEL
+    is_not_one_hot = [label is not None and len(label) != 1 for label in labels]
+    if not any(is_not_one_hot):
+        return MULTICLASS
+    if sum(is_not_one_hot) > 1 or table.row_count < MIN_ROWS_FOR_OUTLIER:
+        return MULTILABEL
+
+    row = is_not_one_hot.index(True)
+    line_number = table.line_numbers[row]
+    advice = "If an image can have any number of classes, set data.task: multilabel."
+    if labels[row]:
+        raise InputError(f"line {line_number} has several labels, and no other row has.\n{advice} Otherwise fix it.")
+    warn(f"Line {line_number} is the only one without a label, so it is skipped. {advice}")
+    return MULTICLASS
+
+
+def _to_single_names(table: Table, labels: list[tuple[str, ...] | None]) -> list[str | None]:
+    """Return the one class of every row, or None if it has none. Refuse a row that has several."""
+    names = []
     for line_number, label in zip(table.line_numbers, labels, strict=True):
         if label and len(label) > 1:
             raise InputError(f"line {line_number} has several labels. Set data.task: multilabel.")
-        values.append(label[0] if label else None)
-    return Labels(MULTICLASS, values, None, description)
-
-
-def _report_odd_row(line_number: int, is_empty: bool) -> None:
-    """Keep the only row that is not one-hot from deciding the task."""
-    advice = "If an image can have any number of classes, set data.task: multilabel."
-    if not is_empty:
-        raise InputError(f"line {line_number} has several labels, and no other row has.\n{advice} Otherwise fix it.")
-    warn(f"Line {line_number} is the only one without a label, so it is skipped. {advice}")
+        names.append(label[0] if label else None)
+    return names
 
 
 def _interpret_cells(table: Table, columns: list[int], settings: TableSettings) -> dict[str, bool | None]:
     """Return what every distinct cell says: that the class is present, that it is absent, or None for unknown."""
-    errors: set[str] = set().union(*(find_spreadsheet_errors(table, column) for column in columns))
+    errors: set[str] = set()
+    for column in columns:
+        errors |= find_spreadsheet_errors(table, column)
     cells_by_column = {column: set(table.columns[column]) - errors for column in columns}
     for column, cells in cells_by_column.items():
-        invalid = {cell for cell in cells if cell and cell.lower() not in _VALID_VALUES}
-        if invalid:
-            row = next(row for row, cell in enumerate(table.columns[column]) if cell in invalid)
-            raise InputError(
-                f"{table.describe_cell(row, column)}, where 0 or 1 is expected.\n"
-                "For numbers to predict, set data.task: regression."
-            )
+        _check_cells_are_valid(table, column, cells)
     all_cells: set[str] = set().union(*cells_by_column.values())
     if settings.uncertain is None:
         _check_minus_one_means_no(table, cells_by_column, all_cells)
@@ -115,19 +130,26 @@ def _interpret_cells(table: Table, columns: list[int], settings: TableSettings) 
     return meanings
 
 
+def _check_cells_are_valid(table: Table, column: int, cells: set[str]) -> None:
+    """Refuse a column if any of its distinct `cells` is not yes, no, -1 or empty."""
+    invalid = {cell for cell in cells if cell and cell.lower() not in _VALID_VALUES}
+    if invalid:
+        row = next(row for row, cell in enumerate(table.columns[column]) if cell in invalid)
+        raise InputError(
+            f"{table.describe_cell(row, column)}, where 0 or 1 is expected.\n"
+            "For numbers to predict, set data.task: regression."
+        )
+
+
 def _check_minus_one_means_no(table: Table, cells_by_column: dict[int, set[str]], all_cells: set[str]) -> None:
     """Refuse -1 if the table has another way to say no, so that it may well mean uncertain."""
-
-    def has_zeros(cells: set[str]) -> bool:
-        return any(cell.lower() in FALSE_VALUES for cell in cells)
-
     # A few gaps do not make a table of 1 and -1 ambiguous. In a medical table, most cells are empty.
     cell_count = table.row_count * len(cells_by_column)
     empty_count = sum(table.columns[column].count("") for column in cells_by_column)
-    leaves_cells_empty = empty_count > cell_count / 10 or (empty_count and has_zeros(all_cells))
+    leaves_cells_empty = empty_count > cell_count / 10 or (empty_count and has_false_value(all_cells))
     for column, cells in cells_by_column.items():
         minus_ones = cells & _MINUS_ONES
-        if minus_ones and (has_zeros(cells) or leaves_cells_empty):
+        if minus_ones and (has_false_value(cells) or leaves_cells_empty):
             row = table.columns[column].index(min(minus_ones))
             raise InputError(
                 f"{table.describe_cell(row, column)}, which may mean uncertain, or no.\n"
@@ -137,7 +159,8 @@ def _check_minus_one_means_no(table: Table, cells_by_column: dict[int, set[str]]
 
 
 def _report_rows_with_gaps(rows: list[tuple[str, ...]]) -> None:
-    """Name the setting that would keep the rows with an empty cell. A row with no marks at all is just unlabelled."""
+    """Warn of the rows that an empty cell leaves out, and refuse the table if that is all of them."""
+    # A row with no marks at all is just unlabelled.
     gap_count = sum("" in row and any(row) for row in rows)
     advice = "If an empty cell means no, set data.table.empty: negative."
     if gap_count == len(rows):

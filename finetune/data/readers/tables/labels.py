@@ -1,4 +1,4 @@
-"""Finds the columns of a table that hold the labels, and has them parsed according to their form.
+"""Finds the columns of a table that hold the labels, and chooses the parser for their form.
 
 Labels come in three forms: one column of class names or lists of names, an indicator (0/1) column for every class,
 or a column of numbers for every regression target.
@@ -12,17 +12,17 @@ from collections.abc import Collection
 from finetune.config.data import TableSettings
 from finetune.data.listing import folded
 from finetune.data.readers.tables.class_names import parse_name_column
-from finetune.data.readers.tables.detection import Table
 from finetune.data.readers.tables.formats import SPACE_SEPARATORS
 from finetune.data.readers.tables.indicators import (
     is_indicator,
-    is_nearly_indicator,
+    is_mostly_indicator,
     may_mark_uncertainty,
     parse_indicator_columns,
 )
 from finetune.data.readers.tables.numbers import is_number, parse_numbers
 from finetune.data.readers.tables.parsed_labels import Labels
-from finetune.errors import InputError, join_names
+from finetune.data.readers.tables.table import Table
+from finetune.errors import InputError
 from finetune.tasks import REGRESSION, Task
 from finetune.utils.console import warn
 
@@ -39,10 +39,18 @@ def read_labels(table: Table, settings: TableSettings, task: Task | None, reserv
     columns = _select_label_columns(table, settings, task, reserved)
     labels = _parse_label_columns(table, columns, settings, task)
     if task is not None:
-        labels.task = task  # it may be another task than the built-in one with this kind of label
+        labels.task = task  # The parsers return a built-in task, and this may be the user's own.
     labels.source_columns = columns
     labels.has_label_name = settings.label is not None or len(columns) > 1 or _has_label_name(table, columns[0])
     return labels
+
+
+def find_given_label_columns(table: Table, settings: TableSettings) -> list[int]:
+    """Return the columns that `data.table.label` gives, or an empty list if it is not set."""
+    if settings.label is None:
+        return []
+    wanted = settings.label if isinstance(settings.label, list) else [settings.label]
+    return [table.find_column(name, "label") for name in wanted]
 
 
 def _parse_label_columns(table: Table, columns: list[int], settings: TableSettings, task: Task | None) -> Labels:
@@ -51,7 +59,10 @@ def _parse_label_columns(table: Table, columns: list[int], settings: TableSettin
     expects_indicator = _is_multilabel(task) or has_indicator_settings
     are_indicators = len(columns) > 1 or (expects_indicator and is_indicator(table.columns[columns[0]]))
     if has_indicator_settings and (_is_regression(task) or not are_indicators):
-        raise InputError("data.table.uncertain and data.table.empty are for 0/1 columns, and the labels are not those.")
+        raise InputError(
+            "data.table.uncertain and data.table.empty are for 0/1 columns, but the labels are class names or "
+            "regression targets. Remove these settings, or set data.table.label to the 0/1 columns."
+        )
     if _is_regression(task):
         labels = _parse_target_columns(table, columns)
     elif are_indicators:
@@ -62,16 +73,19 @@ def _parse_label_columns(table: Table, columns: list[int], settings: TableSettin
         return parse_name_column(table, columns[0], task, settings.delimiter)
     if settings.delimiter:
         raise InputError(
-            f"data.table.delimiter splits one column of class names, but the labels are {labels.description}."
+            f"data.table.delimiter splits one column of class names, but the labels are {labels.description}. "
+            "Remove that setting."
         )
     return labels
 
 
 def _is_regression(task: Task | None) -> bool:
+    """Return whether the task is known, and its labels are numbers."""
     return task is not None and not task.is_classification
 
 
 def _is_multilabel(task: Task | None) -> bool:
+    """Return whether the task is known, and gives an image any number of classes."""
     return task is not None and task.is_classification and not task.is_single_label
 
 
@@ -84,15 +98,14 @@ def _select_label_columns(
     """Return the columns that `data.table.label` gives, or detect them if it is not set."""
     if settings.label is None:
         columns = _detect_label_columns(table, task, reserved)
-    elif isinstance(settings.label, list):
-        columns = [table.find_column(wanted, "label") for wanted in settings.label]
     else:
-        columns = [table.find_column(settings.label, "label")]
+        columns = find_given_label_columns(table, settings)
     distinct_names = {table.get_name(column) for column in columns}
     has_repeats = len(distinct_names) < len(columns)
     if not columns or has_repeats or table.path_column in columns:
         raise InputError(
-            f"data.table.label must be different columns, and not that of the files.\n{table.describe_columns()}"
+            "data.table.label must be one or more columns with different names, and not the column of the files.\n"
+            f"{table.describe_columns()}"
         )
     return columns
 
@@ -108,11 +121,8 @@ def _detect_label_columns(
 
     indicators = []
     if not _is_regression(task):
-        for column in columns:
-            cells = table.columns[column]
-            # A column with a few invalid cells still counts, so that parsing it reports them.
-            if is_indicator(cells) or is_nearly_indicator(cells):
-                indicators.append(column)
+        # A column with a few invalid cells still counts, so that parsing it reports them.
+        indicators = [column for column in columns if is_mostly_indicator(table.columns[column])]
     has_several_indicators = len(indicators) > 1
     has_only_indicators = indicators == columns
     if has_several_indicators and (has_only_indicators or _is_multilabel(task)):
@@ -123,19 +133,25 @@ def _detect_label_columns(
 
     if len(named_like_labels) == 1:
         return named_like_labels
-    if table.names == ["path", "label", "score"] and not any(table.columns[1]):  # `finetune suggest` wrote it
+    # `finetune suggest` writes such a table for the user to fill in. Its scores must not be taken for the labels.
+    if table.names == ["path", "label", "score"] and not any(table.columns[1]):
         raise InputError("its label column is empty. Fill it in, or set data.table.label to another column.")
     if len(columns) == 1:
         return columns
     if not _is_regression(task):
-        finest = _find_finest_column(table, named_like_labels or columns, bool(named_like_labels))
+        finest = _find_finest_column(table, named_like_labels or columns, have_label_names=bool(named_like_labels))
         if finest is not None:
             return [finest]
+    raise _make_ambiguity_error(table, indicators)
+
+
+def _make_ambiguity_error(table: Table, indicators: list[int]) -> InputError:
+    """Return the error that asks for `data.table.label`. It suggests the 0/1 columns if there are several."""
     hint = ""
-    if has_several_indicators:
+    if len(indicators) > 1:
         names = [table.names[column] or column for column in indicators]
         hint = f", such as the 0/1 columns {json.dumps(names, ensure_ascii=False)}"
-    raise InputError(
+    return InputError(
         "it is not clear which column holds the labels. "
         f"Set data.table.label to a column, or to a list of them{hint}.\n{table.describe_columns()}"
     )
@@ -177,8 +193,8 @@ def _has_label_name(table: Table, column: int) -> bool:
     return bool(_LABEL_COLUMN_NAME.fullmatch(name))
 
 
-def _find_finest_column(table: Table, columns: list[int], are_named: bool) -> int | None:
-    """Choose among columns that all follow from one of them, so that there is no doubt about the classes.
+def _find_finest_column(table: Table, columns: list[int], have_label_names: bool) -> int | None:
+    """Choose a label column if the first column's value determines all the others. Otherwise return None.
 
     Either they are a class's number and its name, or the table is a list such as Oxford Pets', in which the class
     comes first and coarser groupings follow.
@@ -188,9 +204,10 @@ def _find_finest_column(table: Table, columns: list[int], are_named: bool) -> in
     first_cells = table.columns[columns[0]]
     class_count = len(set(first_cells))
     for column in columns[1:]:
-        if len(set(zip(first_cells, table.columns[column], strict=True))) != class_count:
+        distinct_pairs = set(zip(first_cells, table.columns[column], strict=True))
+        if len(distinct_pairs) != class_count:
             return None
-    if are_named and all(len(set(table.columns[column])) == class_count for column in columns):
+    if have_label_names and all(len(set(table.columns[column])) == class_count for column in columns):
         with_names = [column for column in columns if not _are_mostly_numbers(table.columns[column])]
         return (with_names or columns)[0]
     is_list = table.separator in SPACE_SEPARATORS and table.path_column == 0 and columns[0] == 1
@@ -198,6 +215,7 @@ def _find_finest_column(table: Table, columns: list[int], are_named: bool) -> in
 
 
 def _are_mostly_numbers(cells: list[str]) -> bool:
+    """Return whether more than half of the cells that are not empty hold a number."""
     counts = Counter(filter(None, cells))
     number_count = sum(count for cell, count in counts.items() if is_number(cell))
     return 2 * number_count > counts.total()
@@ -209,4 +227,4 @@ def _parse_target_columns(table: Table, columns: list[int]) -> Labels:
     rows = zip(*numbers, strict=True)
     values = [None if None in row else row for row in rows]
     names = [table.get_name(column) for column in columns]
-    return Labels(REGRESSION, values, names, join_names(map(table.quote_name, columns), 8))
+    return Labels(REGRESSION, values, names, table.quote_names(columns))

@@ -3,7 +3,7 @@
 import math
 import re
 
-from finetune.data.readers.tables.detection import Table
+from finetune.data.readers.tables.table import Table
 from finetune.errors import InputError
 
 _MISSING_VALUES = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
@@ -67,7 +67,7 @@ def _choose_decimal_mark(
             return with_comma
         raise make_error(
             cells_with_commas[0],
-            "where the comma may mark decimals or thousands. Write it with a point, or with none.",
+            "where the comma may mark decimals or thousands. Write decimals with a point, and thousands with no mark.",
         )
     if expects_decimal_comma:
         for cell, value in with_point.items():

@@ -1,13 +1,16 @@
-"""What the parsers of a table's label columns share: their result, and the cells that are no label."""
+"""Holds what the parsers of label columns share: their result, and the handling of spreadsheet errors."""
 
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.data.readers.tables.detection import Table
+from finetune.data.readers.tables.table import Table
 from finetune.errors import join_names
 from finetune.tasks import Task
 from finetune.utils.console import warn
+
+# In a table of this many rows or more, a single row with several classes is more likely a slip than multi-label data.
+MIN_ROWS_FOR_OUTLIER = 20
 
 # What Excel, Google Sheets and LibreOffice show for a failed formula. The names are translated, but not the form.
 _SPREADSHEET_ERROR = re.compile(r"#(N/[AD]|NV|N\.A\.|[^\Wa-z\d]{3,}(/0)?[!?]|¡[A-Z/0]+!)|Err:5\d\d")

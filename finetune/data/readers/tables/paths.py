@@ -1,27 +1,15 @@
-"""Resolves a table's cells to image files.
-
-A cell may be a path from any operating system, in any letter case, or an id without a suffix.
-"""
+"""Searches for the folders that hold a table's images, and checks that they are the ones that were meant."""
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from finetune.data import archives
 from finetune.data.readers.base import NoImagesError
-from finetune.data.readers.filesystem import (
-    Entry,
-    explain_other_files,
-    has_image_suffix,
-    is_folder,
-    scan_folder,
-    to_absolute,
-)
+from finetune.data.readers.filesystem import explain_other_files, has_image_suffix, to_absolute
 from finetune.data.readers.names import (
     find_split_word,
     is_named_like_images,
@@ -29,18 +17,18 @@ from finetune.data.readers.names import (
     is_named_like_masks,
     parse_split_name,
 )
+from finetune.data.readers.tables.file_lookup import FileLookup, Folders
 from finetune.errors import InputError, join_names
 from finetune.utils.console import warn
 
-NAMED_FILE_SETTINGS = ("table.images", "table.encoding")  # what a reader uses that calls `resolve_names` on a text
+# The settings of every reader whose source is a text file that names images.
+NAMED_FILE_SETTINGS = ("table.images", "table.encoding")
 
 _FOREIGN_PATH = re.compile(r"[/~]|[a-zA-Z]:/|\w+://")  # an absolute path or a URL
 _SEARCH_DEPTH = 2
 _MAX_FOLDERS_PER_LEVEL = 2000
 _MAX_KEPT_PARTS = 4
 _SAMPLED_NAMES = 400
-
-Folders = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -52,14 +40,14 @@ class ImageLocation:
         matches: The file of every sampled cell that has one.
         kept_parts: How many parts at the end of a cell's path are used. 0 means the whole path.
         alternatives: Other folders that hold different files of the same names, which make the location ambiguous.
-        namesake: Another file, further away, that one of the cells could also mean.
+        same_named_file: Another file, further away, that one of the cells could also mean.
     """
 
     folders: Folders
     matches: dict[str, str]
     kept_parts: int = 0
     alternatives: Folders = ()
-    namesake: str | None = None
+    same_named_file: str | None = None
 
     @property
     def file_count(self) -> int:
@@ -67,26 +55,11 @@ class ImageLocation:
         return len(set(self.matches.values()))
 
 
-@dataclass
-class _FolderIndex:
-    """The contents of one or more folders."""
+class PathResolver(FileLookup):
+    """Finds the files that cells name, when it is not known which folder the cells are relative to.
 
-    # The keys come from `_make_file_key`. A single path is not wrapped in a list, which saves memory for every file.
-    files: dict[str, str | list[str]] = field(default_factory=dict)
-    # The keys come from `normalize_name`.
-    subfolders: dict[str, list[str]] = field(default_factory=dict)
-
-    def add(self, entry: Entry, key: str) -> None:
-        """Add a file."""
-        existing = self.files.setdefault(key, entry.path)
-        if isinstance(existing, list):
-            existing.append(entry.path)
-        elif existing != entry.path:
-            self.files[key] = [existing, entry.path]
-
-
-class PathResolver:
-    """Finds the files that cells name. A folder is listed once, so a million rows cost no million system calls.
+    `locate` searches for the folder with a sample of the cells, and `confirm` checks the result. The inherited
+    `resolve` then finds the file of each cell.
 
     Args:
         table_path: The table's file, or None for a DataFrame.
@@ -95,6 +68,7 @@ class PathResolver:
     """
 
     def __init__(self, table_path: Path | None, image_folder: str | None) -> None:
+        super().__init__()
         table_folder = table_path.parent if table_path else Path.cwd()
         if image_folder is None:
             self._roots = [table_folder, Path.cwd()]
@@ -103,24 +77,12 @@ class PathResolver:
         self._table_stem = table_path.stem if table_path else ""
         self._has_image_folder = image_folder is not None
         self._searches_parent = image_folder is None and table_path is not None
-        self._indexes: dict[Folders, _FolderIndex] = {}
-        self._resolved_parents: dict[tuple[Folders, str], Folders] = {}
         self._locations: dict[tuple[str, ...], ImageLocation] = {}
 
     @property
     def root(self) -> Path:
         """The folder in which the search starts."""
         return self._roots[0]
-
-    def to_path(self, cell: str) -> str:
-        """Return the path that a cell holds, with forward slashes."""
-        return cell.replace("\\", "/").removeprefix("file://")
-
-    def normalize_name(self, name: str) -> str:
-        """Normalize a name for comparison. Windows and macOS ignore case, and macOS changes the Unicode form."""
-        if not name.isascii():
-            name = unicodedata.normalize("NFC", name)
-        return name.lower()
 
     def locate(self, cells: Iterable[str]) -> ImageLocation:
         """Find the nearest location that holds the files of these cells. It has no matches if there is none.
@@ -133,38 +95,8 @@ class PathResolver:
             self._locations[distinct] = self._search(list(distinct))
         return self._locations[distinct]
 
-    def resolve(self, cell: str, folders: Folders, kept_parts: int = 0) -> list[str]:
-        """Return the files under `folders` that a cell may mean. There is exactly one if all is well."""
-        path = self.to_path(cell)
-        if kept_parts:
-            last_parts = path.split("/")[-kept_parts:]
-            path = "/".join(last_parts).lstrip("/")
-        parent, slash, name = path.rpartition("/")
-        if slash:
-            cache_key = (folders, parent)
-            if cache_key not in self._resolved_parents:
-                self._resolved_parents[cache_key] = self._resolve_parent(folders, parent + slash)
-            folders = self._resolved_parents[cache_key]
-        return self.find_in_folders(name, folders)
-
-    def find_in_folders(self, name: str, folders: Folders) -> list[str]:
-        """Return the files directly in `folders` that a name, or an id without a suffix, may mean."""
-        indexed = self._index_folders(folders).files.get(self._make_file_key(name), [])
-        if isinstance(indexed, str):
-            indexed = [indexed]
-        candidates = sorted(indexed)
-        ending = os.sep + name
-        exact_matches = [path for path in candidates if path.endswith(ending)]
-        if exact_matches:
-            return exact_matches
-        if not has_image_suffix(name):
-            return candidates
-        # The cell has a suffix, so the file must have the same one.
-        suffix = name[name.rfind(".") :].lower()
-        return [path for path in candidates if path.lower().endswith(suffix)]
-
     def confirm(self, location: ImageLocation) -> str:
-        """Refuse a location that may hold other images than those meant, or warn of it. Return a phrase about it."""
+        """Refuse or warn of a location that may hold the wrong images. Return a phrase that says where it is."""
         if location.alternatives:
             folders = join_names([*location.folders, *location.alternatives])
             raise InputError(f"{folders} all hold files of these names. Set data.table.images to one.")
@@ -178,74 +110,101 @@ class PathResolver:
             self._warn_of_doubtful_folders(location)
         return description
 
-    def advise(self) -> str:
+    def suggest_fix(self) -> str:
         """Say what to do when no file has been found."""
-        for index in self._indexes.values():
-            paths = (path for path in index.files.values() if isinstance(path, str) and not has_image_suffix(path))
-            explanation = explain_other_files(path for path in paths if path.startswith(os.fspath(self.root)))
+        root = os.fspath(self.root)
+        for paths in self._iterate_non_images():
+            explanation = explain_other_files(path for path in paths if path.startswith(root))
             if explanation:
                 return explanation
         return "Set data.table.images to the folder that they are in."
 
     def _check_dropped_folders(self, location: ImageLocation) -> None:
-        """Compare the folder that a shortened path has lost with the one that took its place."""
+        """Refuse or warn of shortened paths that were found in a folder of another name than the one they give."""
         if not location.kept_parts:
             return
         warning = None
         for cell, file in location.matches.items():
             path = self.to_path(cell)
-            dropped = path.split("/")[: -location.kept_parts]
-            folder = Path(file).parents[location.kept_parts - 1]
-            if not any(dropped) or self.normalize_name(dropped[-1]) == self.normalize_name(folder.name):
+            dropped_parts = path.split("/")[: -location.kept_parts]
+            if not any(dropped_parts):
                 continue
-            is_plain_place = folder in self._roots or is_named_like_images(folder.name)
-            is_plain_move = is_plain_place or is_named_like_images(dropped[-1]) or bool(_FOREIGN_PATH.match(path))
-            if _are_siblings(dropped[-1], folder.name) or not is_plain_move:
+            written_name = dropped_parts[-1]
+            found_folder = Path(file).parents[location.kept_parts - 1]
+            if self.normalize_name(written_name) == self.normalize_name(found_folder.name):
+                continue
+            if not self._may_have_moved(path, written_name, found_folder):
                 raise InputError(
-                    f"it names {cell}, but there is no folder {dropped[-1]} here. {folder} has a file of that name, "
-                    "which may be another image.\nIf it is the same one, set data.table.images to that folder."
+                    f"it names {cell}, but there is no folder {written_name} here. {found_folder} has a file of that "
+                    "name, which may be another image.\nIf it is the same one, set data.table.images to that folder."
                 )
-            is_moved_root = folder in self._roots and location.kept_parts > 1
-            if not is_moved_root:
+            # A data set's top folder is often renamed, and the subfolders that still match show that it is the same.
+            is_renamed_root = found_folder in self._roots and location.kept_parts > 1
+            if not is_renamed_root:
                 warning = f"There is no {cell}, so {file} is used, and likewise for the other rows."
         if warning:
             warn(f"{warning} If those are other images, set data.table.images.")
 
+    def _may_have_moved(self, path: str, written_name: str, found_folder: Path) -> bool:
+        """Return whether `found_folder` may be the folder that `path` calls `written_name`, after a move."""
+        if _are_siblings(written_name, found_folder.name):
+            return False
+        if found_folder in self._roots or _FOREIGN_PATH.match(path):
+            return True
+        return is_named_like_images(written_name) or is_named_like_images(found_folder.name)
+
     def _warn_of_doubtful_folders(self, location: ImageLocation) -> None:
-        """Warn if names without a folder were found among masks, or in another split's folder."""
-        if any("/" in self.to_path(cell) for cell in location.matches):
+        """Warn if names without a folder were found among masks, in two places, or in another split's folder."""
+        if self._cells_name_folders(location):
             return
         advice = "If those are not the images, set data.table.images."
         folders = sorted({Path(file).parent for file in location.matches.values()})
         if self._holds_masks(location):
             warn(f"The names match files in {folders[0]}, which may be masks. {advice}")
-        elif location.namesake:
-            warn(f"The names match files in {folders[0]}, which are used, and also {location.namesake}. {advice}")
+        elif location.same_named_file:
+            other_file = location.same_named_file
+            warn(f"The names match files in {folders[0]}, which are used, and also {other_file}. {advice}")
         own_split = find_split_word(self._table_stem)
         for folder in folders:
+            # Validation images often lie in the training folder, so only a mix-up with test is worth a warning.
             splits = {own_split, parse_split_name(folder.name)}
-            if None not in splits and len(splits) == 2 and "test" in splits:
+            if splits in ({"train", "test"}, {"val", "test"}):
                 warn(f"The {own_split} data has names that match files in {folder}. {advice}")
 
     def _search(self, cells: list[str]) -> ImageLocation:
+        """Try the whole paths, and then ever shorter ends of them, until some location holds their files."""
         depths = [self.to_path(cell).count("/") for cell in cells]
         most_kept_parts = min(max(depths, default=0), _MAX_KEPT_PARTS)
         shortened = range(most_kept_parts, 0, -1)
         for kept_parts in (0, *shortened):
             locations = self._find_locations(cells, kept_parts)
-            most_files = max((location.file_count for location in locations), default=0)
-            plausible = [location for location in locations if 2 * location.file_count > most_files]
-            for is_unlikely in (self._holds_masks, self._is_in_another_split):
-                plausible = [location for location in plausible if not is_unlikely(location)] or plausible
-            if plausible:
-                return replace(plausible[0], namesake=_find_namesake(plausible))
+            if locations:
+                return self._choose_location(locations)
         return ImageLocation(folders=(), matches={})
 
+    def _choose_location(self, locations: list[ImageLocation]) -> ImageLocation:
+        """Choose the nearest location that holds most of the files, avoiding masks and other splits if possible."""
+        most_files = max(location.file_count for location in locations)
+        plausible = [location for location in locations if 2 * location.file_count > most_files]
+        for is_unlikely in (self._holds_masks, self._is_in_another_split):
+            likely = [location for location in plausible if not is_unlikely(location)]
+            plausible = likely or plausible
+        return replace(plausible[0], same_named_file=_find_same_named_file(plausible))
+
+    def _cells_name_folders(self, location: ImageLocation) -> bool:
+        """Return whether any of the matched cells has a folder in its path."""
+        return any("/" in self.to_path(cell) for cell in location.matches)
+
+    def _is_root(self, location: ImageLocation) -> bool:
+        """Return whether a location is the folder in which the search starts."""
+        return location.folders == (os.fspath(self.root),)
+
     def _holds_masks(self, location: ImageLocation) -> bool:
-        """Return whether ids without a suffix or a folder were all found in folders that are named for masks."""
-        if any(has_image_suffix(cell) for cell in location.matches) and location.folders[0] == os.fspath(self.root):
+        """Return whether the search led to folders that are named for masks, and the cells did not ask for them."""
+        has_file_names = any(has_image_suffix(cell) for cell in location.matches)
+        if has_file_names and self._is_root(location):
             return False
-        if any("/" in self.to_path(cell) for cell in location.matches):
+        if self._cells_name_folders(location):
             return False
         return all(is_named_like_masks(Path(file).parent.name) for file in location.matches.values())
 
@@ -253,7 +212,8 @@ class PathResolver:
         """Return whether the files all lie in the folder of a split that the table is not named for."""
         own_split = find_split_word(self._table_stem) or "train"
         for file in location.matches.values():
-            top_folder, _, _ = file.removeprefix(f"{self.root}{os.sep}").partition(os.sep)
+            relative_path = file.removeprefix(f"{self.root}{os.sep}")
+            top_folder, _, _ = relative_path.partition(os.sep)
             if parse_split_name(top_folder) in (None, own_split):
                 return False
         return True
@@ -268,7 +228,7 @@ class PathResolver:
             # Cutting paths short must not make two different cells name one file.
             if not kept_parts or location.file_count == len(location.matches):
                 locations.append(location)
-            if len(locations) == 1 and location.folders == (os.fspath(self.root),) and _is_complete(location, cells):
+            if len(locations) == 1 and self._is_root(location) and _is_complete(location, cells):
                 break
         return locations
 
@@ -279,24 +239,28 @@ class PathResolver:
 
         level = [str(self.root)]
         for _ in range(_SEARCH_DEPTH):
-            subfolders = []
-            for folder in level:
-                subfolders += self._list_subfolders(folder)
-            level = subfolders[:_MAX_FOLDERS_PER_LEVEL]
+            level = self._list_next_level(level)
             yield level
 
-        if self._searches_parent:
-            parent = str(self.root.parent)
-            yield [parent]
-            siblings = self._list_subfolders(parent)
-            image_folders = list(filter(_is_named_like_images, siblings))
-            if is_named_like_labels(self.root.name):
-                # This is the layout of a download, whose images may be in any of its other folders.
-                image_folders = [folder for folder in siblings if folder != os.fspath(self.root)]
-            yield image_folders
-            if is_named_like_labels(self.root.name):
-                subfolders = [child for folder in image_folders for child in self._list_subfolders(folder)]
-                yield subfolders[:_MAX_FOLDERS_PER_LEVEL]
+        if not self._searches_parent:
+            return
+        parent = str(self.root.parent)
+        yield [parent]
+        siblings = self._list_subfolders(parent)
+        if is_named_like_labels(self.root.name):
+            # This is the layout of a download, whose images may be in any of its other folders.
+            other_folders = [folder for folder in siblings if folder != os.fspath(self.root)]
+            yield other_folders
+            yield self._list_next_level(other_folders)
+        else:
+            yield [folder for folder in siblings if _is_image_folder(folder)]
+
+    def _list_next_level(self, folders: list[str]) -> list[str]:
+        """Return the subfolders of all these folders, up to the limit for one level of the search."""
+        subfolders = []
+        for folder in folders:
+            subfolders += self._list_subfolders(folder)
+        return subfolders[:_MAX_FOLDERS_PER_LEVEL]
 
     def _match_in_folders(
         self,
@@ -345,9 +309,9 @@ class PathResolver:
         return matches
 
     def _rank_folders(self, matches_by_folder: dict[str, dict[str, str]]) -> list[str]:
-        """Narrow down folders that hold files of the same names by their own names, and sort them by their matches."""
+        """Keep the folders whose names make them the likeliest to hold the images, with the most matches first."""
         folders = sorted(matches_by_folder, key=lambda folder: -len(matches_by_folder[folder]))
-        for is_preferred in (_is_not_named_like_masks, self._is_named_like_table, _is_named_like_images):
+        for is_preferred in (_is_not_mask_folder, self._is_named_like_table, _is_image_folder):
             preferred = [folder for folder in folders if is_preferred(folder)]
             if preferred:
                 folders = preferred
@@ -360,57 +324,6 @@ class PathResolver:
         table_name = find_split_word(self._table_stem) or self._table_stem.lower()
         return folder_name == table_name
 
-    def _resolve_parent(self, folders: Folders, parent: str) -> Folders:
-        """Follow the folder part of a cell from `folders`. Letter case is ignored if there is no exact match."""
-        if "\0" in parent:
-            return ()
-        if parent.startswith(("/", "~/")) or Path(parent).is_absolute():
-            return (str(to_absolute(parent)),)
-        for part in parent.split("/"):
-            if part in ("", "."):
-                continue
-            children = [str(Path(folder, part)) for folder in folders]
-            if part == "..":
-                folders = tuple(map(os.path.realpath, children))
-                continue
-            existing = tuple(filter(archives.is_dir, children))
-            if existing:
-                folders = existing
-            else:
-                subfolders = self._index_folders(folders).subfolders
-                name = self.normalize_name(part)
-                folders = tuple(subfolders.get(name, ()))
-        return folders
-
-    def _list_subfolders(self, folder: str) -> list[str]:
-        subfolders = []
-        index = self._index_folders((folder,))
-        for paths in index.subfolders.values():
-            subfolders += paths
-        return sorted(subfolders)
-
-    def _index_folders(self, folders: Folders) -> _FolderIndex:
-        """Return the combined contents of some folders, which are listed on the first call."""
-        if folders not in self._indexes:
-            index = _FolderIndex()
-            for folder in folders:
-                # An InputError, which is a ValueError, means that the folder is missing. The system's own ValueError
-                # means that no folder can have this name.
-                with suppress(ValueError):
-                    for entry in scan_folder(folder):
-                        if is_folder(entry):
-                            index.subfolders.setdefault(self.normalize_name(entry.name), []).append(entry.path)
-                        else:
-                            index.add(entry, self._make_file_key(entry.name))
-            self._indexes[folders] = index
-        return self._indexes[folders]
-
-    def _make_file_key(self, name: str) -> str:
-        """Return a file's normalized name without its image suffix, so that a bare id has the same key."""
-        if has_image_suffix(name):
-            name = name[: name.rfind(".")]
-        return self.normalize_name(name)
-
 
 class ResolvedNames(NamedTuple):
     """The files that every name may mean, and a phrase that says where they were found."""
@@ -420,17 +333,19 @@ class ResolvedNames(NamedTuple):
 
 
 def resolve_names(names: list[str], label_file: Path, image_folder: str | None) -> ResolvedNames:
-    """Find the images that a label file names, for a format in which it is known what the names are."""
+    """Find the images that a label file names, in a format that needs no search for the column of paths."""
     if not names:
         raise NoImagesError("it names no images.")
     resolver = PathResolver(label_file, image_folder)
-    location = resolver.locate(names[:: len(names) // _SAMPLED_NAMES + 1])
+    step = len(names) // _SAMPLED_NAMES + 1
+    location = resolver.locate(names[::step])
     if not location.matches:
         raise NoImagesError(
-            f"it names {names[0][:200]!r}, which is not in or near {resolver.root}.\n{resolver.advise()}"
+            f"it names {names[0][:200]!r}, which is not in or near {resolver.root}.\n{resolver.suggest_fix()}"
         )
     description = resolver.confirm(location)
-    return ResolvedNames([resolver.resolve(name, location.folders, location.kept_parts) for name in names], description)
+    paths = [resolver.resolve(name, location.folders, location.kept_parts) for name in names]
+    return ResolvedNames(paths, description)
 
 
 def _is_complete(location: ImageLocation, cells: list[str]) -> bool:
@@ -439,11 +354,13 @@ def _is_complete(location: ImageLocation, cells: list[str]) -> bool:
     return 2 * len(file_names) > len(cells) and all(name in location.matches for name in file_names)
 
 
-def _find_namesake(locations: list[ImageLocation]) -> str | None:
-    """Return a file in a later location that has the name of another one in the first."""
-    for other in locations[1:]:
+def _find_same_named_file(locations: list[ImageLocation]) -> str | None:
+    """Return a file in a later location whose cell names a different file in the first location."""
+    chosen, *others = locations
+    for other in others:
         for cell, file in other.matches.items():
-            if os.path.realpath(locations[0].matches.get(cell, file)) != os.path.realpath(file):
+            chosen_file = chosen.matches.get(cell, file)
+            if os.path.realpath(chosen_file) != os.path.realpath(file):
                 return file
     return None
 
@@ -461,12 +378,17 @@ def _resolve_image_folder(image_folder: str, table_folder: Path) -> Path:
     for candidate in (to_absolute(image_folder), table_folder / image_folder):
         if archives.is_dir(candidate):
             return candidate
-    raise InputError(f"data.table.images: {image_folder} is not a folder, here or beside the table.")
+    raise InputError(
+        f"data.table.images: {image_folder} is not a folder, here or beside the table. "
+        "Set it to the folder that the table's paths start from."
+    )
 
 
-def _is_named_like_images(folder: str) -> bool:
+def _is_image_folder(folder: str) -> bool:
+    """Return whether a path ends in a name such as `images`."""
     return is_named_like_images(Path(folder).name)
 
 
-def _is_not_named_like_masks(folder: str) -> bool:
+def _is_not_mask_folder(folder: str) -> bool:
+    """Return whether a path does not end in a name such as `masks`."""
     return not is_named_like_masks(Path(folder).name)

@@ -9,7 +9,7 @@ from finetune.config.data import TableSettings
 from finetune.data.listing import Listing
 from finetune.data.readers.base import ALL_ROWS, LabelFileReader, ReadRequest
 from finetune.data.readers.names import is_sample_submission
-from finetune.data.readers.tables.detection import Table, detect_table
+from finetune.data.readers.tables.detection import detect_table
 from finetune.data.readers.tables.formats import TABLE_SUFFIXES, RawTable, is_dataframe, parse_source
 from finetune.data.readers.tables.indicators import FALSE_VALUES
 from finetune.data.readers.tables.labels import read_labels
@@ -20,11 +20,12 @@ from finetune.data.readers.tables.roles import (
     Roles,
     find_roles,
     holds_predictions,
-    warn_of_qualifiers,
     warn_of_split_flags,
+    warn_of_unused_filters,
 )
+from finetune.data.readers.tables.table import Table
 from finetune.data.refs import ImageRef
-from finetune.errors import InputError, join_names
+from finetune.errors import InputError
 from finetune.tasks import MULTILABEL
 from finetune.utils.console import warn
 
@@ -45,8 +46,9 @@ class TableReader(LabelFileReader):
     uses: ClassVar[tuple[str, ...]] = (*NAMED_FILE_SETTINGS, *COLUMN_SETTINGS)
 
     def accepts(self, source: Any) -> bool:
-        takes_objects = type(self) is TableReader
-        return (takes_objects and is_dataframe(source)) or super().accepts(source)
+        # A subclass reads one tool's export, which is always a file.
+        takes_dataframes = type(self) is TableReader
+        return (takes_dataframes and is_dataframe(source)) or super().accepts(source)
 
     def load(self, source: Any, request: ReadRequest) -> dict[str, Listing]:
         settings = request.settings.table
@@ -62,12 +64,13 @@ class TableReader(LabelFileReader):
         where = resolver.confirm(location)
         cells = table.columns[table.path_column]
         images = (resolver.resolve(cell, location.folders, location.kept_parts) if cell else [] for cell in cells)
-        return self.list_table(table, path.name if path else "the DataFrame", images, f", {where}", request)
+        table_name = path.name if path else "the DataFrame"
+        return self.list_table(table, table_name, images, f", {where}", request)
 
-    # ---- The steps
+    # ---- The steps that a subclass may override
 
     def make_resolver(self, path: Path | None, image_folder: str | None) -> PathResolver:
-        """Return what finds the files that the cells name."""
+        """Create the object that finds the files that the cells name."""
         return PathResolver(path, image_folder)
 
     def parse(self, source: Any, request: ReadRequest) -> list[RawTable]:
@@ -76,10 +79,11 @@ class TableReader(LabelFileReader):
 
     def find_labels(self, table: Table, request: ReadRequest, reserved: Collection[int | None]) -> Labels:
         """Find and parse the labels, which are in none of the `reserved` columns."""
-        return read_labels(table, _inherit_label_columns(table, request, reserved), request.task, reserved)
+        settings = _inherit_label_columns(table, request, reserved)
+        return read_labels(table, settings, request.task, reserved)
 
     def resolve_repeats(self, listing: Listing, table_name: str) -> Listing:
-        """Deal with the images that have several rows."""
+        """Merge an image's rows if their labels are sets of names, and otherwise warn if they disagree."""
         # Regression targets and indicators have columns of their own, so this leaves the labels that are sets of names.
         if not listing.task.is_single_label and listing.columns is None:
             return _merge_rows_by_image(listing)
@@ -89,18 +93,26 @@ class TableReader(LabelFileReader):
     def list_table(
         self, table: Table, table_name: str, images: Iterable[Sequence[ImageRef]], where: str, request: ReadRequest
     ) -> dict[str, Listing]:
-        """Build a listing for every split. `images` has what each row may mean, and `where` says where those are."""
+        """Build a listing for every split.
+
+        Args:
+            table: The table, whose structure is known.
+            table_name: What messages call the table.
+            images: For every row, the images that its cell may mean. A row is used only if there is exactly one.
+            where: A phrase that says where the images were found, to follow the name of the path column.
+            request: What the reader was asked to list.
+        """
         settings = request.settings.table
         roles = find_roles(table, settings, requires_group=request.split == "train")
         if roles.presence is not None and request.task is None:
             request = replace(request, task=MULTILABEL)
         labels = self.find_labels(table, request, [table.path_column, *roles.columns])
         if roles.presence is not None:
-            _remove_denied_labels(table, roles.presence, labels)
+            _remove_absent_labels(table, roles.presence, labels)
 
         used = {table.path_column, *roles.columns, *labels.source_columns}
         unused = [column for column, cells in enumerate(table.columns) if column not in used and any(cells)]
-        warn_of_qualifiers(table, unused, settings, table_name)
+        warn_of_unused_filters(table, unused, settings, table_name)
         warn_of_split_flags(table, labels.source_columns, settings)
         details = _describe_table(table, where, labels, roles, unused)
         listings = {}
@@ -125,47 +137,62 @@ def _inherit_label_columns(table: Table, request: ReadRequest, reserved: Collect
     index_names = [str(index) for index in range(len(columns))]
     if columns != index_names:
         return replace(settings, label=list(columns))
-    for column, cells in enumerate(table.columns):
-        if table.get_name(column) == train.label_column and column not in reserved and any(cells):
-            return replace(settings, label=column)
-    known = {"", *request.known_classes}
-    matching = [column for column, cells in enumerate(table.columns) if any(cells) and known.issuperset(cells)]
+    column = _find_column_like_train(table, train.label_column, request.known_classes, reserved)
+    if column is None:
+        return settings
+    return replace(settings, label=column)
+
+
+def _find_column_like_train(
+    table: Table, train_column_name: str | None, known_classes: Sequence[str], reserved: Collection[int | None]
+) -> int | None:
+    """Find the column that is named like train's label column, or else the only one that holds just known classes."""
+    filled_columns = [column for column, cells in enumerate(table.columns) if any(cells)]
+    for column in filled_columns:
+        if table.get_name(column) == train_column_name and column not in reserved:
+            return column
     # Numbers are too common to tell a column by.
-    if len(matching) == 1 and matching[0] not in reserved and not any(map(is_number, known)):
-        return replace(settings, label=matching[0])
-    return settings
+    if any(map(is_number, known_classes)):
+        return None
+    known_cells = {"", *known_classes}
+    matching = [column for column in filled_columns if known_cells.issuperset(table.columns[column])]
+    if len(matching) == 1 and matching[0] not in reserved:
+        return matching[0]
+    return None
 
 
-def _remove_denied_labels(table: Table, column: int, labels: Labels) -> None:
-    """Take the label from the rows that say it is absent. For multi-label, the image stays as a negative."""
+def _remove_absent_labels(table: Table, column: int, labels: Labels) -> None:
+    """Remove the label of every row that says it is absent. For multi-label, the image stays as a negative."""
     if labels.columns is not None:
         raise InputError(
             f"{table.quote_name(column)} says which labels apply, but they are not in one column of names. "
             "Set data.table.label."
         )
-    nothing = None if labels.task.is_single_label else ()
+    no_label = None if labels.task.is_single_label else ()
     for row, cell in enumerate(table.columns[column]):
         if cell.lower() in FALSE_VALUES:
-            labels.values[row] = nothing
+            labels.values[row] = no_label
 
 
 def _build_listings(
     table: Table, table_name: str, images: Iterable[Sequence[ImageRef]], labels: Labels, roles: Roles
 ) -> dict[str, Listing]:
     """Add every row to its split's listing, or record why it is skipped."""
+    splits = sorted({split for split in roles.split_by_cell.values() if split})
     listings = {}
-    for split in sorted(filter(None, roles.split_by_cell.values())) or [ALL_ROWS]:
+    for split in splits or [ALL_ROWS]:
         listings[split] = Listing(task=labels.task, columns=labels.columns)
         if roles.group is not None:
             listings[split].groups = []
+    # A row can only lack a split in a table that has train rows. It is reported with val if there is one.
+    fallback_split = "val" if "val" in listings else "train"
 
     for row, candidates in enumerate(images):
         label = labels.values[row]
         row_split: str | None = ALL_ROWS
         if roles.split is not None:
             row_split = roles.split_by_cell[table.columns[roles.split][row]]
-        # A row with no split is reported with val if there is one, and otherwise with train.
-        listing = listings[row_split or max(listings)]
+        listing = listings[row_split or fallback_split]
         if row_split and len(candidates) == 1 and label is not None:
             listing.add(candidates[0], label)
             if listing.groups is not None and roles.group is not None:
@@ -173,9 +200,11 @@ def _build_listings(
             continue
         line = f"line {table.line_numbers[row]} of {table_name}"
         if len(candidates) != 1:
-            listing.skip_missing(table.columns[table.path_column][row], list(map(str, candidates)), line)
+            path_cell = table.columns[table.path_column][row]
+            listing.skip_missing(path_cell, list(map(str, candidates)), line)
         else:
-            listing.skip("no_label", str(candidates[0]), line if row_split else f"{line} names no split")
+            detail = line if row_split else f"{line} names no split"
+            listing.skip("no_label", str(candidates[0]), detail)
     return listings
 
 
@@ -221,5 +250,5 @@ def _describe_table(table: Table, where: str, labels: Labels, roles: Roles, unus
             uses.append(f"{purpose} from {table.quote_name(column)}")
     columns = f"{', '.join(uses)}."
     if unused:
-        columns += f" Not used: {join_names(map(table.quote_name, unused), 8)}."
+        columns += f" Not used: {table.quote_names(unused)}."
     return [f"{size}. Files from {table.quote_name(table.path_column)}{where}.", columns]

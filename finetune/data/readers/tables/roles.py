@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from finetune.config.data import TableSettings
 from finetune.data.listing import folded
 from finetune.data.readers.names import parse_split_name
-from finetune.data.readers.tables.detection import Table
-from finetune.data.readers.tables.indicators import FALSE_VALUES, TRUE_VALUES
+from finetune.data.readers.tables.indicators import FALSE_VALUES, TRUE_VALUES, has_false_value
+from finetune.data.readers.tables.labels import find_given_label_columns
+from finetune.data.readers.tables.table import Table
 from finetune.errors import InputError, join_names
 from finetune.utils.console import warn
 
@@ -19,7 +20,7 @@ _SPLIT_FLAG_NAME = re.compile(r"(?:is|in)[_.-]?(train|training|val|valid|validat
 _MAX_SPLIT_SPELLINGS = 6
 _PRESENCE_COLUMN_NAME = re.compile(r"confidence|(is[_.-]?)?present|presence")
 # If such a column is not used, the user is warned, because its rows may not all be fit to train on.
-_QUALIFIER_NAME = re.compile(
+_FILTER_COLUMN_NAME = re.compile(
     r"(is[_.-]?)?(confidence|present|absent|excluded?|ignored?|skip(ped)?|deleted|rejected|discard(ed)?|usable|verified"
     r"|uncertain|train|valid|val|test|holdout|k?fold)"
 )
@@ -43,31 +44,35 @@ class Roles:
 
     @property
     def columns(self) -> list[int]:
+        """The columns that have one of these roles."""
         return [column for column in (self.group, self.split, self.presence) if column is not None]
 
 
 def find_roles(table: Table, settings: TableSettings, requires_group: bool) -> Roles:
     """Find the columns with a special meaning. Only the train table is required to have the group column."""
-    labels = _find_given_labels(table, settings)
-    free_columns = [column for column in range(len(table.names)) if column not in (table.path_column, *labels)]
+    label_columns = find_given_label_columns(table, settings)
+    taken_columns = {table.path_column, *label_columns}
+    free_columns = [column for column in range(len(table.names)) if column not in taken_columns]
     split = None
     if settings.split is None:
-        split = _detect_split_column(table, free_columns, may_be_label=not labels)
+        split = _detect_split_column(table, free_columns, may_be_label=not label_columns)
     elif settings.split is not False:
         split = table.find_column(settings.split, "split")
     split_by_cell = {} if split is None else _parse_split_column(table, split)
     group = _find_group_column(table, settings, requires_group)
-    return Roles(group, split, split_by_cell, _detect_presence_column(table, free_columns))
+    presence = _detect_presence_column(table, free_columns)
+    return Roles(group, split, split_by_cell, presence)
 
 
-def warn_of_qualifiers(table: Table, unused: Collection[int], settings: TableSettings, table_name: str) -> None:
-    """Warn of unused columns whose names suggest that they select or qualify the rows."""
+def warn_of_unused_filters(table: Table, unused: Collection[int], settings: TableSettings, table_name: str) -> None:
+    """Warn of unused columns whose names suggest that only some of the rows should be used."""
     for column in unused:
         name = folded(table.names[column])
         is_about_splits = name in _SPLIT_COLUMN_NAMES or _SPLIT_FLAG_NAME.fullmatch(name)
         if is_about_splits and settings.split is not None:
             continue
-        if (is_about_splits or _QUALIFIER_NAME.fullmatch(name)) and len(set(table.columns[column])) > 1:
+        may_filter_rows = is_about_splits or _FILTER_COLUMN_NAME.fullmatch(name)
+        if may_filter_rows and len(set(table.columns[column])) > 1:
             warn(
                 f"The column {table.quote_name(column)} of {table_name} is not used, so all rows count alike. "
                 "Remove the rows that should not, or give a column of train, val and test as data.table.split."
@@ -88,14 +93,8 @@ def holds_predictions(table: Table, unused: Collection[int]) -> bool:
     return any(folded(table.names[column]) in _SCORE_COLUMN_NAMES for column in unused)
 
 
-def _find_given_labels(table: Table, settings: TableSettings) -> list[int]:
-    if settings.label is None:
-        return []
-    wanted = settings.label if isinstance(settings.label, list) else [settings.label]
-    return [table.find_column(name, "label") for name in wanted]
-
-
 def _find_group_column(table: Table, settings: TableSettings, is_required: bool) -> int | None:
+    """Return the column that `data.table.group` gives. Unless it is required, the table may lack it."""
     if settings.group is None:
         return None
     try:
@@ -107,7 +106,10 @@ def _find_group_column(table: Table, settings: TableSettings, is_required: bool)
 
 
 def _detect_split_column(table: Table, columns: list[int], may_be_label: bool) -> int | None:
-    """Find a column that plainly names splits. It is used unasked, so that test rows are never trained on silently."""
+    """Find a column that plainly names splits. It is used unasked, so that test rows are never trained on silently.
+
+    With `may_be_label`, the labels are still to be found among the `columns`, so the only one is left for them.
+    """
     for column in columns:
         is_named_for_splits = folded(table.names[column]) in _SPLIT_COLUMN_NAMES
         if is_named_for_splits and any(map(parse_split_name, set(table.columns[column]))):
@@ -115,21 +117,25 @@ def _detect_split_column(table: Table, columns: list[int], may_be_label: bool) -
     if may_be_label and len(columns) < 2:
         return None
 
-    found = []
-    for column in columns:
-        cells = set(table.columns[column]) - {""}
-        if _SPLIT_FLAG_NAME.fullmatch(folded(table.names[column])) and _is_flag(cells):
-            found.append(column)
-        elif len(cells) <= _MAX_SPLIT_SPELLINGS:
-            splits = set(map(parse_split_name, cells))
-            if None not in splits and "train" in splits and len(splits) > 1:
-                found.append(column)
+    found = [column for column in columns if _may_give_splits(table, column)]
     if len(found) > 1:
         names = join_names(map(table.quote_name, found))
         raise InputError(f"the columns {names} may each give the splits. Set data.table.split to one, or to false.")
-    if found:
-        _check_flag_is_about_splits(table, found[0])
-    return found[0] if found else None
+    if not found:
+        return None
+    _check_flag_is_about_splits(table, found[0])
+    return found[0]
+
+
+def _may_give_splits(table: Table, column: int) -> bool:
+    """Return whether a column is a flag such as `is_valid`, or holds only the names of train and other splits."""
+    cells = set(table.columns[column]) - {""}
+    if _SPLIT_FLAG_NAME.fullmatch(folded(table.names[column])) and _is_flag(cells):
+        return True
+    if len(cells) > _MAX_SPLIT_SPELLINGS:
+        return False
+    splits = set(map(parse_split_name, cells))
+    return None not in splits and "train" in splits and len(splits) > 1
 
 
 def _check_flag_is_about_splits(table: Table, column: int) -> None:
@@ -146,6 +152,7 @@ def _check_flag_is_about_splits(table: Table, column: int) -> None:
 
 
 def _is_flag(cells: set[str]) -> bool:
+    """Return whether there are cells, and each is a spelling of yes or no."""
     return bool(cells) and {cell.lower() for cell in cells} <= TRUE_VALUES | FALSE_VALUES
 
 
@@ -182,12 +189,12 @@ def _parse_split_flag(table: Table, column: int) -> dict[str, str | None]:
 
 
 def _detect_presence_column(table: Table, columns: list[int]) -> int | None:
-    """Find a 0/1 column that denies some labels, in a table with a row for each label of an image."""
+    """Find a 0/1 column that marks some labels as absent, in a table with a row for each label of an image."""
     for column in columns:
         if not _PRESENCE_COLUMN_NAME.fullmatch(folded(table.names[column])):
             continue
         cells = set(table.columns[column])
-        denies_some = any(cell.lower() in FALSE_VALUES for cell in cells)
-        if _is_flag(cells) and denies_some and len(set(table.columns[table.path_column])) < table.row_count:
+        has_repeated_images = len(set(table.columns[table.path_column])) < table.row_count
+        if _is_flag(cells) and has_false_value(cells) and has_repeated_images:
             return column
     return None
