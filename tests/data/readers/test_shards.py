@@ -116,6 +116,33 @@ def test_stored_names_lead_back_to_a_shard_whose_url_has_a_query(name, shards):
     assert images_named(map(str, listed)) == listed
 
 
+@pytest.mark.parametrize("name", ["x.tar#1/a.png", "x.tar#1.png", "x.tar#1/y.tar#2/a.png"])
+def test_a_path_that_only_looks_like_a_shard_member_stays_a_path(name, tmp_path):
+    path = tmp_path / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    assert images_named([str(path)]) == [str(path)]
+
+
+def test_a_deleted_file_in_a_folder_named_like_a_shard_stays_a_path(tmp_path):
+    (tmp_path / "x.tar#1").mkdir()
+    name = str(tmp_path / "x.tar#1/gone.png")
+    assert images_named([name]) == [name]
+
+
+def test_a_shard_and_its_member_may_be_in_folders_named_like_shards(tmp_path):
+    shard = tmp_path / "x.tar#1/part.tar"
+    shard.parent.mkdir()
+    write_shard(shard, [("y.tar#2/a.png", b"pixels")])
+    (image,) = images_named([f"{shard}#y.tar#2/a.png"])
+    assert image.load() == b"pixels"
+
+
+def test_a_stored_name_reports_a_shard_that_is_gone(tmp_path):
+    with pytest.raises(finetune.InputError, match=r"gone\.tar does not exist"):
+        images_named([f"{tmp_path}/gone.tar#a.png"])
+
+
 class Bucket(MemoryFileSystem):
     """Object storage that counts its requests."""
 
