@@ -445,6 +445,34 @@ def test_one_odd_cell_is_named_and_does_not_change_the_task(cell, capsys):
     assert cell in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("cell", ["#N/A", "#DIV/0!", "#WERT!"])
+def test_a_spreadsheet_error_is_a_missing_regression_target(cell, capsys):
+    listing = read(labelled(["1", cell, "2.5"]), task="regression").listing("train")
+    assert listing.labels == [(1.0,), (2.5,)]
+    assert f"spreadsheet error {cell}" in capsys.readouterr().err
+
+
+def test_a_spreadsheet_error_does_not_turn_a_0_1_column_into_class_names():
+    listing = read(labelled(["1", "#N/A", "0"], "path,rust"), task="multilabel").listing("train")
+    assert listing.labels == [("rust",), ()]
+
+
+@pytest.mark.parametrize("task", ["auto", "multilabel"])
+def test_different_spreadsheet_errors_do_not_hide_a_0_1_column(task):
+    table = labelled(["1,0,#N/A", "0,1,#REF!", "0,1,1", "1,1,0"], "path,a,b,c")
+    assert read(table, task=task).listing("train").labels == [("b", "c"), ("a", "b")]
+
+
+def test_a_spreadsheet_error_does_not_hide_an_invalid_cell():
+    table = labelled(["1,0,#N/A", "0,1,?", "0,1,1", "1,1,0"], "path,a,b,c")
+    assert "line 3 has '?' in 'c'" in refusal(table, task="multilabel")
+
+
+def test_numbers_that_may_be_lists_are_warned_of_by_their_commas(capsys):
+    read(labelled([f'"{first},{second}"' for first in "123" for second in "123"]))
+    assert "Labels with commas are read as one class each" in capsys.readouterr().err
+
+
 def test_a_single_row_with_two_classes_stops_the_run():
     table = labelled(["ant;bee", *LABELS])
     assert "line 2 has 'ant;bee'" in refusal(table)

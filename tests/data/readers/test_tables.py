@@ -276,6 +276,20 @@ def test_a_flag_called_label_is_one_among_the_others_and_a_list_of_flags_is_no_l
     assert listing(folder, with_columns(label=["[1, 0, 1]", "[0 1 0]"])).labels == [("0", "2"), ("1",)]
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [["[True, False]", "[True, True]"], ["[true,false]", "[true,true]"], ["[ True False]", "[ True  True]"]],
+    ids=["python", "json", "numpy"],
+)
+def test_lists_of_booleans_are_multi_hot(cells, folder):
+    assert listing(folder, with_columns(label=cells)).labels == [("0",), ("0", "1")]
+
+
+def test_lists_of_booleans_in_parquet_are_multi_hot(folder):
+    pd.DataFrame({"path": NAMES[:2], "label": [[True, False], [True, True]]}).to_parquet(folder / "t.parquet")
+    assert listing(folder, None, "t.parquet").labels == [("0",), ("0", "1")]
+
+
 def test_two_labels_for_one_file_and_empty_groups_are_reported(folder, capsys):
     listing(folder, "path,label,patient\n1.jpg,a,p\n1.jpg,b,\n2.jpg,b,", table={"group": "patient"})
     said = capsys.readouterr().err

@@ -18,6 +18,7 @@ from finetune.tasks import MULTICLASS, MULTILABEL, Task
 from finetune.utils.console import warn
 
 _HTML_ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
+_BOOLEAN_LIST = re.compile(r"\[\s*(?:(?:true|false)\b[\s,]*)+\]", re.IGNORECASE)
 _INTERVAL = re.compile(r"\[(-?[\d.]+|-inf), ?(-?[\d.]+|inf)\]")
 # Cells with several parts are taken for remarks, and not for a sign of multi-label data, if they are this rare.
 _MAX_REMARK_FRACTION = 0.02
@@ -171,13 +172,14 @@ def _clean_names(parts: list[str]) -> set[str]:
 
 
 def _are_multi_hot(lists: Collection[list[str]]) -> bool:
-    """Return whether the lists are vectors of 0s and 1s, such as [0, 1, 1], that all have the same length."""
+    """Return whether the lists are vectors such as [0, 1, 1] or [False, True, True], all of the same length."""
     lengths = {len(items) for items in lists}
     if len(lengths) != 1:
         return False
     if lengths.pop() < 2:
         return False
-    return all((TRUE_VALUES | FALSE_VALUES).issuperset(items) for items in lists)
+    distinct_items: set[str] = set().union(*lists)
+    return {item.lower() for item in distinct_items} <= TRUE_VALUES | FALSE_VALUES
 
 
 def _parse_multi_hot_lists(
@@ -192,7 +194,7 @@ def _parse_multi_hot_lists(
     for cell, items in lists.items():
         present = []
         for name, item in zip(names, items, strict=True):
-            if item in TRUE_VALUES:
+            if item.lower() in TRUE_VALUES:
                 present.append(name)
         label_by_cell[cell] = tuple(present)
     values = [label_by_cell.get(cell) for cell in cells]
@@ -203,6 +205,8 @@ def _parse_list(cell: str) -> list[str] | None:
     """Parse a list as JSON, Python or NumPy writes it. Return None if the cell is not one."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
+    if _BOOLEAN_LIST.fullmatch(cell):
+        return re.findall(r"\w+", cell)
     is_json = cell.startswith('["')
     try:
         if is_json:
@@ -245,13 +249,13 @@ def _detect_delimiter(cells: set[str], is_multilabel: bool) -> str | None:
         # In a column of numbers, the comma is a decimal mark.
         if not all(map(is_number, cells)):
             return ","
-        _warn_if_fewer_parts_than_cells(comma_parts)
+        _warn_if_fewer_parts_than_cells(comma_parts, "commas")
 
     space_parts = [_clean_names(cell.split(" ")) for cell in cells]
     if _parts_recur(space_parts):
         if is_multilabel:
             return " "
-        _warn_if_fewer_parts_than_cells(space_parts)
+        _warn_if_fewer_parts_than_cells(space_parts, "spaces")
     return None
 
 
@@ -268,8 +272,8 @@ def _parts_recur(parts_by_cell: list[set[str]]) -> bool:
     return 2 * recurring_count > len(compound_cells)
 
 
-def _warn_if_fewer_parts_than_cells(parts_by_cell: list[set[str]]) -> None:
-    """Warn if the distinct cells look like combinations of a smaller set of labels."""
+def _warn_if_fewer_parts_than_cells(parts_by_cell: list[set[str]], separators: str) -> None:
+    """Warn if the distinct cells look like combinations of a smaller set of labels. `separators` is a plural noun."""
     distinct_parts: set[str] = set().union(*parts_by_cell)
     if len(distinct_parts) < len(parts_by_cell):
-        warn("Labels with spaces are read as one class each. If they are several, set data.task: multilabel.")
+        warn(f"Labels with {separators} are read as one class each. If they are several, set data.task: multilabel.")

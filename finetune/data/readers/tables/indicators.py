@@ -4,7 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from finetune.config.data import TableSettings
-from finetune.data.readers.tables.parsed_labels import MIN_ROWS_FOR_OUTLIER, Labels, find_spreadsheet_errors
+from finetune.data.readers.tables.parsed_labels import (
+    MIN_ROWS_FOR_OUTLIER,
+    Labels,
+    find_spreadsheet_errors,
+    is_spreadsheet_error,
+)
 from finetune.data.readers.tables.table import Table
 from finetune.errors import InputError
 from finetune.tasks import MULTICLASS, MULTILABEL, Task
@@ -25,9 +30,14 @@ def has_false_value(cells: Iterable[str]) -> bool:
 
 
 def is_indicator(cells: list[str]) -> bool:
-    """Return whether a column holds only yes, no and -1, in any of their usual spellings."""
-    values = {cell.lower() for cell in set(cells) if cell}
-    return bool(values) and values <= _VALID_VALUES
+    """Return whether a column holds only yes, no and -1, in their usual spellings. Missing labels do not count."""
+    has_values = False
+    for cell in set(cells):
+        if cell.lower() in _VALID_VALUES:
+            has_values = True
+        elif cell and not is_spreadsheet_error(cell):
+            return False
+    return has_values
 
 
 def is_mostly_indicator(cells: list[str]) -> bool:
@@ -35,6 +45,8 @@ def is_mostly_indicator(cells: list[str]) -> bool:
     if is_indicator(cells):
         return True
     counts = Counter(filter(None, cells))
+    for error in list(filter(is_spreadsheet_error, counts)):
+        del counts[error]
     invalid_values = [cell for cell in counts if cell.lower() not in _VALID_VALUES]
     if len(invalid_values) != 1:
         return False

@@ -3,6 +3,7 @@
 import math
 import re
 
+from finetune.data.readers.tables.parsed_labels import find_spreadsheet_errors
 from finetune.data.readers.tables.table import Table
 from finetune.errors import InputError
 
@@ -20,16 +21,17 @@ def is_number(cell: str) -> bool:
 
 
 def parse_numbers(table: Table, column: int) -> list[float | None]:
-    """Parse a column, with None for a missing value.
+    """Parse a column, with None for a missing value or a spreadsheet error.
 
     The whole column decides which mark is the decimal one. A column that leaves this open is refused.
     """
     cells = table.columns[column]
+    errors = find_spreadsheet_errors(table, column)
     with_point: _Parsed = {}
     with_comma: _Parsed = {}
     for cell in dict.fromkeys(cells):
         text = _normalize(cell)
-        if text not in _MISSING_VALUES:
+        if text not in _MISSING_VALUES and cell not in errors:
             with_point[cell] = _parse_number(text, decimal=".", thousands=",")
             with_comma[cell] = _parse_number(text, decimal=",", thousands=".")
     values = _choose_decimal_mark(table, column, with_point, with_comma)

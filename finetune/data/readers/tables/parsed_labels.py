@@ -37,6 +37,11 @@ class Labels:
     has_label_name: bool = False
 
 
+def is_spreadsheet_error(cell: str) -> bool:
+    """Return whether a cell holds what a failed formula leaves behind, such as #N/A or #DIV/0!."""
+    return bool(_SPREADSHEET_ERROR.fullmatch(cell))
+
+
 def find_spreadsheet_errors(table: Table, column: int) -> set[str]:
     """Return a column's cells that are errors such as #N/A, and warn of them."""
     errors = set(filter(_SPREADSHEET_ERROR.fullmatch, set(table.columns[column])))
