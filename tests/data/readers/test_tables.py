@@ -198,6 +198,7 @@ def test_the_choice_is_printed_and_an_unclear_one_lists_the_columns(folder, caps
         (with_columns(x="123", y="456"), {"task": "regression"}, "not clear which column"),
         (with_columns(a="0101", b="0110", c="01?0"), {"task": "multilabel"}, r"line 4 has '\?'"),
         ("id;kg\n1;950\n2;1.200\n3;12.500", {"task": "regression"}, "point may mark decimals or thousands"),
+        (with_columns(label=["", ""]), {}, "it has no labels"),
         ("", {}, "no rows"),
         ("\n".join(NAMES), {}, "only one column"),
     ],

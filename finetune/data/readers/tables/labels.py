@@ -136,6 +136,11 @@ def _detect_label_columns(
     # `finetune suggest` writes such a table for the user to fill in. Its scores must not be taken for the labels.
     if table.names == ["path", "label", "score"] and not any(table.columns[1]):
         raise InputError("its label column is empty. Fill it in, or set data.table.label to another column.")
+    if not columns:
+        raise InputError(
+            "it has no labels, as every column is empty or has another use. "
+            f"Fill in a column of labels, or set data.table.label to one.\n{table.describe_columns()}"
+        )
     if len(columns) == 1:
         return columns
     if not _is_regression(task):
@@ -199,8 +204,6 @@ def _find_finest_column(table: Table, columns: list[int], have_label_names: bool
     Either they are a class's number and its name, or the table is a list such as Oxford Pets', in which the class
     comes first and coarser groupings follow.
     """
-    if not columns:
-        return None
     first_cells = table.columns[columns[0]]
     class_count = len(set(first_cells))
     for column in columns[1:]:
