@@ -3,8 +3,11 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_THRESHOLD_FOLDS = 5
 
 
 def standard_error(score: float, image_count: int) -> float:
@@ -33,6 +36,17 @@ def best_thresholds(probabilities: Tensor, targets: Tensor) -> list[float]:
     """Return, for each label, the decision threshold with the best F1 score."""
     columns = zip(probabilities.T, targets.T, strict=True)
     return [_find_best_threshold(scores, has_label) for scores, has_label in columns]
+
+
+def out_of_fold_thresholds(probabilities: Tensor, targets: Tensor, groups: np.ndarray | None = None) -> Tensor:
+    """Return each image's thresholds, chosen on the other folds. Thresholds flatter the images that chose them."""
+    numbers = np.arange(len(targets)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    fold_of_image = torch.from_numpy(numbers % _THRESHOLD_FOLDS)
+    thresholds = torch.empty_like(probabilities)
+    for fold in fold_of_image.unique():
+        others = fold_of_image != fold
+        thresholds[~others] = torch.tensor(best_thresholds(probabilities[others], targets[others]))
+    return thresholds
 
 
 def r2(predictions: Tensor, targets: Tensor) -> Tensor:

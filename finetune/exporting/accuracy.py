@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune import run_folder
+from finetune import metrics, run_folder
 from finetune.analysis.intervals import Interval, difference_interval
 from finetune.errors import TrainingError
 from finetune.exporting.run_images import LabelledImages, is_balanced
@@ -59,12 +59,23 @@ def find_metric(run: Path, model: Network) -> str:
     return task.balanced_metric if is_balanced(run) else task.main_metric
 
 
+def choose_fair_thresholds(images: LabelledImages, logits: Tensor, thresholds: list[float] | None) -> Tensor:
+    """Return the thresholds to score these logits with: the model's own, unless the images may have chosen those.
+
+    The model would be at the peak of its F1 on such images, and any other model would seem worse.
+    """
+    if thresholds is None or not images.may_have_tuned_model:
+        return torch.tensor(thresholds or DEFAULT_THRESHOLD)
+    targets = torch.from_numpy(images.labels) > 0.5
+    return metrics.out_of_fold_thresholds(logits.sigmoid(), targets, images.groups)
+
+
 def measure_changes(
     model: Network,
     metric: str,
     images: LabelledImages,
     outputs: tuple[Tensor, Tensor],
-    thresholds: tuple[list[float] | None, list[float] | None],
+    thresholds: tuple[Tensor, Tensor],
     out_of_fold: bool,
 ) -> list[AccuracyChange]:
     """Compare the original with the export by `metric`, and a multi-label model also by macro F1.
@@ -76,7 +87,7 @@ def measure_changes(
         metric: The run's metric.
         images: What the outputs are for.
         outputs: The original's and the export's calibrated logits, or a regression's values.
-        thresholds: The original's and the export's decision thresholds.
+        thresholds: The original's and the export's decision thresholds, from `choose_fair_thresholds`.
         out_of_fold: The outputs come from cross-validation.
     """
     change = _measure_change(model, metric, images, *outputs, out_of_fold)
@@ -89,9 +100,9 @@ def measure_changes(
     return [change, replace(f1_change, one_image=2 * change.one_image)]
 
 
-def _decide(logits: Tensor, thresholds: list[float] | None) -> Tensor:
+def _decide(logits: Tensor, thresholds: Tensor) -> Tensor:
     """Return logits whose signs are the decisions at these thresholds, for metrics that take no thresholds."""
-    is_predicted = logits.sigmoid() >= torch.tensor(thresholds or DEFAULT_THRESHOLD)
+    is_predicted = logits.sigmoid() >= thresholds
     return torch.where(is_predicted, 1.0, -1.0)
 
 

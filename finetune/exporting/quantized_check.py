@@ -13,7 +13,13 @@ from torch import Tensor
 from finetune import run_folder
 from finetune.data import splits
 from finetune.errors import InputError
-from finetune.exporting.accuracy import AccuracyChange, find_agreements, find_metric, measure_changes
+from finetune.exporting.accuracy import (
+    AccuracyChange,
+    choose_fair_thresholds,
+    find_agreements,
+    find_metric,
+    measure_changes,
+)
 from finetune.exporting.correction import OutputCorrection
 from finetune.exporting.graph import FEATURES, EndToEndModel, reporting_failures
 from finetune.exporting.quantization import CALIBRATION_IMAGES
@@ -80,7 +86,7 @@ def score_file(path: Path, model: EndToEndModel, run: Path, evidence: Evidence) 
         original = _recover_outputs(classifier, evidence.expected)
         exported = _recover_outputs(classifier, actual)
     metric = find_metric(run, classifier)
-    thresholds = classifier.architecture.thresholds
+    thresholds = choose_fair_thresholds(images, original, classifier.architecture.thresholds)
     changes = measure_changes(
         classifier, metric, images, (original, exported), (thresholds, thresholds), is_out_of_fold
     )

@@ -45,6 +45,11 @@ class LabelledImages:
     def __len__(self) -> int:
         return len(self.refs)
 
+    @property
+    def may_have_tuned_model(self) -> bool:
+        """Whether these are training or validation images, on which a run chooses its thresholds."""
+        return any(_SPLIT_NAMES[split] in self.kind for split in ("train", "val"))
+
     def select(self, indices: Iterable[int]) -> "LabelledImages":
         """Return the images with these indices."""
         chosen = np.fromiter(indices, dtype=np.int64)

@@ -18,7 +18,6 @@ from finetune.training.evaluation import Predictions, Scores
 from finetune.training.module import TransferLearningModel
 from finetune.utils import distributed
 
-_THRESHOLD_FOLDS = 5
 _OOD_EXAMPLES = 2048
 OOD_EXAMPLES_IF_COSTLY = 512  # when their features have yet to be computed
 
@@ -70,21 +69,12 @@ def _choose_temperature(network: Network, held_out: Sequence[Predictions | None]
 def tune_thresholds(
     network: Network, predictions: Predictions, groups: np.ndarray | None = None
 ) -> tuple[list[float], Scores]:
-    """Return the decision thresholds that suit these images best, and the scores that can be expected with them.
-
-    Thresholds flatter the images that chose them, so each fold is scored with those that the other folds would choose.
-    """
+    """Return the decision thresholds that suit these images best, and the scores that can be expected with them."""
     task = network.task
     logits = predictions.outputs / network.architecture.temperature
     probabilities = task.activate(logits)
     targets = predictions.labels > 0.5
-
-    numbers = np.arange(len(logits)) if groups is None else np.unique(groups, return_inverse=True)[1]
-    fold_of_image = torch.from_numpy(numbers % _THRESHOLD_FOLDS)
-    out_of_fold_thresholds = torch.empty_like(probabilities)
-    for fold in fold_of_image.unique():
-        others = fold_of_image != fold
-        out_of_fold_thresholds[~others] = torch.tensor(metrics.best_thresholds(probabilities[others], targets[others]))
+    out_of_fold_thresholds = metrics.out_of_fold_thresholds(probabilities, targets, groups)
 
     scores: Scores = {"images": len(logits)}
     scores.update(task.metrics(task.per_image_rows(logits, predictions.labels), out_of_fold_thresholds))

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from finetune import metrics
 from finetune.errors import TrainingError
-from finetune.exporting.accuracy import AccuracyChange, measure_changes, require_small_drop
+from finetune.exporting.accuracy import AccuracyChange, choose_fair_thresholds, measure_changes, require_small_drop
 from finetune.exporting.run_images import LabelledImages
 from finetune.tasks.multiclass import MULTICLASS
 from finetune.tasks.multilabel import MULTILABEL
@@ -18,8 +19,9 @@ LOGITS = torch.arange(20.0)[:, None] - 9.5
 LABELS = (LOGITS > 0).float().numpy()
 
 
-def compare(task, labels, original, exported, thresholds=(None, None)):
-    images = LabelledImages([""] * len(labels), labels, np.arange(len(labels)), "test")
+def compare(task, labels, original, exported, thresholds=(None, None), kind="test"):
+    images = LabelledImages([""] * len(labels), labels, np.arange(len(labels)), kind)
+    thresholds = tuple(choose_fair_thresholds(images, original, shipped) for shipped in thresholds)
     model = SimpleNamespace(task=task)
     return measure_changes(model, task.main_metric, images, (original, exported), thresholds, out_of_fold=False)
 
@@ -38,6 +40,22 @@ def test_each_model_decides_by_its_own_thresholds():
     _, f1 = compare(MULTILABEL, LABELS, LOGITS + 2, LOGITS - 5, thresholds)
     assert f1.original == 1
     assert f1.exported == 1
+
+
+@pytest.mark.parametrize("kind", ["validation", "training and validation"])
+def test_noise_costs_no_f1_on_the_images_that_chose_the_thresholds(kind):
+    torch.manual_seed(0)
+    targets = torch.rand(60, 60) < 0.2
+    logits = 3.6 * targets + 1.9 * torch.randn(60, 60) - 3.3
+    noisy = logits + 0.3 * torch.randn(60, 60)
+    tuned = metrics.best_thresholds(logits.sigmoid(), targets)
+    labels = targets.float().numpy()
+    _, at_the_tuned_thresholds = compare(MULTILABEL, labels, logits, noisy, (tuned, tuned))
+    _, fair = compare(MULTILABEL, labels, logits, noisy, (tuned, tuned), kind)
+    _, shifted = compare(MULTILABEL, labels, logits, logits - 3, (tuned, tuned), kind)
+    assert at_the_tuned_thresholds.drop > 0.04
+    assert abs(fair.drop) < 0.02
+    assert shifted.drop > 0.2
 
 
 def test_one_images_worth_of_f1_is_one_missed_label_and_not_two():

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from finetune.errors import InputError
-from finetune.exporting.accuracy import DEFAULT_THRESHOLD, AccuracyChange, find_agreements, find_metric, measure_changes
+from finetune.exporting.accuracy import (
+    DEFAULT_THRESHOLD,
+    AccuracyChange,
+    choose_fair_thresholds,
+    find_agreements,
+    find_metric,
+    measure_changes,
+)
 from finetune.exporting.hub.check import run_on_images
 from finetune.exporting.hub.plain_decoding import PlainDecoder
 from finetune.exporting.hub.refit import HeldOutPair
@@ -60,10 +67,13 @@ def summarise(
     task = model.task
     metric = find_metric(run, model)
     outputs = (pair.original, pair.exported)
-    both_thresholds = (pair.original_thresholds, thresholds)
+    both_thresholds = (
+        choose_fair_thresholds(pair.images, pair.original, pair.original_thresholds),
+        choose_fair_thresholds(pair.images, pair.exported, thresholds),
+    )
     changes = measure_changes(model, metric, pair.images, outputs, both_thresholds, pair.is_out_of_fold)
     metrics = task.metrics(task.per_image_rows(pair.exported, torch.from_numpy(pair.images.labels)), thresholds)
-    if thresholds and pair.images.kind != "test":
+    if thresholds and pair.images.may_have_tuned_model:
         # The thresholds may have been tuned on these images, which flatters the metrics that depend on them.
         metrics = {name: metrics[name] for name in (metric, "log_loss")}
     return Scores(changes, metrics, pair.images.kind, is_estimate)
