@@ -10,6 +10,7 @@ from finetune.config.options import add_trust_option
 from finetune.errors import InputError
 from finetune.utils import extras
 from finetune.utils.console import note, printable
+from finetune.utils.units import format_count
 
 _DEFAULT_PORT = 8765
 _LOOPBACK = "127.0.0.1"
@@ -32,13 +33,14 @@ def review(args: list[str]) -> None:
     from finetune.review.saving import RunSaver
     from finetune.review.server import create_app
     from finetune.review.session import Review
+    from finetune.utils.web import configure_uvicorn
 
     with claiming(run / run_folder.CORRECTIONS), _listen(options.host, options.port) as listener:
         model = load(run, device=chosen_device(options.device), trust_code=options.trust_code)
         session = Review(run, model, options.unlabelled or [])
         saver = RunSaver(run, options.trust_code)
         token = secrets.token_urlsafe(24)
-        config = uvicorn.Config(create_app(session, saver, token), log_level="warning", access_log=False)
+        config = configure_uvicorn(create_app(session, saver, token))
         note(f"Decisions are saved in {session.table.path}. Press Ctrl-C to stop.")
         print(f"Open http://{_LOOPBACK}:{listener.getsockname()[1]}/?token={token}", flush=True)
         try:
@@ -47,7 +49,7 @@ def review(args: list[str]) -> None:
         finally:  # also after SIGTERM, which `docker stop` sends
             saver.stop()
             if session.table.decisions:
-                print(f"\nTo fit with your decisions ({len(session.table.decisions):,}):")
+                print(f"\nTo fit with your {format_count(len(session.table.decisions), 'decision')}:")
                 print(printable(f"  {saver.describe()['command']}"))
 
 

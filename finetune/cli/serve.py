@@ -37,11 +37,9 @@ def serve(args: list[str]) -> None:
     allowed_hosts = _parse_host_names(options.allowed_hosts or [])
 
     with pausing_garbage_collection():
-        import uvicorn
-
         from finetune.serving.access import Access
         from finetune.serving.server import Server, create_app
-        from finetune.utils.web import listen
+        from finetune.utils.web import configure_uvicorn, listen
 
     allow_many_open_files()
     with listen(options.host, options.port) as listener:
@@ -52,8 +50,7 @@ def serve(args: list[str]) -> None:
             warn(f"Anyone who can reach this port can use the model. Set {_TOKEN_VARIABLE} to require a token.")
         note("POST images to /predict, or open the address in a browser. Press Ctrl-C to stop.")
         print(f"Serving at {_format_address(listener)}", flush=True)
-        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS)
-        server = Server(config)
+        server = Server(configure_uvicorn(app, timeout_keep_alive=_KEEP_ALIVE_SECONDS))
         # A second Ctrl-C cancels the requests, and uvicorn would print a traceback for each.
         logging.getLogger("uvicorn.error").addFilter(lambda _record: not server.force_exit)
         with suppress(KeyboardInterrupt):  # uvicorn raises a signal again once it has finished the requests under way

@@ -49,6 +49,11 @@ def format_bytes(count: float) -> str:
     return f"{rounded:,g} B"
 
 
+def format_count(count: int, noun: str) -> str:
+    """Format a count with its noun, whose plural adds an s."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def format_number(value: float, spread: float) -> str:
     """Format a number to four significant digits, and one more for each power of ten by which it exceeds `spread`.
 

@@ -1,4 +1,4 @@
-"""What the web servers of `review` and `serve` share. Importing this module needs FastAPI."""
+"""What the web servers of `review` and `serve` share. Importing this module needs FastAPI and uvicorn."""
 
 import json
 import socket
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import uvicorn
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
@@ -44,6 +45,12 @@ def strip_port(host: str) -> str:
     """Return the name in a Host header, in lower case. An IPv6 address keeps its brackets."""
     name, _, port = host.rpartition(":")
     return (name if port.isdigit() else host).lower()
+
+
+def configure_uvicorn(app: Any, **options: Any) -> uvicorn.Config:
+    """Return uvicorn's settings for a server that logs only warnings and errors."""
+    # Applying uvicorn's own logging config would close every handler in the process, and absl's closes its stream too.
+    return uvicorn.Config(app, log_config=None, log_level="warning", access_log=False, **options)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -28,6 +28,7 @@ from finetune.review.server import create_app
 from finetune.review.session import Change, Review
 from finetune.utils import files
 from finetune.utils.signals import Stopped
+from finetune.utils.web import configure_uvicorn
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=document.title='run'>"
@@ -65,7 +66,7 @@ def list_files(review, queue, *cell):
 @contextmanager
 def serving(review):
     saver = RunSaver(review.run)
-    server = uvicorn.Server(uvicorn.Config(create_app(review, saver, "secret"), log_level="warning"))
+    server = uvicorn.Server(configure_uvicorn(create_app(review, saver, "secret")))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

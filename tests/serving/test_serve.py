@@ -38,7 +38,7 @@ from finetune.serving.access import Access
 from finetune.serving.server import Server, create_app
 from finetune.serving.settings import Limits, Options
 from finetune.tasks import MULTICLASS
-from finetune.utils.web import listen
+from finetune.utils.web import configure_uvicorn, listen
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=document.title='run'>"
@@ -139,7 +139,7 @@ def wait_until(condition):
 
 @contextmanager
 def running(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    server = uvicorn.Server(configure_uvicorn(app))
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         port = listener.getsockname()[1]
@@ -640,7 +640,7 @@ def test_a_second_ctrl_c_drops_the_requests_quietly(run):
 
 
 def test_a_second_ctrl_c_does_not_wait_for_open_connections():
-    server = Server(uvicorn.Config(None, log_level="warning"))
+    server = Server(configure_uvicorn(None))
     server.servers = [Mock(wait_closed=lambda: pytest.fail("From Python 3.12, this waits for every connection."))]
     for _ in range(2):
         server.handle_exit(signal.SIGINT, None)
