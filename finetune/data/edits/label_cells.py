@@ -76,7 +76,8 @@ class LabelParser:
         """Parse a regression's cell, which has one number for each target."""
         if _AMBIGUOUS_COMMA.fullmatch(cell):
             raise InputError(
-                f"the comma in {cell} may mark decimals or thousands. Write it with a point, or with none."
+                f"the comma in {cell} may mark decimals or thousands. "
+                "Write decimals with a point, and thousands with no mark."
             )
         with suppress(ValueError, TypeError):
             numbers = parse_json(cell) if cell.startswith("[") else cell.replace(",", ".").split(";")

@@ -463,6 +463,24 @@ def test_different_spreadsheet_errors_do_not_hide_a_0_1_column(task):
     assert read(table, task=task).listing("train").labels == [("b", "c"), ("a", "b")]
 
 
+@pytest.mark.parametrize(("column", "train", "test"), [("part", "train", "test"), ("is_test", "0", "1")])
+def test_a_spreadsheet_error_in_a_split_column_skips_only_its_row(column, train, test):
+    rows = [f"a,{train}", f"b,{train}", "c,#N/A", f"a,{test}"]
+    sources = read(labelled(rows, f"path,label,{column}"))
+    assert sources.listing("train").labels == ["a", "b"]
+    assert sources.listing("test").labels == ["a"]
+
+
+def test_spreadsheet_errors_do_not_decide_the_regression_target():
+    table = labelled(["1.5,3", "#DIV/0!,4", "#DIV/0!,5", "2.5,6"], "path,kg,height")
+    assert "data.table.label" in refusal(table, task="regression")
+
+
+def test_a_column_of_failed_lookups_is_not_a_label():
+    table = labelled(["1,0,#N/A", "0,1,#N/A", "0,1,1", "1,1,#N/A"], "path,a,b,lookup")
+    assert read(table, task="multilabel").listing("train").labels == [("a",), ("b",), ("b",), ("a", "b")]
+
+
 def test_a_spreadsheet_error_does_not_hide_an_invalid_cell():
     table = labelled(["1,0,#N/A", "0,1,?", "0,1,1", "1,1,0"], "path,a,b,c")
     assert "line 3 has '?' in 'c'" in refusal(table, task="multilabel")

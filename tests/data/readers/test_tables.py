@@ -279,11 +279,20 @@ def test_a_flag_called_label_is_one_among_the_others_and_a_list_of_flags_is_no_l
 
 @pytest.mark.parametrize(
     "cells",
-    [["[True, False]", "[True, True]"], ["[true,false]", "[true,true]"], ["[ True False]", "[ True  True]"]],
-    ids=["python", "json", "numpy"],
+    [
+        ["[True, False]", "[True, True]"],
+        ["[true,false]", "[true,true]"],
+        ["[ True False]", "[ True  True]"],
+        ["[np.True_, np.False_]", "[np.True_, np.True_]"],
+    ],
+    ids=["python", "json", "numpy", "numpy scalars"],
 )
 def test_lists_of_booleans_are_multi_hot(cells, folder):
     assert listing(folder, with_columns(label=cells)).labels == [("0",), ("0", "1")]
+
+
+def test_one_boolean_in_brackets_is_a_class_name(folder):
+    assert listing(folder, with_columns(label=["[true]", "[false]"])).labels == ["[true]", "[false]"]
 
 
 def test_lists_of_booleans_in_parquet_are_multi_hot(folder):

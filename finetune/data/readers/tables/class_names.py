@@ -18,7 +18,8 @@ from finetune.tasks import MULTICLASS, MULTILABEL, Task
 from finetune.utils.console import warn
 
 _HTML_ENTITY = re.compile(r"&#?\w+;")  # as in R&amp;D, whose semicolon separates nothing
-_BOOLEAN_LIST = re.compile(r"\[\s*(?:(?:true|false)\b[\s,]*)+\]", re.IGNORECASE)
+_BOOLEAN_LIST = re.compile(r"\[\s*(?:(?:true|false)\b[\s,]*){2,}\]", re.IGNORECASE)
+_NUMPY_BOOLEAN = re.compile(r"\bnp\.(True|False)_")
 _INTERVAL = re.compile(r"\[(-?[\d.]+|-inf), ?(-?[\d.]+|inf)\]")
 # Cells with several parts are taken for remarks, and not for a sign of multi-label data, if they are this rare.
 _MAX_REMARK_FRACTION = 0.02
@@ -205,8 +206,9 @@ def _parse_list(cell: str) -> list[str] | None:
     """Parse a list as JSON, Python or NumPy writes it. Return None if the cell is not one."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
-    if _BOOLEAN_LIST.fullmatch(cell):
-        return re.findall(r"\w+", cell)
+    plain = _NUMPY_BOOLEAN.sub(r"\1", cell)
+    if _BOOLEAN_LIST.fullmatch(plain):
+        return re.findall(r"\w+", plain)
     is_json = cell.startswith('["')
     try:
         if is_json:

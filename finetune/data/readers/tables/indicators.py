@@ -1,12 +1,12 @@
 """Parses labels that are written as an indicator (0/1) column for every class."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from finetune.config.data import TableSettings
 from finetune.data.readers.tables.parsed_labels import (
     MIN_ROWS_FOR_OUTLIER,
     Labels,
+    count_values,
     find_spreadsheet_errors,
     is_spreadsheet_error,
 )
@@ -42,11 +42,12 @@ def is_indicator(cells: list[str]) -> bool:
 
 def is_mostly_indicator(cells: list[str]) -> bool:
     """Return whether a column is an indicator, or would be but for one value that few of its cells have."""
+    counts = count_values(cells)
+    error_count = len(cells) - cells.count("") - counts.total()
+    if 2 * error_count > len(cells):
+        return False  # it is a failed lookup, and would leave most rows without labels
     if is_indicator(cells):
         return True
-    counts = Counter(filter(None, cells))
-    for error in list(filter(is_spreadsheet_error, counts)):
-        del counts[error]
     invalid_values = [cell for cell in counts if cell.lower() not in _VALID_VALUES]
     if len(invalid_values) != 1:
         return False

@@ -6,7 +6,6 @@ or a column of numbers for every regression target.
 
 import json
 import re
-from collections import Counter
 from collections.abc import Collection
 
 from finetune.config.data import TableSettings
@@ -20,7 +19,7 @@ from finetune.data.readers.tables.indicators import (
     parse_indicator_columns,
 )
 from finetune.data.readers.tables.numbers import is_number, parse_numbers
-from finetune.data.readers.tables.parsed_labels import Labels
+from finetune.data.readers.tables.parsed_labels import Labels, count_values
 from finetune.data.readers.tables.table import Table
 from finetune.errors import InputError
 from finetune.tasks import REGRESSION, Task
@@ -218,8 +217,8 @@ def _find_finest_column(table: Table, columns: list[int], have_label_names: bool
 
 
 def _are_mostly_numbers(cells: list[str]) -> bool:
-    """Return whether more than half of the cells that are not empty hold a number."""
-    counts = Counter(filter(None, cells))
+    """Return whether more than half of the cells hold a number. Empty cells and spreadsheet errors do not count."""
+    counts = count_values(cells)
     number_count = sum(count for cell, count in counts.items() if is_number(cell))
     return 2 * number_count > counts.total()
 

@@ -1,6 +1,7 @@
 """Holds what the parsers of label columns share: their result, and the handling of spreadsheet errors."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,14 @@ class Labels:
 def is_spreadsheet_error(cell: str) -> bool:
     """Return whether a cell holds what a failed formula leaves behind, such as #N/A or #DIV/0!."""
     return bool(_SPREADSHEET_ERROR.fullmatch(cell))
+
+
+def count_values(cells: list[str]) -> Counter[str]:
+    """Count each distinct cell, but for the empty ones and the spreadsheet errors."""
+    counts = Counter(filter(None, cells))
+    for error in list(filter(is_spreadsheet_error, counts)):
+        del counts[error]
+    return counts
 
 
 def find_spreadsheet_errors(table: Table, column: int) -> set[str]:

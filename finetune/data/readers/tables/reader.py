@@ -184,8 +184,8 @@ def _build_listings(
         listings[split] = Listing(task=labels.task, columns=labels.columns)
         if roles.group is not None:
             listings[split].groups = []
-    # A row can only lack a split in a table that has train rows. It is reported with val if there is one.
-    fallback_split = "val" if "val" in listings else "train"
+    # A row that lacks a split is reported with the first of these that the table has.
+    fallback_split = next(split for split in ("val", "train", "test", ALL_ROWS) if split in listings)
 
     for row, candidates in enumerate(images):
         label = labels.values[row]

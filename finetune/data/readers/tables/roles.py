@@ -10,6 +10,7 @@ from finetune.data.listing import folded
 from finetune.data.readers.names import parse_split_name
 from finetune.data.readers.tables.indicators import FALSE_VALUES, TRUE_VALUES, has_false_value
 from finetune.data.readers.tables.labels import find_given_label_columns
+from finetune.data.readers.tables.parsed_labels import count_values, is_spreadsheet_error
 from finetune.data.readers.tables.table import Table
 from finetune.errors import InputError, join_names
 from finetune.utils.console import warn
@@ -127,9 +128,13 @@ def _detect_split_column(table: Table, columns: list[int], may_be_label: bool) -
     return found[0]
 
 
+def _find_values(table: Table, column: int) -> set[str]:
+    return set(count_values(table.columns[column]))
+
+
 def _may_give_splits(table: Table, column: int) -> bool:
     """Return whether a column is a flag such as `is_valid`, or holds only the names of train and other splits."""
-    cells = set(table.columns[column]) - {""}
+    cells = _find_values(table, column)
     if _SPLIT_FLAG_NAME.fullmatch(folded(table.names[column])) and _is_flag(cells):
         return True
     if len(cells) > _MAX_SPLIT_SPELLINGS:
@@ -140,7 +145,7 @@ def _may_give_splits(table: Table, column: int) -> bool:
 
 def _check_flag_is_about_splits(table: Table, column: int) -> None:
     """Refuse a flag that would hold most rows out, since `is_valid` may also mean that an image is usable."""
-    if not _is_flag(set(table.columns[column]) - {""}):
+    if not _is_flag(_find_values(table, column)):
         return
     split_by_cell = _parse_split_column(table, column)
     counts = Counter(split_by_cell[cell] for cell in table.columns[column])
@@ -159,12 +164,12 @@ def _is_flag(cells: set[str]) -> bool:
 def _parse_split_column(table: Table, column: int) -> dict[str, str | None]:
     """Return the split of every distinct cell, and refuse a column that holds anything else."""
     cells = set(table.columns[column])
-    if _is_flag(cells - {""}):
+    if _is_flag(_find_values(table, column)):
         return _parse_split_flag(table, column)
     split_by_cell = {cell: parse_split_name(cell) for cell in sorted(cells)}
     invalid = [cell for cell, split in split_by_cell.items() if split is None]
-    # Beside train rows, an empty cell only causes its row to be skipped.
-    is_tolerable = invalid == [""] and "train" in split_by_cell.values()
+    # Beside train rows, an empty cell or a spreadsheet error only causes its row to be skipped.
+    is_tolerable = _find_values(table, column).isdisjoint(invalid) and "train" in split_by_cell.values()
     if invalid and not is_tolerable:
         raise InputError(
             f"{table.quote_name(column)} holds {join_names(map(repr, invalid))}. "
@@ -184,8 +189,11 @@ def _parse_split_flag(table: Table, column: int) -> dict[str, str | None]:
             "Call it is_valid or is_test."
         )
     other_split = "test" if marked_split == "train" else "train"
-    cells = set(table.columns[column])
-    return {cell: marked_split if cell.lower() in TRUE_VALUES else other_split for cell in cells}
+    split_by_cell: dict[str, str | None] = dict.fromkeys(table.columns[column])
+    for cell in split_by_cell:
+        if not is_spreadsheet_error(cell):
+            split_by_cell[cell] = marked_split if cell.lower() in TRUE_VALUES else other_split
+    return split_by_cell
 
 
 def _detect_presence_column(table: Table, columns: list[int]) -> int | None:
