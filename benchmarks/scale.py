@@ -218,7 +218,7 @@ def solver(scratch: Path) -> None:
 
 
 def predict(scratch: Path) -> None:
-    """Peak memory of `finetune predict` on a tar shard. The backbone is a miniature, so that all else would show."""
+    """Peak memory of `predict` and `embed` on a tar shard. The backbone is a miniature, so that all else shows."""
     tiny = ["--model.backbone=test_resnet", "--model.pretrained=false", "--data.image_size=32"]
     Image.effect_noise((256, 256), 60).save(scratch / "x.jpg")
     timed(FINETUNE, "demo", *tiny, f"--out={scratch}/run")
@@ -226,8 +226,10 @@ def predict(scratch: Path) -> None:
         with tarfile.open(scratch / "x.tar", "w") as tar:
             for at in range(count):
                 tar.add(scratch / "x.jpg", f"{at}.jpg")
-        done = timed(FINETUNE, "predict", scratch / "run", scratch / "x.tar", f"--output={scratch}/out.csv")
-        print(f"predicting {count:,} images, {(scratch / 'x.tar').stat().st_size / 1e6:,.0f} MB: {done.peak_mb:.0f} MB")
+        shard_mb = (scratch / "x.tar").stat().st_size / 1e6
+        for command, output in (("predict", "out.csv"), ("embed", "out.parquet")):
+            done = timed(FINETUNE, command, scratch / "run", scratch / "x.tar", f"--output={scratch / output}")
+            print(f"{command} on {count:,} images, {shard_mb:,.0f} MB: {done.peak_mb:.0f} MB")
 
 
 MEASURES = {each.__name__: each for each in (rows, files, readers, audit, duplicates, solver, predict)}

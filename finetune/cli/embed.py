@@ -11,6 +11,7 @@ from finetune.errors import InputError
 from finetune.outputs import checked_output
 from finetune.utils.console import Progress, note, printable, warn
 from finetune.utils.system import pausing_garbage_collection
+from finetune.utils.units import format_count
 
 if TYPE_CHECKING:
     from finetune.inference.classifier import Embedding
@@ -92,6 +93,6 @@ def _write(embeddings: Iterator["Embedding"], image_count: int | None, output: P
         checked_output(str(output), (".parquet",))  # another file may have been put there in the meantime
 
     write_embeddings(output, track_progress())
-    print(printable(f"Wrote {total - unreadable_count:,} embeddings of {width:,} values to {output}"))
+    print(printable(f"Wrote {format_count(total - unreadable_count, 'embedding')} of {width:,} values to {output}"))
     if unreadable_count:
         note(f"{unreadable_count:,} of {total:,} images are unreadable. Their embedding is null.")

@@ -16,6 +16,7 @@ from finetune.run_folder import run_folder_of
 from finetune.utils import files
 from finetune.utils.console import Progress, format_table, note, printable, warn
 from finetune.utils.system import pausing_garbage_collection
+from finetune.utils.units import format_count
 
 if TYPE_CHECKING:
     from finetune.inference.prediction_table import PredictionTable, Row
@@ -106,7 +107,7 @@ def _write_predictions(
 
     total = status_counts.total()
     if output:
-        print(printable(f"Wrote {total:,} prediction{'' if total == 1 else 's'} to {output}"))
+        print(printable(f"Wrote {format_count(total, 'prediction')} to {output}"))
     for status, count in sorted(status_counts.items()):
         if status != "ok":
             note(f"{count:,} of {total:,} images are {status}.")

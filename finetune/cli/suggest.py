@@ -17,6 +17,7 @@ from finetune.outputs import SUGGESTION_COLUMNS, checked_suggestions_output
 from finetune.utils import files
 from finetune.utils.console import note, printable
 from finetune.utils.system import pausing_garbage_collection
+from finetune.utils.units import format_count
 
 if TYPE_CHECKING:
     from finetune.analysis.suggestions import Suggestions
@@ -57,7 +58,7 @@ def suggest(args: list[str]) -> None:
     checked_suggestions_output(options.output)  # an earlier list may have been labelled while this one was computed
     rows = [(path, label, float(f"{score:.4g}")) for path, label, score in suggestions.rows]
     files.write_csv(output, SUGGESTION_COLUMNS, rows)
-    print(printable(f"Wrote {len(rows):,} suggestions to {output}"))
+    print(printable(f"Wrote {format_count(len(rows), 'suggestion')} to {output}"))
     note(_describe_next_step(run, output))
 
 
@@ -104,9 +105,9 @@ def _split_off_run(arguments: list[str]) -> tuple[Path | None, list[str]]:
 
 
 def _is_run(path: Path) -> bool:
-    """Tell whether a path is a checkpoint or a run folder, which need not have finished."""
+    """Tell whether a path is a run folder, finished or not, or a model's file. `load` refuses an exported one."""
     marks = (run_folder.DESCRIPTION, run_folder.WEIGHTS, run_folder.LAST)
-    if path.suffix == ".ckpt" or any((path / name).is_file() for name in marks):
+    if path.suffix.lower() in (".ckpt", ".onnx", ".pt2") or any((path / name).is_file() for name in marks):
         return True
     config = path / run_folder.CONFIG
     return config.is_file() and b"format_version:" in config.read_bytes()

@@ -73,7 +73,7 @@ def refuse_fp32_if_quantized(model: Predictor, engine: str) -> None:
     if engine != "fp32" or not isinstance(model.architecture, FileMetadata):
         return
     if quantization := model.architecture.quantization:
-        raise InputError(f"engine fp32: this file is in {quantization}. Leave the option out, or use the run instead.")
+        raise InputError(f"The engine cannot be fp32, as the model is in {quantization}. Leave it out, or use the run.")
 
 
 class OnnxModel(Predictor):

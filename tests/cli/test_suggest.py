@@ -226,3 +226,10 @@ def test_excluded_and_reviewed_images_are_not_suggested(fit, cli, photos, pool):
     assert names() == [f"7-{number}.png" for number in range(1, 6)]
     assert "run/corrections.csv" in done.err
     assert "Give one run, before the images" in cli("suggest", pool, "run", "--output=other.csv").err
+
+
+def test_an_exported_file_is_not_taken_for_an_image(cli, photos):
+    Path("model.onnx").write_bytes(b"a graph")
+    done = cli("suggest", "model.onnx", photos, "--output=next.csv")
+    assert done.status == 2
+    assert "is an exported file" in done.err

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import zipfile
 from collections import defaultdict, deque
 from datetime import datetime
 from pathlib import Path, PureWindowsPath
@@ -91,8 +92,10 @@ def test_a_deeper_network_is_refused_under_any_prefix():
 
 def test_numpy_1_values_are_skipped():
     state = OwnBackbone().state_dict()
-    torch.save({"net": state, "best": np.float32(1), "all": np.ones(2)}, "new.pt", _use_new_zipfile_serialization=False)
-    Path("old.pt").write_bytes(Path("new.pt").read_bytes().replace(b"numpy._core.", b"numpy.core."))
+    torch.save({"net": state, "best": np.float32(1), "all": np.ones(2)}, "new.pt")
+    with zipfile.ZipFile("new.pt") as new, zipfile.ZipFile("old.pt", "w") as old:
+        for name in new.namelist():
+            old.writestr(name, new.read(name).replace(b"numpy._core.", b"numpy.core."))
     module, _ = load_backbone(OWN, "old.pt")
     assert not changed(module, state)
 

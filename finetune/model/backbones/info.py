@@ -15,7 +15,7 @@ class BackboneInfo:
         mean: The mean of each RGB channel, for pixels from 0 to 1. The default is ImageNet's.
         std: The standard deviation of each channel, likewise.
         size: The image height and width that it was pretrained at.
-        licence: The licence of the weights, if it is known.
+        licence: The licence of the published weights, if it is known.
     """
 
     library: str

@@ -113,7 +113,11 @@ def _load(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         refused = re.search(r"GLOBAL ([\w.]+)", str(error))
-        reason = f"it holds {refused[1]}, which could run code" if refused else type(error).__name__
+        reason = type(error).__name__
+        if refused:
+            reason = f"it holds {refused[1]}, which could run code"
+        elif "not in the zipfile format" in str(error):
+            reason = "this version of torch cannot safely read the format from before torch 1.6"
         raise InputError(
             f"model.pretrained: cannot read {path} as plain weights ({reason}).\n"
             "Save them with torch.save(model.state_dict(), ...) or as .safetensors."
