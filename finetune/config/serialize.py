@@ -211,15 +211,21 @@ def _find_line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
+def _find_span(token: Any) -> tuple[int, int]:
+    """Return the indices in the text at which a token starts and ends."""
+    return token.start_mark.index, token.end_mark.index
+
+
 def _quote_non_decimals(text: str, tokens: list[Any]) -> str:
     """Put quotes around the numbers that YAML would read as octal or sexagesimal."""
     pieces = []
     position = 0
     for token in tokens:
         if isinstance(token, yaml.ScalarToken) and token.plain and _NOT_DECIMAL.fullmatch(token.value):
-            pieces.append(text[position : token.start_mark.index])
+            start, end = _find_span(token)
+            pieces.append(text[position:start])
             pieces.append(f'"{token.value}"')
-            position = token.end_mark.index
+            position = end
     pieces.append(text[position:])
     return "".join(pieces)
 
