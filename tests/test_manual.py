@@ -70,7 +70,7 @@ def test_the_tutorials_commands_work_in_their_order(weights, cli, monkeypatch):
         create = timm.create_model
         monkeypatch.setattr(timm, "create_model", lambda _name, pretrained=False, **rest: create("test_resnet", **rest))
         # Random weights leave many images near a tie, which another CPU's int8 could tip.
-        monkeypatch.setattr("finetune.exporting.quantized_file._require_small_drop", lambda *_: None)
+        monkeypatch.setattr("finetune.exporting.quantized_file._enforce_max_drop", lambda *_: None)
     ((_, _, upload, address),) = commands(page, "curl")
     answers = []
 
