@@ -123,7 +123,7 @@ def _find_averaging_problems(trainer: pl.Trainer, network: Network, freeze_plan:
     advice = "Use model.ema, which averages only what is trainable."
     try:
         averaged = lightning_compat.try_weight_averaging(callback, network).state_dict()
-    except NotImplementedError:
+    except RuntimeError:  # in newer versions of torch, its subclass NotImplementedError
         yield f"{type(callback).__name__} cannot average the head's buffers. {advice}"
         return
     for name, tensor in network.feature_extractor.state_dict().items():
