@@ -257,7 +257,7 @@ def browsing(review):
     with serving(review) as port, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM).new_context().new_page()
         problems = []
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or problems.append(request.url))
         page.goto(f"http://127.0.0.1:{port}/?token=secret")
         settle(page)

@@ -672,7 +672,7 @@ def browsing(browser, client):
     with browser.new_context() as context:
         context.set_default_timeout(1000 * PATIENCE)
         page = context.new_page()
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
         page.route(lambda url: not url.startswith(address), block)
         page.goto(address)
         yield page
