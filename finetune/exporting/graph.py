@@ -167,11 +167,17 @@ def build_around(model: EndToEndModel, backbones: list["ModelProto"]) -> list["M
         graphs = []
         for backbone in backbones:
             # The fp16 converter and the quantiser may declare operator sets that they do not use.
-            del backbone.opset_import[:]
-            backbone.opset_import.extend(front.opset_import)
+            _copy_operator_sets(front, backbone)
             joined = compose.merge_models(front, backbone, [(f"preprocessing/{PIXELS}", PIXELS)], name="main")
-            graphs.append(compose.merge_models(joined, back, [(FEATURES, f"head/{FEATURES}")], name="main"))
+            whole = compose.merge_models(joined, back, [(FEATURES, f"head/{FEATURES}")], name="main")
+            _copy_operator_sets(front, whole)  # older versions of onnx list them once for each part
+            graphs.append(whole)
     return graphs
+
+
+def _copy_operator_sets(source: "ModelProto", target: "ModelProto") -> None:
+    del target.opset_import[:]
+    target.opset_import.extend(source.opset_import)
 
 
 def _trace(
