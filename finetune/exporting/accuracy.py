@@ -12,9 +12,9 @@ from finetune.analysis.intervals import Interval, difference_interval
 from finetune.errors import TrainingError
 from finetune.exporting.run_images import LabelledImages, is_balanced
 from finetune.model.network import Network
+from finetune.tasks.multilabel import DEFAULT_THRESHOLD
 from finetune.utils.units import format_difference, format_metric, name_metric
 
-DEFAULT_THRESHOLD = 0.5  # of a multi-label model whose thresholds were not tuned
 _ROUNDING = 1e-9
 
 

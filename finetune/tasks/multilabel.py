@@ -13,7 +13,7 @@ from finetune import metrics
 from finetune.tasks.base import Task, Thresholds
 from finetune.tasks.closed_forms import ClosedForm, HeldOutScores, ProbeHyperparameters
 
-_DEFAULT_THRESHOLD = 0.5
+DEFAULT_THRESHOLD = 0.5  # of a model whose thresholds were not tuned
 _DEFAULT_LOGIT_SCALE = 8.0  # turns a least-squares score for a 0/1 label into about its logit
 _BIAS_LIMIT = 100.0
 _BISECTION_STEPS = 16
@@ -83,7 +83,7 @@ class Multilabel(Task):
 
     def metrics(self, rows: Tensor, thresholds: Thresholds = None) -> dict[str, float]:
         if thresholds is None:
-            thresholds = torch.tensor(_DEFAULT_THRESHOLD)
+            thresholds = torch.tensor(DEFAULT_THRESHOLD)
         logits, labels = rows.chunk(2, dim=1)
         predictions = logits.sigmoid() >= torch.as_tensor(thresholds)
         targets = labels > 0.5
@@ -144,12 +144,12 @@ class Multilabel(Task):
     ) -> tuple[Any, float]:
         """Return the labels that reach their thresholds. The confidence is that of the least certain decision."""
         probabilities = np.array(activated)
-        is_predicted = probabilities >= (thresholds or _DEFAULT_THRESHOLD)
+        is_predicted = probabilities >= (thresholds or DEFAULT_THRESHOLD)
         confidences = np.where(is_predicted, probabilities, 1 - probabilities)
         return self.decode(is_predicted, classes), float(confidences.min())
 
     def measure_margins(self, logits: Tensor, thresholds: list[float] | None) -> Tensor:
-        cutoffs = logits.new_tensor(thresholds or _DEFAULT_THRESHOLD).logit()
+        cutoffs = logits.new_tensor(thresholds or DEFAULT_THRESHOLD).logit()
         return (logits - cutoffs).abs().amin(dim=1)
 
     def predictions_agree(
@@ -159,7 +159,7 @@ class Multilabel(Task):
         thresholds: list[float] | None,
         target_std: np.ndarray | None,
     ) -> np.ndarray:
-        cutoffs = np.array(thresholds or _DEFAULT_THRESHOLD)
+        cutoffs = np.array(thresholds or DEFAULT_THRESHOLD)
         is_same_decision = (expected >= cutoffs) == (actual >= cutoffs)
         return np.asarray(is_same_decision.all(axis=1))
 

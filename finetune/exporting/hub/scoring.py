@@ -10,7 +10,6 @@ from torch import Tensor
 
 from finetune.errors import InputError
 from finetune.exporting.accuracy import (
-    DEFAULT_THRESHOLD,
     AccuracyChange,
     choose_fair_thresholds,
     find_agreements,
@@ -25,6 +24,7 @@ from finetune.exporting.run_images import LabelledImages
 from finetune.exporting.running import predict_readable
 from finetune.inference.cached_features import load_features
 from finetune.inference.classifier import Classifier
+from finetune.tasks.multilabel import DEFAULT_THRESHOLD
 from finetune.utils.batching import batched
 
 

@@ -46,10 +46,10 @@ def is_mostly_indicator(cells: list[str]) -> bool:
     error_count = len(cells) - cells.count("") - counts.total()
     if 2 * error_count > len(cells):
         return False  # it is a failed lookup, and would leave most rows without labels
-    if is_indicator(cells):
-        return True
     invalid_values = [cell for cell in counts if cell.lower() not in _VALID_VALUES]
-    if len(invalid_values) != 1:
+    if not invalid_values:
+        return bool(counts)
+    if len(invalid_values) > 1:
         return False
     # A number must be very rare, or the column is a grade such as 0 to 2.
     max_fraction = 0.01 if invalid_values[0].isdigit() else 0.5

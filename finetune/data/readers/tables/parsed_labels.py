@@ -53,7 +53,7 @@ def count_values(cells: list[str]) -> Counter[str]:
 
 def find_spreadsheet_errors(table: Table, column: int) -> set[str]:
     """Return a column's cells that are errors such as #N/A, and warn of them."""
-    errors = set(filter(_SPREADSHEET_ERROR.fullmatch, set(table.columns[column])))
+    errors = set(filter(is_spreadsheet_error, set(table.columns[column])))
     if errors:
         warn(f"{table.quote_name(column)} holds the spreadsheet error {join_names(sorted(errors))}, which is no label.")
     return errors

@@ -164,12 +164,13 @@ def _is_flag(cells: set[str]) -> bool:
 def _parse_split_column(table: Table, column: int) -> dict[str, str | None]:
     """Return the split of every distinct cell, and refuse a column that holds anything else."""
     cells = set(table.columns[column])
-    if _is_flag(_find_values(table, column)):
+    values = _find_values(table, column)
+    if _is_flag(values):
         return _parse_split_flag(table, column)
     split_by_cell = {cell: parse_split_name(cell) for cell in sorted(cells)}
     invalid = [cell for cell, split in split_by_cell.items() if split is None]
     # Beside train rows, an empty cell or a spreadsheet error only causes its row to be skipped.
-    is_tolerable = _find_values(table, column).isdisjoint(invalid) and "train" in split_by_cell.values()
+    is_tolerable = values.isdisjoint(invalid) and "train" in split_by_cell.values()
     if invalid and not is_tolerable:
         raise InputError(
             f"{table.quote_name(column)} holds {join_names(map(repr, invalid))}. "
