@@ -30,6 +30,7 @@ from finetune.model.engine import FP32, MAX_DEVIATION, Engine, list_fast_engines
 from finetune.model.freezing import eval_mode
 from finetune.model.network import Architecture, CachedBatch, Network, require_trust
 from finetune.model.pooling import Tap
+from finetune.utils import distributed
 from finetune.utils.console import note
 
 _IMAGES_TO_CHECK_ENGINE = 16
@@ -74,15 +75,21 @@ class Classifier(Network, Predictor):
             engine: auto lets a CPU run in bf16 or int8, if that comes close to fp32 on the first images. The
                 engine that was chosen is logged.
         """
+        return self._embed(images, batch_size, features, engine, on_all_ranks=False)
+
+    def _embed(
+        self, images: Any, batch_size: int, features: str, engine: str, on_all_ranks: bool
+    ) -> Iterator[Embedding]:
+        """Check the options and start embedding. With `on_all_ranks`, every rank must call this with its share."""
         check_engine(engine)
         check_batch_size(batch_size)
         if features not in ("last", "all"):
             raise InputError(f"features must be last or all, not {features!r}.")
         taps = self.fc.taps if features == "all" else self.fc.taps[-1:]
-        return self._embed_all(each_image(images), batch_size, taps, may_speed_up=engine == "auto")
+        return self._embed_all(each_image(images), batch_size, taps, engine == "auto", on_all_ranks)
 
     def _embed_all(
-        self, sources: Iterator[Any], batch_size: int, taps: list[Tap], may_speed_up: bool
+        self, sources: Iterator[Any], batch_size: int, taps: list[Tap], may_speed_up: bool, on_all_ranks: bool
     ) -> Iterator[Embedding]:
         engine = FP32
         if may_speed_up and self.architecture.allows_fast_engines and not self.architecture.subclass:
@@ -90,6 +97,8 @@ class Classifier(Network, Predictor):
             first_sources = list(islice(sources, _IMAGES_TO_CHECK_ENGINE))
             sources = chain(first_sources, sources)
             engine = self._choose_embedding_engine(first_sources, taps)
+            if on_all_ranks and len(set(distributed.all_gather(engine.name))) > 1:
+                engine = FP32  # the ranks check other images, and may have other CPUs
         if may_speed_up and engine is FP32:
             note("engine: fp32, as no faster one suits this model, device and images.")
         elif may_speed_up:

@@ -21,11 +21,13 @@ _COLUMN_TYPES = (pyarrow.string(), pyarrow.list_(pyarrow.float32()))
 _SCHEMA = pyarrow.schema(zip(EMBEDDING_COLUMNS, _COLUMN_TYPES, strict=True), EMBEDDING_METADATA)
 
 
-def embed_on_all_ranks(classifier: Classifier, images: Any, batch_size: int, **options: Any) -> Iterator[Embedding]:
+def embed_on_all_ranks(
+    classifier: Classifier, images: Any, batch_size: int, *, features: str, engine: str
+) -> Iterator[Embedding]:
     """Yield the embeddings of all images in order on every rank, while the ranks divide the work between them."""
     world_size = distributed.world_size()
     own_images = islice(each_image(images), distributed.rank(), None, world_size)
-    own_embeddings = classifier.embed(own_images, batch_size, **options)
+    own_embeddings = classifier._embed(own_images, batch_size, features, engine, on_all_ranks=True)
     if world_size == 1:
         yield from own_embeddings
         return

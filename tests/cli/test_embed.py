@@ -151,18 +151,31 @@ def test_rows_reach_the_file_while_later_ones_are_computed(tmp_path):
     assert len(read()["path"]) == 3000
 
 
-@pytest.mark.parametrize(("gain", "is_used"), [(1.0001, True), (5.0, False)])
-def test_a_fast_engine_computes_all_vectors_or_none(gain, is_used, classifier, photos, monkeypatch, capsys):
+def offer_engine(monkeypatch, gain):
     class Scaled(Engine):
         def run(self, *args):
             batch = super().run(*args)
             return batch._replace(pooled=batch.pooled * gain)
 
     monkeypatch.setattr(classifier_module, "list_fast_engines", lambda _: [Scaled("scaled", nullcontext)])
+
+
+@pytest.mark.parametrize(("gain", "is_used"), [(1.0001, True), (5.0, False)])
+def test_a_fast_engine_computes_all_vectors_or_none(gain, is_used, classifier, photos, monkeypatch, capsys):
+    offer_engine(monkeypatch, gain)
     exact = stack(classifier.embed(photos))
     assert "engine" not in capsys.readouterr().err
     np.testing.assert_allclose(stack(classifier.embed(photos, engine="auto")), exact * gain if is_used else exact, 1e-6)
     assert ("engine: scaled" if is_used else "engine: fp32") in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("of_other_rank", "gain"), [("scaled", 1.0001), ("fp32", 1.0)])
+def test_ranks_use_a_fast_engine_only_if_all_chose_it(of_other_rank, gain, classifier, photos, monkeypatch):
+    offer_engine(monkeypatch, 1.0001)
+    exact = stack(classifier.embed(photos))
+    monkeypatch.setattr(embeddings.distributed, "all_gather", lambda own: [own, of_other_rank])
+    results = embeddings.embed_on_all_ranks(classifier, photos, 16, features="last", engine="auto")
+    np.testing.assert_allclose(stack(results), exact * gain, 1e-6)
 
 
 def test_ranks_give_the_order_of_one_process(classifier, other_photos, monkeypatch):
@@ -172,5 +185,5 @@ def test_ranks_give_the_order_of_one_process(classifier, other_photos, monkeypat
     monkeypatch.setattr(embeddings.distributed, "world_size", lambda: 2)
     monkeypatch.setattr(embeddings.distributed, "rank", lambda: 1)
     monkeypatch.setattr(embeddings.distributed, "all_gather", lambda own: [list(islice(of_first_rank, 7)), own])
-    gathered = list(embeddings.embed_on_all_ranks(classifier, other_photos, 4))
+    gathered = list(embeddings.embed_on_all_ranks(classifier, other_photos, 4, features="last", engine="fp32"))
     assert [result.path for result in gathered] == [result.path for result in expected]
