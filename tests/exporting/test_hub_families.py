@@ -126,6 +126,7 @@ def test_a_head_that_the_class_can_express_is_copied_without_data(backbone):
     lines = export_hub(model, Path("bare.ckpt"), Path("hub"), images=["photo.png"], max_drop=0.0)
 
     assert "so it was copied" in lines[1]
+    assert any(line.startswith("--max_drop has no effect") for line in lines)
     stock = (TransformersModel if backbone in CONFIGS else TimmModel).build(model)
     expected = list(model.predict(image)[0].probabilities.values())
     assert stock.load(Path("hub")).predict([image])[0].tolist() == pytest.approx(expected, abs=1e-4)

@@ -85,6 +85,8 @@ def _export(model: Classifier, run: Path, output: Path, given: list[Any] | None,
         if scores or refit:
             _enforce_max_drop(scores, max_drop)
             lines += _describe_cost(scores)
+        elif max_drop is not None:
+            lines.append("--max_drop has no effect, as the head was copied and there are no held-out images to score.")
 
         card = render_card(run, stock, _describe_head_for_card(refit), head.thresholds, scores)
         files.write_text(folder / "README.md", card)
