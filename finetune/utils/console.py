@@ -127,8 +127,10 @@ class Progress:
         self.title = title
         self.total = total
         self.done = 0
-        self._start_time = time.monotonic()
-        self._last_line_time = self._start_time
+        self._last_line_time = time.monotonic()
+        # The pace is measured from the first step on, because that one also pays for starting up.
+        self._first_step_time = self._last_line_time
+        self._done_in_first_step = 0
         self._bar: progress.Progress | None = None
         if sys.stderr.isatty() and _get_logger().isEnabledFor(logging.INFO):
             self._bar = _make_bar()
@@ -142,16 +144,20 @@ class Progress:
             self._bar.advance(self._task, count)
             return
         now = time.monotonic()
+        if not self._done_in_first_step:
+            self._first_step_time, self._done_in_first_step = now, self.done
         is_line_due = now - self._last_line_time >= _SECONDS_BETWEEN_LOG_LINES
         if is_line_due and self.done != self.total:
             self._last_line_time = now
-            self._log_line(now - self._start_time)
+            self._log_line(now)
 
-    def _log_line(self, elapsed: float) -> None:
+    def _log_line(self, now: float) -> None:
         line = f"{self.title}: {self.done:,}"
-        if self.total and self.done:
-            seconds_left = elapsed * (self.total - self.done) / self.done
-            line += f" of {self.total:,}, {format_seconds(seconds_left)} left"
+        if self.total:
+            line += f" of {self.total:,}"
+            if timed_items := self.done - self._done_in_first_step:
+                seconds_left = (now - self._first_step_time) * (self.total - self.done) / timed_items
+                line += f", {format_seconds(seconds_left)} left"
         note(line)
 
     def close(self) -> None:
