@@ -77,8 +77,8 @@ def find_engine(wanted: str, usual: Engine, network: Network) -> Engine:
 def _list_available(usual: Engine, network: Network) -> list[Engine]:
     """Return the fast engines, if every rank has the same. Ranks on different CPUs fill one cache together."""
     engines = list_fast_engines(network) if usual.name in _REPLACEABLE else []
-    names_by_rank = distributed.all_gather([engine.name for engine in engines])
-    return engines if all(names == names_by_rank[0] for names in names_by_rank) else []
+    names = [engine.name for engine in engines]
+    return engines if distributed.all_ranks_agree(names) else []
 
 
 def _measure_on_sample(engine: Engine, network: Network, taps: list[Tap], images: ImageCache, store: Store) -> float:

@@ -86,7 +86,8 @@ class Classifier(Network, Predictor):
         if features not in ("last", "all"):
             raise InputError(f"features must be last or all, not {features!r}.")
         taps = self.fc.taps if features == "all" else self.fc.taps[-1:]
-        return self._embed_all(each_image(images), batch_size, taps, engine == "auto", on_all_ranks)
+        may_speed_up = engine == "auto"
+        return self._embed_all(each_image(images), batch_size, taps, may_speed_up, on_all_ranks)
 
     def _embed_all(
         self, sources: Iterator[Any], batch_size: int, taps: list[Tap], may_speed_up: bool, on_all_ranks: bool
@@ -97,7 +98,7 @@ class Classifier(Network, Predictor):
             first_sources = list(islice(sources, _IMAGES_TO_CHECK_ENGINE))
             sources = chain(first_sources, sources)
             engine = self._choose_embedding_engine(first_sources, taps)
-            if on_all_ranks and len(set(distributed.all_gather(engine.name))) > 1:
+            if on_all_ranks and not distributed.all_ranks_agree(engine.name):
                 engine = FP32  # the ranks check other images, and may have other CPUs
         if may_speed_up and engine is FP32:
             note("engine: fp32, as no faster one suits this model, device and images.")

@@ -155,7 +155,8 @@ class Progress:
         line = f"{self.title}: {self.done:,}"
         if self.total:
             line += f" of {self.total:,}"
-            if timed_items := self.done - self._done_in_first_step:
+            timed_items = self.done - self._done_in_first_step
+            if timed_items:
                 seconds_left = (now - self._first_step_time) * (self.total - self.done) / timed_items
                 line += f", {format_seconds(seconds_left)} left"
         note(line)

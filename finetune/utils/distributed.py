@@ -70,6 +70,11 @@ def all_gather(value: Value) -> list[Value]:
     return values
 
 
+def all_ranks_agree(value: object) -> bool:
+    """Return whether every rank has this value."""
+    return all(other == value for other in all_gather(value))
+
+
 def any_rank(*flags: object) -> list[bool]:
     """Return, for every flag, whether it is true on any rank."""
     is_set = torch.tensor([bool(flag) for flag in flags], dtype=torch.uint8)
